@@ -1,0 +1,101 @@
+"""The payloads that clients and the daemon exchange. docs/wire.md says which method carries which."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from .trace import Trace, TraceError
+
+Limit = Annotated[int, Meta(ge=1)] | None
+
+
+class ModelSpec(Struct, omit_defaults=True):
+    name: str
+    base_url: str | None = None  # None only for the toy model, and with `callback`.
+    api_key: str | None = None
+    headers: dict[str, str] = {}
+    tokens: bool = False  # Record token ids and logprobs.
+    tokenizer: str | None = None  # A name or folder. With one, turns go to the engine as token ids.
+    renderer: dict[str, Any] | str | None = None  # A `renderers` name or config, when detection is not enough.
+    engine: str | None = None  # Which engine's token routes to use, when detection is not enough.
+    callback: bool = False  # The client generates.
+
+    def __repr__(self) -> str:  # Keeps keys out of logs and tracebacks.
+        return f"ModelSpec({self.name!r})"
+
+
+class Budgets(Struct, omit_defaults=True, frozen=True):
+    max_turns: Limit = None
+    max_input_tokens: Limit = None
+    max_output_tokens: Limit = None
+    max_total_tokens: Limit = None
+
+
+class RunRequest(Struct, omit_defaults=True):
+    """For run_rollout, run_group and score."""
+
+    model: ModelSpec
+    sampling: dict[str, Any] = {}
+    task: dict[str, Any] | None = None  # The task's fields, when the header has no index.
+    budgets: Budgets | None = None
+    traces: list[Trace] = []  # For score.
+
+
+class TasksRequest(Struct):
+    start: Annotated[int, Meta(ge=0)] = 0
+    count: Annotated[int, Meta(ge=1, le=10_000)] = 1000
+
+
+class CancelRequest(Struct, omit_defaults=True):
+    """Selects those of the sender's requests that match every field given."""
+
+    id: str | None = None
+    tag: str | None = None
+    older_than: int | None = None
+
+
+class Refusal(Struct):
+    code: str
+    message: str
+    retry_after: float | None = None
+
+
+class Failed(Struct):
+    """An accepted request ended without traces from a worker."""
+
+    error: TraceError
+    attempts: int
+    env: str
+
+
+class Generate(Struct):
+    """A model call that a worker hands to the client."""
+
+    call: str
+    prompt_ids: bytes  # u32
+    sampling: dict[str, Any]  # With `stop_token_ids`.
+
+
+class Generated(Struct):
+    call: str
+    token_ids: bytes = b""  # u32
+    logprobs: bytes = b""  # f32
+    finish_reason: str | None = None
+    error: str | None = None
+
+
+class Health(Struct):
+    ready: bool
+    boot: str  # Differs for each start of a broker.
+    problem: str | None = None  # Why it is not ready.
+
+
+class EnvInfo(Struct, kw_only=True):
+    name: str
+    num_tasks: int
+    requires_group_scoring: bool = False
+    fingerprint: str = ""  # Changes with any of `fingerprints`.
+    fingerprints: dict[str, str] = {}  # Of `code`, `tasks` and `options`.
+    reward_weights: dict[str, float] = {}
+    repeatable: bool = True  # False if a request must never run twice.
+    dialect: str | None = None  # The verifiers dialect of a hosted stock environment.

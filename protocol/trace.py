@@ -1,0 +1,110 @@
+"""The trace: everything that one rollout produced."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from .tokens import Sequence, TokenRow, expand_rows
+
+Message = dict[str, Any]  # In the OpenAI chat format.
+
+
+class TraceError(Struct):
+    """Why a rollout has no reward."""
+
+    phase: str  # queue, worker, setup, rollout, model, sandbox, agent, scoring or encoding
+    cause: str  # For people.
+    retryable: bool = False  # Whether the same request could succeed later.
+    code: str = "error"  # For programs and metrics: one of a small fixed set.
+    traceback: str | None = None
+
+
+class Usage(Struct):
+    """Tokens, summed over the trained turns."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+class Timings(Struct):
+    """Seconds. Calls that overlap are each counted in full."""
+
+    started: float = 0.0  # Unix time.
+    queue: float = 0.0
+    model: float = 0.0
+    tools: float = 0.0
+    sandbox: float = 0.0
+    scoring: float = 0.0
+    total: float = 0.0  # In the worker, so without `queue`.
+
+
+class Branch(Struct, omit_defaults=True):
+    """A conversation beside the main one: a sub-agent's, a judge's, or one from before a rewrite."""
+
+    messages: list[Message]
+    # It opens with the first `shared` messages of conversation `parent`, which comes before it.
+    parent: int = 0
+    shared: int = 0
+
+
+class Turn(Struct, omit_defaults=True):
+    """One answered model call."""
+
+    conversation: int  # An index into `Trace.conversations()`.
+    message: int  # Where the reply stands in that conversation.
+    finish_reason: str | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+    trained: bool = True
+    # With token data: of sequence `row`, the prompt is [:start] and the sampled tokens are [start:end].
+    row: int | None = None
+    start: int = 0
+    end: int = 0
+
+
+class Trace(Struct, kw_only=True):
+    id: str = ""
+    env: str = ""
+    task_idx: int | None = None
+    task: dict[str, Any] | None = None  # Only when the request gave the task's fields.
+    messages: list[Message] = []  # The main conversation: the one with the last trained turn.
+    completion: str = ""  # The text of that turn.
+    reward: float | None = None  # The weighted sum of `rewards`.
+    rewards: dict[str, float] = {}  # Before weighting.
+    metrics: dict[str, float] = {}
+    info: dict[str, Any] = {}  # The environment's own notes, which rewards can read.
+    stop_condition: str = "completed"
+    truncated: bool = False  # A length limit, the context window or a budget cut it short.
+    error: TraceError | None = None
+    attempts: int = 1
+    usage: Usage = msgspec.field(default_factory=Usage)
+    timings: Timings = msgspec.field(default_factory=Timings)
+    policy_version: int | None = None
+    tags: tuple[str, ...] = ()
+    tools: list[dict[str, Any]] = []  # The schemas offered in the main conversation.
+    turns: list[Turn] = []
+    branches: list[Branch] = []
+    token_rows: list[TokenRow] = []
+    token_breaks: int = 0  # How often a trained turn's prompt did not extend an earlier sequence.
+    no_tokens: str | None = None  # Why there is no token data, when there is none.
+
+    def conversations(self) -> list[list[Message]]:
+        """The main conversation, then each branch in full."""
+        whole = [self.messages]
+        for branch in self.branches:
+            whole.append(whole[branch.parent][: branch.shared] + branch.messages)
+        return whole
+
+    def sequences(self, *, arrays: bool = False) -> list[Sequence]:
+        """Training rows, in which each sampled token is unmasked exactly once.
+
+        They hold lists, or with `arrays=True` read-only numpy views of the received bytes.
+        """
+        return expand_rows(self.token_rows, arrays)
+
+    def fail(self, error: TraceError) -> None:
+        """Take the reward away. The first error is the cause, so it stays."""
+        self.error = self.error or error
+        self.reward = None
+        self.stop_condition = "error"
