@@ -81,7 +81,9 @@ def unpack(data: Any, kind: type[T] | Any = Any) -> T:
     try:
         try:
             return _msgpack_decoder(kind).decode(data)
-        except UnicodeDecodeError:
+        except (UnicodeDecodeError, msgspec.DecodeError) as error:
+            if "utf-8" not in str(error).lower():
+                raise
             import msgpack
 
             plain = msgpack.unpackb(
