@@ -1,0 +1,22 @@
+#!/bin/sh
+# Makes .peers/verifiers-0.2.0, -0.3.1 and -0.4.0: one virtual environment for each release, without rolloutd.
+# Safe to repeat. Bytecode is compiled, since without it verifiers takes twice as long to start.
+set -eu
+root="$(cd "$(dirname "$0")/../.." && pwd)"
+uv="$root/.venv/bin/uv"
+[ -x "$uv" ] || uv=uv
+python="${PYTHON:-$root/.venv/bin/python}"
+[ -x "$python" ] || python="${PYTHON:-python3}"
+
+peer() {
+    venv="$root/.peers/verifiers-$1"
+    shift
+    [ "$(cat "$venv/.ready" 2>/dev/null)" = "$*" ] && return
+    "$uv" venv --quiet --allow-existing --python "$python" "$venv"
+    "$uv" pip install --quiet --compile-bytecode --python "$venv/bin/python" "$@"
+    echo "$*" > "$venv/.ready"
+}
+
+peer 0.4.0 verifiers==0.4.0
+peer 0.2.0 verifiers==0.2.0 renderers==0.1.8  # Its `train` client fails with later renderers.
+peer 0.3.1 verifiers==0.3.1
