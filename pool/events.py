@@ -1,0 +1,138 @@
+"""What the scheduler is told (events), and what it answers (commands)."""
+
+from collections.abc import Hashable
+
+from msgspec import Struct
+
+from ..protocol.errors import Refused
+from ..protocol.trace import TraceError
+from .state import Request
+
+
+class Event(Struct, frozen=True, gc=False):
+    pass
+
+
+class Submitted(Event, frozen=True):
+    request: Request
+
+
+class CancelRequested(Event, frozen=True):
+    client: Hashable
+    id: str
+
+
+class ClientGone(Event, frozen=True):
+    client: Hashable
+
+
+class ClientStalled(Event, frozen=True):
+    """The client has stopped reading its replies, or has begun again."""
+
+    client: Hashable
+    stalled: bool
+
+
+class WorkerReady(Event, frozen=True):
+    worker: str
+
+
+class WorkerJoined(Event, frozen=True):
+    """A ready worker that the scheduler did not ask for."""
+
+    worker: str
+    env: str
+
+
+class WorkerBeat(Event, frozen=True):
+    worker: str
+    lag: float = 0.0
+    memory: int = 0
+    tainted: str | None = None
+
+
+class WorkerExited(Event, frozen=True):
+    worker: str
+    cause: str  # Completes "the worker ...".
+
+
+class Finished(Event, frozen=True):
+    worker: str
+    attempt: int
+
+
+class Reload(Event, frozen=True):
+    """Roll the environment's workers onto this generation of its code."""
+
+    env: str
+    generation: int
+
+
+class Drain(Event, frozen=True):
+    grace: float
+
+
+class Tick(Event, frozen=True):
+    pass
+
+
+class Command(Struct, frozen=True, gc=False):
+    pass
+
+
+class Dispatch(Command, frozen=True):
+    worker: str
+    request: Request
+    attempt: int
+
+
+class Abort(Command, frozen=True):
+    worker: str
+    attempt: int
+
+
+class Deliver(Command, frozen=True):
+    """Pass the worker's reply on. This, Fail, Refuse and ConfirmCancel are the four ends of a request."""
+
+    request: Request
+
+
+class Fail(Command, frozen=True):
+    request: Request
+    error: TraceError
+
+
+class Refuse(Command, frozen=True):
+    request: Request
+    error: Refused
+
+
+class ConfirmCancel(Command, frozen=True):
+    request: Request
+
+
+class Spawn(Command, frozen=True):
+    worker: str
+    env: str
+    generation: int
+
+
+class Retire(Command, frozen=True):
+    """Ask an empty worker to exit."""
+
+    worker: str
+
+
+class Kill(Command, frozen=True):
+    worker: str
+    cause: str
+
+
+class Sweep(Command, frozen=True):
+    """Remove what a worker that has exited left behind."""
+
+    worker: str
+
+
+class Exit(Command, frozen=True):
+    pass

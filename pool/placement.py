@@ -1,0 +1,147 @@
+"""Which of one environment's workers runs which request, and when.
+
+Most work is shared: it goes from the fair queue to the least busy worker. Two kinds need an empty worker
+to themselves, and wait apart as batches: suspects in a worker's death, and a group larger than the cap.
+A busy worker is reserved for a waiting batch, so that shared work can neither starve it nor be held up by it.
+"""
+
+from collections.abc import Iterator
+
+from .events import Command, Dispatch, Retire
+from .indexes import ByLoad
+from .queue import FairQueue
+from .state import Limits, Request, Worker, WorkerState
+
+
+class Placement:
+    def __init__(self, limits: Limits, attempts: Iterator[int]) -> None:
+        self.limits = limits
+        self.workers: dict[str, Worker] = {}
+        self.queue = FairQueue()
+        self.batches: list[list[Request]] = []
+        self.running = 0
+        self._batched: dict[Request, list[Request]] = {}
+        self._batched_slots = 0
+        self._open = ByLoad()
+        self._reserved: list[Worker] = []
+        self._attempts = attempts
+
+    @property
+    def queued(self) -> int:
+        return self.queue.slots + self._batched_slots
+
+    def waiting(self) -> list[Request]:
+        return [*self._batched, *self.queue]
+
+    def start_at_once(self, request: Request, now: float, out: list[Command]) -> bool:
+        """Skip the queue, if nothing is in it and a worker has room."""
+        if self.queue.slots:
+            return False
+        worker = self._open.least_busy()
+        if worker is None or worker.load + request.slots > self.limits.max_slots:
+            return False
+        self._dispatch(request, worker, now, out)
+        return True
+
+    def add_batch(self, batch: list[Request]) -> None:
+        self.batches.append(batch)
+        for request in batch:
+            self._batched[request] = batch
+            self._batched_slots += request.slots
+
+    def withdraw(self, request: Request) -> None:
+        batch = self._batched.pop(request, None)
+        if batch is None:
+            self.queue.remove(request)
+            return
+        self._batched_slots -= request.slots
+        batch.remove(request)
+        if not batch:
+            self.batches.remove(batch)
+
+    def place(self, now: float, out: list[Command]) -> None:
+        """Start all that can start."""
+        if self.batches or self._reserved:
+            self._place_batches(now, out)
+        while (request := self.queue.peek()) is not None:
+            if request.slots > self.limits.max_slots:
+                if self.batches:
+                    return
+                self.queue.pop(request, now)
+                self.add_batch([request])
+                self._place_batches(now, out)
+                continue
+            worker = self._open.least_busy()
+            # Nothing overtakes a request that does not fit yet, or small ones would starve a large group.
+            if worker is None or worker.load + request.slots > self.limits.max_slots:
+                return
+            self.queue.pop(request, now)
+            self._dispatch(request, worker, now, out)
+
+    def release(self, worker: Worker, request: Request, now: float, out: list[Command]) -> None:
+        """Free the slots of an attempt that has stopped."""
+        was_open = self._open.discard(worker)
+        worker.load -= request.slots
+        self.running -= request.slots
+        if was_open:
+            self._open.add(worker)
+        elif not worker.load:
+            if worker.state is WorkerState.DRAINING:
+                self.drain(worker, now, out)
+            elif worker.exclusive:
+                worker.exclusive = False
+                self._open.add(worker)
+
+    def open(self, worker: Worker, now: float) -> None:
+        worker.state = WorkerState.READY
+        worker.since = worker.heard_at = now
+        self._open.add(worker)
+
+    def drain(self, worker: Worker, now: float, out: list[Command]) -> None:
+        self._close(worker)
+        worker.since = now
+        if worker.load:
+            worker.state = WorkerState.DRAINING
+        else:
+            worker.state = WorkerState.STOPPING
+            out.append(Retire(worker.id))
+
+    def remove(self, worker: Worker) -> None:
+        self._close(worker)
+        del self.workers[worker.id]
+        self.running -= worker.load
+
+    def _close(self, worker: Worker) -> None:
+        if not self._open.discard(worker) and worker in self._reserved:
+            self._reserved.remove(worker)
+
+    def _place_batches(self, now: float, out: list[Command]) -> None:
+        for worker in self._reserved:
+            self._open.add(worker)
+        self._reserved.clear()
+        while self.batches and (worker := self._open.least_busy()) and not worker.load:
+            self._open.discard(worker)
+            worker.exclusive = True
+            for request in list(self.batches[0]):
+                self.withdraw(request)
+                self._dispatch(request, worker, now, out)
+        # At most half the pool, so that shared work goes on.
+        for _ in range(min(len(self.batches), max(1, len(self.workers) // 2))):
+            if worker := self._open.least_busy():
+                self._open.discard(worker)
+                self._reserved.append(worker)
+
+    def _dispatch(self, request: Request, worker: Worker, now: float, out: list[Command]) -> None:
+        was_open = self._open.discard(worker)
+        request.worker = worker
+        request.attempt = attempt = next(self._attempts)
+        request.attempts += 1
+        worker.running[attempt] = request
+        worker.load += request.slots
+        worker.served += request.slots
+        self.running += request.slots
+        out.append(Dispatch(worker.id, request, attempt))
+        if self.limits.recycle_after and worker.served >= self.limits.recycle_after:
+            self.drain(worker, now, out)
+        elif was_open:
+            self._open.add(worker)

@@ -1,0 +1,75 @@
+"""How many workers an environment should have, and when a crash loop holds new ones back."""
+
+import math
+
+from .state import Limits, Worker
+
+GROW_AT = 0.9
+LAGGING = 0.2  # Seconds that event loops run late, on average, when a pool lacks CPU.
+LAG_COOLDOWN = 3.0  # Time for a new worker to show its effect.
+
+LOOP_AFTER = 3  # Crashes in a row.
+GIVE_UP_AFTER = 8
+STABLE_SECONDS = 5.0
+MAX_BACKOFF = 30.0
+
+
+class Target:
+    """Grows at once, and shrinks to the peak of a quiet spell."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.workers = limits.min_workers
+        self.grows_at = 0.0  # Slots in demand. Lets the path of each request get by with one comparison.
+        self._limits = limits
+        self._quiet_since: float | None = None
+        self._quiet_peak = 0
+        self._lagged_at = -math.inf
+
+    def update(self, demand: int, set_aside: int, joined: int, ready: list[Worker], now: float) -> None:
+        """`set_aside` workers cannot take shared work, and `joined` ones came by themselves."""
+        limits = self._limits
+        per_worker = GROW_AT * limits.slots
+        wanted = math.floor(demand / per_worker + 1e-9) + 1 + set_aside - joined
+        if ready and demand > len(ready) and sum(worker.lag for worker in ready) / len(ready) > LAGGING:
+            settled = now - self._lagged_at >= LAG_COOLDOWN and len(ready) - joined >= self.workers
+            wanted = max(wanted, self.workers + settled)
+            self._lagged_at = now if settled else self._lagged_at
+        if not demand:
+            wanted = 0
+        wanted = max(limits.min_workers, min(limits.max_workers, wanted))
+
+        if wanted >= self.workers:
+            self.workers, self._quiet_since = wanted, None
+        elif self._quiet_since is None:
+            self._quiet_since, self._quiet_peak = now, wanted
+        else:
+            self._quiet_peak = max(self._quiet_peak, wanted)
+            if now - self._quiet_since >= limits.shrink_after:
+                self.workers, self._quiet_since = self._quiet_peak, None
+        at_most = self.workers >= limits.max_workers
+        self.grows_at = math.inf if at_most else (self.workers + joined) * per_worker - 1e-9
+
+
+class Crashes:
+    """Deaths in a row, with no sign of a working worker between them."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.cause = ""
+        self.last_at = -math.inf
+        self.retry_at = -math.inf
+
+    @property
+    def looping(self) -> bool:
+        return self.count >= LOOP_AFTER
+
+    def add(self, cause: str, now: float) -> None:
+        self.count += 1
+        self.cause = cause
+        self.last_at = now
+        if self.looping:
+            self.retry_at = now + min(MAX_BACKOFF, 0.5 * 2 ** min(self.count - LOOP_AFTER, 10))
+
+    def clear(self) -> None:
+        self.count = 0
+        self.retry_at = -math.inf

@@ -1,0 +1,306 @@
+"""The life of every request, as a state machine with no socket, clock or process in it."""
+
+import itertools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+from ..protocol.errors import Draining, NotReady, Overloaded, Refused
+from ..protocol.trace import TraceError
+from . import events as e
+from .events import Command, Event
+from .fleet import Fleet
+from .indexes import ByDeadline
+from .scaling import GIVE_UP_AFTER, STABLE_SECONDS
+from .state import Limits, Request, Worker, WorkerState
+
+# A worker ends a late rollout itself, and its trace says where the time went. This is its time to do so.
+DEADLINE_GRACE = 1.0
+STOP_TIMEOUT = 60.0
+
+
+class Scheduler:
+    def __init__(self, limits: Mapping[str, Limits]) -> None:
+        attempts, worker_numbers = itertools.count(1), itertools.count(1)
+        self.fleets = {env: Fleet(env, each, attempts, worker_numbers) for env, each in limits.items()}
+        self.requests: dict[Hashable, dict[str, Request]] = {}  # Accepted and not ended, by client and id.
+        self._deadlines = ByDeadline()
+        self._stalled: set[Hashable] = set()
+        self._drain_ends: float | None = None
+        self._exited = False
+        self._handlers: dict[type, Callable[[Any, float, list[Command]], None]] = {
+            e.Submitted: self._on_submitted,
+            e.Finished: self._on_finished,
+            e.CancelRequested: self._on_cancel_requested,
+            e.ClientGone: self._on_client_gone,
+            e.ClientStalled: self._on_client_stalled,
+            e.WorkerReady: self._on_worker_ready,
+            e.WorkerJoined: self._on_worker_joined,
+            e.WorkerBeat: self._on_worker_beat,
+            e.WorkerExited: self._on_worker_exited,
+            e.Reload: self._on_reload,
+            e.Drain: self._on_drain,
+            e.Tick: self._on_tick,
+        }
+
+    @property
+    def draining(self) -> bool:
+        return self._drain_ends is not None
+
+    def worker(self, worker_id: str) -> Worker | None:
+        for fleet in self.fleets.values():
+            if worker := fleet.workers.get(worker_id):
+                return worker
+        return None
+
+    def handle(self, event: Event, now: float) -> list[Command]:
+        out: list[Command] = []
+        self._handlers[type(event)](event, now, out)
+        if self._drain_ends is not None and not self.requests and not self._exited:
+            self._exited = True
+            out.append(e.Exit())
+        return out
+
+    def _on_submitted(self, event: e.Submitted, now: float, out: list[Command]) -> None:
+        request = event.request
+        fleet = self.fleets[request.env]
+        placement = fleet.placement
+        request.submitted_at = now
+        refusal = self._refusal(request, fleet, now)
+        if refusal is None and (request.client in self._stalled or not placement.start_at_once(request, now, out)):
+            refusal = self._make_room(request, fleet, out)
+            if refusal is None:
+                placement.queue.push(request, now)
+                placement.place(now, out)
+        if refusal is not None:
+            request.ended = True
+            out.append(e.Refuse(request, refusal))
+            return
+        self.requests.setdefault(request.client, {})[request.id] = request
+        self._deadlines.add(request)
+        if placement.running + placement.queued >= fleet.target.grows_at:
+            fleet.reconcile(now, out)
+
+    def _refusal(self, request: Request, fleet: Fleet, now: float) -> Refused | None:
+        if self._drain_ends is not None:
+            return Draining("the daemon is draining and takes no new work. Send it to another, or after the restart.")
+        if request.patient:
+            return None
+        if request.client in self._stalled:
+            return Overloaded("this client has too many unread replies. Read them, then send again.", 1.0)
+        if fleet.crashes.count >= GIVE_UP_AFTER and not fleet.ready_workers():
+            return NotReady(fleet.problem(now) or "", max(0.0, fleet.crashes.retry_at - now))
+        return None
+
+    def _make_room(self, request: Request, fleet: Fleet, out: list[Command]) -> Overloaded | None:
+        queue, limits = fleet.placement.queue, fleet.limits
+        while queue.slots:  # An empty queue takes any one request, or a large group could never run.
+            too_many_bytes = queue.size + request.size > limits.max_queued_bytes
+            if not too_many_bytes and (request.patient or queue.slots + request.slots <= limits.max_queued):
+                break
+            setting = "max_queued_bytes" if too_many_bytes else "max_queued"
+            full = Overloaded(
+                f"the queue of {fleet.env} is full, with {queue.slots:,} slots and {queue.size:,} bytes. "
+                f"Send less at once, or raise {setting} ({getattr(limits, setting):,}).",
+                self._retry_hint(fleet, request.submitted_at),
+            )
+            displaced = queue.displaced_by(request, by_size=too_many_bytes)
+            if displaced is None:
+                return full
+            self._end(e.Refuse(displaced, full), out)
+        return None
+
+    @staticmethod
+    def _retry_hint(fleet: Fleet, now: float) -> float:
+        """Half the wait of the next request in line, so that a retry comes before the queue runs dry."""
+        head = fleet.placement.queue.peek()
+        return min(5.0, max(0.1, (now - head.submitted_at) / 2 if head else 1.0))
+
+    def _on_finished(self, event: e.Finished, now: float, out: list[Command]) -> None:
+        worker = self.worker(event.worker)
+        request = worker and worker.running.pop(event.attempt, None)
+        if worker is None or request is None:
+            return  # A superseded attempt.
+        fleet = self.fleets[worker.env]
+        worker.heard_at = now
+        if not request.ended:
+            self._forget(request)
+            out.append(e.Deliver(request))
+        if fleet.crashes.count and worker.since >= fleet.crashes.last_at:
+            fleet.crashes.clear()
+        fleet.placement.release(worker, request, now, out)
+        fleet.placement.place(now, out)
+
+    def _on_cancel_requested(self, event: e.CancelRequested, now: float, out: list[Command]) -> None:
+        if request := self.requests.get(event.client, {}).get(event.id):
+            self._end(e.ConfirmCancel(request), out)
+            self.fleets[request.env].placement.place(now, out)
+
+    def _on_client_gone(self, event: e.ClientGone, now: float, out: list[Command]) -> None:
+        for request in list(self.requests.get(event.client, {}).values()):
+            self._end(e.ConfirmCancel(request), out)
+        self._on_client_stalled(e.ClientStalled(event.client, False), now, out)
+
+    def _on_client_stalled(self, event: e.ClientStalled, now: float, out: list[Command]) -> None:
+        (self._stalled.add if event.stalled else self._stalled.discard)(event.client)
+        for fleet in self.fleets.values():
+            queue = fleet.placement.queue
+            (queue.pause if event.stalled else queue.resume)(event.client)
+            fleet.placement.place(now, out)
+
+    def _on_worker_ready(self, event: e.WorkerReady, now: float, out: list[Command]) -> None:
+        worker = self.worker(event.worker)
+        if worker is None or worker.state is not WorkerState.STARTING:
+            out.append(e.Retire(event.worker))  # It could not hear this while it was starting.
+            return
+        fleet = self.fleets[worker.env]
+        fleet.placement.open(worker, now)
+        fleet.reconcile(now, out)
+        fleet.placement.place(now, out)
+
+    def _on_worker_joined(self, event: e.WorkerJoined, now: float, out: list[Command]) -> None:
+        self.fleets[event.env].workers[event.worker] = Worker(event.worker, event.env, None, since=now)
+        self._on_worker_ready(e.WorkerReady(event.worker), now, out)
+
+    def _on_worker_beat(self, event: e.WorkerBeat, now: float, out: list[Command]) -> None:
+        worker = self.worker(event.worker)
+        if worker is None:
+            return
+        worker.heard_at, worker.lag = now, event.lag
+        fleet = self.fleets[worker.env]
+        # One that has served nothing is as small as its replacement would be.
+        too_large = fleet.limits.max_memory and event.memory > fleet.limits.max_memory and worker.served
+        if worker.state is WorkerState.READY and (too_large or event.tainted):
+            fleet.placement.drain(worker, now, out)
+            fleet.reconcile(now, out)
+
+    def _on_worker_exited(self, event: e.WorkerExited, now: float, out: list[Command]) -> None:
+        if worker := self.worker(event.worker):
+            self._lose(worker, event.cause, now, out)
+        out.append(e.Sweep(event.worker))
+
+    def _lose(self, worker: Worker, cause: str, now: float, out: list[Command]) -> None:
+        fleet = self.fleets[worker.env]
+        placement = fleet.placement
+        placement.remove(worker)
+        young_and_idle = worker.state is WorkerState.READY and not worker.served and now - worker.since < STABLE_SECONDS
+        if worker.state is WorkerState.STARTING or young_and_idle:
+            fleet.crashes.add(cause, now)
+
+        suspects = []
+        for request in worker.running.values():
+            if request.ended:
+                continue
+            request.worker = None
+            request.deaths += 1
+            request.lone_deaths += len(worker.running) == 1
+            if error := _reason_not_to_retry(request, fleet.limits, cause):
+                self._forget(request)
+                out.append(e.Fail(request, error))
+                if request.lone_deaths >= fleet.limits.max_attempts:
+                    fleet.crashes.add(cause, now)
+            elif request.deaths == 1:
+                placement.queue.push_front(request)
+            else:
+                suspects.append(request)
+        half = (len(suspects) + 1) // 2
+        for batch in filter(None, (suspects[:half], suspects[half:])):
+            placement.add_batch(batch)
+
+        if fleet.crashes.count >= GIVE_UP_AFTER and worker.state is WorkerState.STARTING and not fleet.ready_workers():
+            error = TraceError("worker", fleet.problem(now) or cause, retryable=True, code="crash_loop")
+            for request in placement.waiting():
+                self._end(e.Fail(request, error), out)
+        fleet.reconcile(now, out)
+        placement.place(now, out)
+
+    def _on_reload(self, event: e.Reload, now: float, out: list[Command]) -> None:
+        fleet = self.fleets[event.env]
+        fleet.generation = event.generation
+        fleet.crashes.clear()
+        fleet.reconcile(now, out)
+
+    def _on_drain(self, event: e.Drain, now: float, out: list[Command]) -> None:
+        ends = now + event.grace
+        self._drain_ends = ends if self._drain_ends is None else min(self._drain_ends, ends)
+        self._end_drain_if_due(now, out)
+
+    def _end_drain_if_due(self, now: float, out: list[Command]) -> None:
+        if self._drain_ends is None or now < self._drain_ends:
+            return
+        cause = "the daemon stopped before this finished. Raise drain_timeout to give work longer."
+        for request in [request for requests in self.requests.values() for request in requests.values()]:
+            error = TraceError(_phase(request), cause, retryable=request.repeatable, code="shutdown")
+            self._end(e.Fail(request, error), out)
+
+    def _on_tick(self, _: e.Tick, now: float, out: list[Command]) -> None:
+        for request in self._deadlines.expired(now):
+            self._expire(request, now, out)
+        self._end_drain_if_due(now, out)
+        for fleet in self.fleets.values():
+            for worker in list(fleet.workers.values()):
+                if cause := _reason_to_kill(worker, fleet.limits, now):
+                    out.append(e.Kill(worker.id, cause))
+                    # Not on its exit: a process can be stuck in the kernel, or on a machine that is cut off.
+                    self._lose(worker, cause, now, out)
+            fleet.placement.queue.rescue_starved(now)
+            fleet.reconcile(now, out)
+            fleet.placement.place(now, out)
+
+    def _expire(self, request: Request, now: float, out: list[Command]) -> None:
+        if request.worker and not request.overdue:
+            self._deadlines.remove(request)
+            request.overdue = True
+            request.deadline += DEADLINE_GRACE
+            self._deadlines.add(request)
+            return
+        where = "in a worker that did not answer" if request.worker else "in the queue"
+        problem = self.fleets[request.env].problem(now)
+        advice = f": {problem}" if problem else ". Raise the timeout, or add workers."
+        cause = f"the deadline passed after {now - request.submitted_at:.1f} s, {where}{advice}"
+        self._end(e.Fail(request, TraceError(_phase(request), cause, retryable=True, code="deadline")), out)
+
+    def _end(self, outcome: e.Fail | e.Refuse | e.ConfirmCancel, out: list[Command]) -> None:
+        """End a request that is queued or running. A running one keeps its slots until its worker confirms."""
+        request = outcome.request
+        if request.worker:
+            out.append(e.Abort(request.worker.id, request.attempt))
+        else:
+            self.fleets[request.env].placement.withdraw(request)
+        self._forget(request)
+        out.append(outcome)
+
+    def _forget(self, request: Request) -> None:
+        request.ended = True
+        request.worker = None
+        self._deadlines.remove(request)
+        requests = self.requests[request.client]
+        del requests[request.id]
+        if not requests:
+            del self.requests[request.client]
+
+
+def _phase(request: Request) -> str:
+    return "worker" if request.worker else "queue"
+
+
+def _reason_not_to_retry(request: Request, limits: Limits, cause: str) -> TraceError | None:
+    if not request.repeatable:
+        text = f"the worker {cause}, and {request.env} does not allow a request to run twice"
+    elif request.lone_deaths >= limits.max_attempts:
+        text = (
+            f"this task killed its worker: {request.lone_deaths} died while running nothing else "
+            f"(max_attempts is {limits.max_attempts}). The last one {cause}."
+        )
+    else:
+        return None
+    return TraceError("worker", text, retryable=False, code="worker_died")
+
+
+def _reason_to_kill(worker: Worker, limits: Limits, now: float) -> str | None:
+    if worker.state is WorkerState.STARTING:
+        late = now - worker.since > limits.start_timeout
+        return f"was not ready after {limits.start_timeout:g} s (start_timeout)" if late else None
+    if worker.state is WorkerState.STOPPING:
+        return f"had not exited after {STOP_TIMEOUT:g} s" if now - worker.since > STOP_TIMEOUT else None
+    late = now - worker.heard_at > limits.stall_timeout
+    return f"stalled: its event loop was silent for {limits.stall_timeout:g} s (stall_timeout)" if late else None

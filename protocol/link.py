@@ -1,0 +1,107 @@
+"""The link between the broker and its workers. Both ends run one release, so this is not a public wire.
+
+A worker sends [LINK, report, *frames for the client]. The broker sends [order, payload].
+"""
+
+from msgspec import Struct
+
+from .frames import Header
+
+LINK = b"rolloutd-worker/1"
+
+
+class _Message(Struct, tag=True, array_like=True, gc=False):
+    pass
+
+
+class Hello(_Message):
+    """The worker has loaded the environment and takes work."""
+
+    worker: str
+    env: str
+    pid: int
+    host: str
+    fingerprints: dict[str, str]
+
+
+class Running(Struct, array_like=True):
+    attempt: int
+    phase: str
+
+
+class Beat(_Message):
+    """The worker's event loop turns. Counters are what was added since the last beat."""
+
+    lag: float
+    memory: int
+    sandboxes: int
+    tainted: str | None
+    oldest: list[Running]
+    phases: dict[str, int]  # Slots by the phase that they are in.
+    seconds: dict[str, float]  # By phase.
+    input_tokens: int
+    output_tokens: int
+
+
+class Done(_Message):
+    """An attempt is over, and its slots are free. The frames after this are the reply."""
+
+    attempt: int
+    errors: tuple[str, ...] = ()  # The code of each failed rollout.
+    refused: bool = False
+
+
+class Emit(_Message):
+    """The frames after this go to the client, ahead of the reply."""
+
+    attempt: int
+
+
+class Acquire(_Message):
+    permit: int
+    action: str
+
+
+class Release(_Message):
+    """Gives a permit back, or withdraws the wish for it."""
+
+    permit: int
+
+
+Report = Hello | Beat | Done | Emit | Acquire | Release
+
+
+class Run(_Message):
+    attempt: int
+    header: Header
+    dialect: str | None
+    timeout: float
+    attempts: int
+    queued: float
+
+
+class Abort(_Message):
+    attempt: int
+
+
+class Answer(_Message):
+    """The payload is the client's answer to a `generate` message."""
+
+    attempt: int
+
+
+class Grant(_Message):
+    permit: int
+
+
+class Lease(_Message):
+    """A worker on another machine must end its work unless it gets another of these in time."""
+
+    seconds: float
+
+
+class Stop(_Message):
+    refusal: str | None = None  # Why the worker may not join.
+
+
+Order = Run | Abort | Answer | Grant | Lease | Stop

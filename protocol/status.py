@@ -1,0 +1,69 @@
+"""The reply to `status`."""
+
+from msgspec import Struct
+
+
+class WorkerStatus(Struct, kw_only=True):
+    id: str
+    env: str
+    pid: int | None  # None until it has started.
+    host: str
+    state: str  # starting, ready, draining or stopping
+    slots: int  # In use.
+    served: int
+    lag: float  # Seconds that its event loop runs late.
+    memory: int  # Resident bytes.
+    sandboxes: int
+
+
+class RunningRequest(Struct, kw_only=True):
+    id: str
+    env: str
+    worker: str
+    task_idx: int | None
+    slots: int
+    age: float
+    attempts: int
+    phase: str
+
+
+class EnvStatus(Struct, kw_only=True):
+    """Counts are of rollouts, since the broker started."""
+
+    name: str
+    ready: bool
+    problem: str | None
+    queued: int
+    running: int
+    capacity: int  # Ready workers times `slots`.
+    completed: int
+    failed: int
+    cancelled: int
+    refused: int
+    retried: int
+    restarts: int  # Workers that died or were killed.
+    errors: dict[str, int]  # `failed`, by code.
+    phases: dict[str, int]  # `running`, by phase.
+    seconds: dict[str, float]  # Spent so far, by phase.
+    input_tokens: int
+    output_tokens: int
+
+
+class Status(Struct, kw_only=True):
+    ready: bool
+    problem: str | None
+    draining: bool
+    queued: int  # Slots.
+    running: int
+    completed: int
+    failed: int
+    cancelled: int
+    sandboxes: int
+    clients: int  # With requests outstanding.
+    workers: list[WorkerStatus]
+    envs: list[EnvStatus]
+    oldest: list[RunningRequest]
+    pid: int
+    boot: str
+    uptime: float
+    version: str
