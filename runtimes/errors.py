@@ -1,0 +1,31 @@
+"""How a sandbox fails. None of these is the model's doing, so none may be scored as 0."""
+
+from ..protocol.errors import Failure
+
+
+class SandboxError(Failure):
+    """The sandbox, or the service behind it, broke."""
+
+    def __init__(self, cause: str, *, code: str = "sandbox_failed", retryable: bool = True) -> None:
+        super().__init__(cause, phase="sandbox", code=code, retryable=retryable)
+
+
+class SandboxStartError(SandboxError):
+    """The sandbox could not be made."""
+
+    def __init__(self, cause: str, *, retryable: bool = True) -> None:
+        super().__init__(cause, code="sandbox_start", retryable=retryable)
+
+
+class SandboxGone(SandboxError):
+    """The sandbox was closed, or died."""
+
+    def __init__(self, cause: str, *, retryable: bool = True) -> None:
+        super().__init__(cause, code="sandbox_gone", retryable=retryable)
+
+
+class SandboxUnsupported(SandboxError):
+    """The runtime cannot do what was asked, and never will."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause, code="sandbox_unsupported", retryable=False)

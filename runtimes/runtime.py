@@ -1,0 +1,74 @@
+"""What makes and removes sandboxes."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pydantic
+
+from ..protocol.errors import SetupError
+from .notes import write_note
+from .owner import Owner
+from .sandbox import Sandbox
+from .spec import SandboxSpec
+
+
+class RuntimeOptions(pydantic.BaseModel):
+    """The base of a runtime's `[sandbox.options.NAME]` table."""
+
+    model_config = pydantic.ConfigDict(extra="forbid")
+
+
+class Runtime(ABC):
+    """One for each worker. The constructor does no I/O, and is called on the worker's event loop."""
+
+    Options: ClassVar[type[RuntimeOptions]] = RuntimeOptions
+
+    def __init__(self, name: str, options: Any, owner: Owner) -> None:
+        self.name = name  # as registered
+        self.options = options  # an instance of `Options`
+        self.owner = owner
+        self._noted: dict[str, Any] | None = None
+
+    @classmethod
+    def check_host(cls, options: Any) -> None:  # noqa: B027
+        """At start: SetupError if the runtime cannot work here. May block, but leaves no thread or loop behind."""
+
+    @classmethod
+    @abstractmethod
+    def check_spec(cls, spec: SandboxSpec, options: Any) -> None:
+        """SetupError if the spec cannot be enforced. Quick: it runs for each task, and before each `create`."""
+
+    @abstractmethod
+    async def create(self, name: str, spec: SandboxSpec, sockets: Path | None) -> Sandbox:
+        """Make a sandbox, or raise SandboxStartError. `destroy` always follows, also after an error or a cancel.
+
+        `spec.labels` includes the owner's. `sockets` is a folder of the host's Unix sockets to show inside, if the
+        runtime is local. The manager enforces `spec.idle_timeout` while the worker lives.
+        """
+
+    @abstractmethod
+    async def destroy(self, name: str) -> None:
+        """End and remove all of the sandbox. Succeeds if it is half made or gone. Calls in flight get SandboxGone."""
+
+    async def aclose(self) -> None:  # noqa: B027
+        """Release what the sandboxes shared. They have all been destroyed."""
+
+    def note(self, data: dict[str, Any]) -> None:
+        """Call before making anything that can outlive the worker. `sweep` gets `data`: JSON, with no secret in it."""
+        if data != self._noted:
+            write_note(self.owner, self.name, data)
+            self._noted = data
+
+    @classmethod
+    async def sweep(cls, owner: Owner, data: dict[str, Any]) -> int:
+        """Remove and count all sandboxes with `owner.labels`, whose worker is dead. Raises if any may remain."""
+        return 0
+
+
+def refuse(runtime: str, spec: SandboxSpec, *fields: str, instead: str) -> None:
+    """SetupError if the spec asks for any of these fields."""
+    if asked := [f"{field}={getattr(spec, field)!r}" for field in fields if getattr(spec, field)]:
+        raise SetupError(
+            f"the {runtime} runtime cannot enforce {', '.join(asked)}. Take it out of the sandbox spec, or use {instead}."
+        )

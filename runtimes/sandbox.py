@@ -1,0 +1,251 @@
+"""A sandbox, as an environment uses it. A runtime fills in the methods that start with an underscore."""
+
+import asyncio
+import errno
+import os
+import posixpath
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+from .errors import SandboxGone, SandboxUnsupported
+from .spec import GIB, MIB
+
+MAX_FILE = GIB
+KILLED = 137
+
+Argv = Sequence[str | os.PathLike[str]] | str
+SandboxPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, slots=True)
+class RunResult:
+    """How a command ended. As in a shell: 128 + N for signal N, 127 if not found, 126 if it could not be run."""
+
+    exit_code: int  # 137 after a timeout
+    stdout: str = ""  # UTF-8, with U+FFFD for other bytes
+    stderr: str = ""
+    timed_out: bool = False
+    truncated: bool = False  # A stream passed `max_output`, and only its start is here.
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    """A checked command, as a runtime gets it."""
+
+    argv: tuple[str, ...]
+    env: Mapping[str, str]  # on top of the sandbox's own variables
+    cwd: str  # absolute
+    stdin: bytes  # followed by end of file
+    max_output: int  # bytes kept of each stream
+
+
+@dataclass(frozen=True, slots=True)
+class HostAccess:
+    """How a process in the sandbox reaches a server in the worker."""
+
+    # loopback: the host's 127.0.0.1 is its own. socket: only by the Unix sockets in `sockets`.
+    # tunnel: it is on another machine, and needs a public address that `Sandbox.allow_host` has let through.
+    route: Literal["loopback", "socket", "tunnel"]
+    sockets: str | None = None  # where the folder of sockets given at open appears inside
+
+
+class Process(ABC):
+    """A command that runs on while the sandbox is used for other things. It ends with the sandbox at the latest."""
+
+    @abstractmethod
+    async def wait(self) -> RunResult:
+        """Wait for the command itself, not for what it left in the background. Cancelling this ends only the wait."""
+
+    @abstractmethod
+    async def kill(self) -> None:
+        """End the command and all of its descendants. `wait` then gives the output so far. Safe to repeat."""
+
+
+class Sandbox(ABC):
+    """Any method raises SandboxError if the sandbox broke, and SandboxGone once it is closed."""
+
+    def __init__(self, name: str, workdir: str, host: HostAccess) -> None:
+        self.name = name
+        self.workdir = workdir  # absolute, as seen inside
+        self.host = host
+        self.max_output = MIB
+        self._closed: str | None = None
+        self._calls = 0
+        self._last_call = time.monotonic()
+
+    async def run(
+        self,
+        argv: Argv,
+        *,
+        timeout: float | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: SandboxPath | None = None,
+        stdin: bytes | str = b"",
+    ) -> RunResult:
+        """Run a command to its end; a string goes to `sh -c`. A timeout or a cancel ends all of its descendants."""
+        with self._call():
+            command = self._command(argv, env, cwd, stdin)
+            if any("\0" in word for word in command.argv):  # Models write these, and no program can be given one.
+                return RunResult(126, stderr="a command cannot hold a NUL character\n")
+            return await self._run(command, timeout)
+
+    async def start(
+        self,
+        argv: Argv,
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: SandboxPath | None = None,
+        stdin: bytes | str = b"",
+    ) -> Process:
+        """Start a command and leave it running."""
+        with self._call():
+            command = self._command(argv, env, cwd, stdin)
+            if any("\0" in word for word in command.argv):
+                raise ValueError("a command cannot hold a NUL character")
+            return _Watched(self, await self._start(command))
+
+    async def read(self, path: SandboxPath) -> bytes:
+        """A regular file's bytes. OSError (FileNotFoundError, ...) if it is missing, something else, or over 1 GiB."""
+        with self._call():
+            return await self._read(self._absolute(path))
+
+    async def write(self, path: SandboxPath, data: bytes | str) -> None:
+        """Write a regular file, and make its folders. OSError if the path cannot take it, or it is over 1 GiB."""
+        with self._call():
+            data = _to_bytes(data)
+            if len(data) > MAX_FILE:
+                raise too_large(os.fspath(path))
+            await self._write(self._absolute(path), data)
+
+    async def kill_all(self) -> None:
+        """End every process that any command started, those in the background too. Files stay."""
+        with self._call():
+            await self._kill_all()
+
+    async def checkpoint(self) -> str:
+        """Save the disk, and give the id for `SandboxSpec(checkpoint=...)`. Only some runtimes can."""
+        with self._call():
+            return await self._checkpoint()
+
+    async def allow_host(self, host: str) -> None:
+        """Let the sandbox reach one more host, and return once that holds. For the route "tunnel"."""
+        with self._call():
+            await self._allow_host(host)
+
+    @abstractmethod
+    async def _start(self, command: Command) -> Process:
+        """If this is cancelled, the command must not be left running."""
+
+    @abstractmethod
+    async def _read(self, path: str) -> bytes: ...
+
+    @abstractmethod
+    async def _write(self, path: str, data: bytes) -> None: ...
+
+    @abstractmethod
+    async def _kill_all(self) -> None: ...
+
+    async def _run(self, command: Command, timeout: float | None) -> RunResult:
+        process = await self._start(command)
+        try:
+            async with asyncio.timeout(timeout):
+                return await process.wait()
+        except TimeoutError:
+            await _kill(process)
+            result = await process.wait()
+            return RunResult(KILLED, result.stdout, result.stderr, timed_out=True, truncated=result.truncated)
+        except asyncio.CancelledError:
+            await asyncio.wait([_kill(process)])  # Unlike a plain await, this lets no error replace the cancel.
+            raise
+
+    async def _checkpoint(self) -> str:
+        raise SandboxUnsupported("this runtime takes no checkpoints. Use --runtime prime")
+
+    async def _allow_host(self, host: str) -> None:
+        raise SandboxUnsupported(f"this runtime has no allow-list to add {host} to")
+
+    def mark_closed(self, reason: str) -> None:
+        """For the manager: refuse all further calls."""
+        self._closed = self._closed or reason
+
+    def idle_seconds(self) -> float:
+        return 0.0 if self._calls else time.monotonic() - self._last_call
+
+    @contextmanager
+    def _call(self) -> Iterator[None]:
+        if self._closed:
+            raise SandboxGone(f"sandbox {self.name} {self._closed}", retryable=False)
+        self._calls += 1
+        try:
+            yield
+        finally:
+            self._calls -= 1
+            self._last_call = time.monotonic()
+
+    def _absolute(self, path: SandboxPath) -> str:
+        if "\0" in (path := os.fspath(path)):
+            raise OSError(errno.EINVAL, "A path cannot hold a NUL character", path)
+        return posixpath.join(self.workdir, _encodable(path))
+
+    def _command(
+        self, argv: Argv, env: Mapping[str, str] | None, cwd: SandboxPath | None, stdin: bytes | str
+    ) -> Command:
+        words = ("sh", "-c", argv) if isinstance(argv, str) else argv
+        if not words:
+            raise ValueError("the command is empty")
+        for name, value in (env or {}).items():
+            if not name or "=" in name or not isinstance(value, str) or "\0" in name + value:
+                raise ValueError(f"variable {name!r} needs a name without '=' and a string value without NUL")
+        return Command(
+            argv=tuple(_encodable(os.fspath(word)) for word in words),
+            env={_encodable(name): _encodable(value) for name, value in (env or {}).items()},
+            cwd=self._absolute(cwd) if cwd else self.workdir,
+            stdin=_to_bytes(stdin),
+            max_output=self.max_output,
+        )
+
+
+class _Watched(Process):
+    """Makes a wait on a process count as use of its sandbox."""
+
+    def __init__(self, sandbox: Sandbox, process: Process) -> None:
+        self._sandbox = sandbox
+        self._process = process
+
+    async def wait(self) -> RunResult:
+        with self._sandbox._call():
+            return await self._process.wait()
+
+    async def kill(self) -> None:
+        if not self._sandbox._closed:
+            await _kill(self._process)
+
+
+_kills: set[asyncio.Task[None]] = set()
+
+
+def _kill(process: Process) -> asyncio.Future[None]:
+    """Kill in a task of its own, which a cancel cannot stop halfway."""
+    task = asyncio.create_task(process.kill())
+    _kills.add(task)
+    task.add_done_callback(_kills.discard)
+    shielded = asyncio.shield(task)
+    shielded.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return shielded
+
+
+def too_large(path: str) -> OSError:
+    return OSError(errno.EFBIG, "File is over the limit of 1 GiB", path)
+
+
+def _to_bytes(data: bytes | str) -> bytes:
+    return data.encode(errors="replace") if isinstance(data, str) else data
+
+
+def _encodable(text: str) -> str:
+    """Model text holds lone surrogates, which no runtime can pass on."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
