@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from functools import cached_property
 from pathlib import Path
 
 import structlog
@@ -57,12 +58,17 @@ class Sandboxes:
             self._runtime = runtime(name, options, self._owner)
         return self._runtime
 
+    @cached_property
+    def sockets(self) -> Path:
+        """The folder of Unix sockets that every local sandbox can reach. Give a socket in it mode 0666."""
+        folder = self._owner.folder / "sockets"
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o755)  # A sandbox may run as another user.
+        return folder
+
     @asynccontextmanager
     async def open(self, spec: SandboxSpec | None = None, *, sockets: Path | None = None) -> AsyncIterator[Sandbox]:
-        """`sockets` is a folder of Unix sockets for the sandbox to reach; `Sandbox.host` says where it appears.
-
-        A sandbox may run as another user, so give that folder mode 0755 and its sockets 0666.
-        """
+        """`sockets` stands in for the worker's folder of sockets. `Sandbox.host` says where the folder appears."""
         name = f"rolloutd-{os.urandom(8).hex()}"
         watch = None
         try:  # Creation is inside: a cancel can land when the sandbox is half made.
@@ -93,7 +99,7 @@ class Sandboxes:
             spec = spec.model_copy(update={"labels": spec.labels | self._owner.labels})
             async with self._gate("create"):
                 self._open[name] = None
-                sandbox = await runtime.create(name, spec, sockets)
+                sandbox = await runtime.create(name, spec, sockets or self.sockets)
         except SetupError as error:
             raise SandboxUnsupported(str(error)) from error
         except Failure:

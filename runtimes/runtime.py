@@ -30,8 +30,8 @@ class Runtime(ABC):
         self.owner = owner
         self._noted: dict[str, Any] | None = None
 
-    @classmethod
-    def check_host(cls, options: Any) -> None:  # noqa: B027
+    @classmethod  # noqa: B027
+    def check_host(cls, options: Any) -> None:
         """At start: SetupError if the runtime cannot work here. May block, but leaves no thread or loop behind."""
 
     @classmethod
@@ -70,5 +70,5 @@ def refuse(runtime: str, spec: SandboxSpec, *fields: str, instead: str) -> None:
     """SetupError if the spec asks for any of these fields."""
     if asked := [f"{field}={getattr(spec, field)!r}" for field in fields if getattr(spec, field)]:
         raise SetupError(
-            f"the {runtime} runtime cannot enforce {', '.join(asked)}. Take it out of the sandbox spec, or use {instead}."
+            f"the {runtime} runtime cannot enforce {', '.join(asked)}. Take it out of the spec, or use {instead}."
         )

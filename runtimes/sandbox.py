@@ -48,7 +48,7 @@ class HostAccess:
     """How a process in the sandbox reaches a server in the worker."""
 
     # loopback: the host's 127.0.0.1 is its own. socket: only by the Unix sockets in `sockets`.
-    # tunnel: it is on another machine, and needs a public address that `Sandbox.allow_host` has let through.
+    # tunnel: it is on another machine, and needs a public address from `Sandbox.tunnel`.
     route: Literal["loopback", "socket", "tunnel"]
     sockets: str | None = None  # where the folder of sockets given at open appears inside
 
@@ -131,10 +131,10 @@ class Sandbox(ABC):
         with self._call():
             return await self._checkpoint()
 
-    async def allow_host(self, host: str) -> None:
-        """Let the sandbox reach one more host, and return once that holds. For the route "tunnel"."""
+    async def tunnel(self, port: int) -> str:
+        """For the route "tunnel": a public URL of the host's 127.0.0.1:port, which this sandbox is allowed to reach."""
         with self._call():
-            await self._allow_host(host)
+            return await self._tunnel(port)
 
     @abstractmethod
     async def _start(self, command: Command) -> Process:
@@ -165,8 +165,8 @@ class Sandbox(ABC):
     async def _checkpoint(self) -> str:
         raise SandboxUnsupported("this runtime takes no checkpoints. Use --runtime prime")
 
-    async def _allow_host(self, host: str) -> None:
-        raise SandboxUnsupported(f"this runtime has no allow-list to add {host} to")
+    async def _tunnel(self, port: int) -> str:
+        raise SandboxUnsupported(f"this runtime has no tunnels: it reaches the host by {self.host.route}")
 
     def mark_closed(self, reason: str) -> None:
         """For the manager: refuse all further calls."""
