@@ -1,0 +1,63 @@
+"""What an environment's author writes against."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ..protocol.trace import Trace
+    from ..runtimes import Sandbox, SandboxSpec
+    from .chat import Chat
+    from .env import Env, Task
+    from .judging import judge
+    from .mcp_client import MCPTools
+    from .rewards import group_reward, metric, reward
+    from .rollout import Rollout
+    from .tools import Tool, ToolError
+    from .toolserver import ToolServer
+
+__all__ = [
+    "Chat",
+    "Env",
+    "MCPTools",
+    "Rollout",
+    "Sandbox",
+    "SandboxSpec",
+    "Task",
+    "Tool",
+    "ToolError",
+    "ToolServer",
+    "Trace",
+    "group_reward",
+    "judge",
+    "metric",
+    "reward",
+]
+
+# Names load on first use, because the broker imports `envs.settings` and wants none of the rest.
+_HOMES = {
+    "Chat": ".chat",
+    "Env": ".env",
+    "MCPTools": ".mcp_client",
+    "Rollout": ".rollout",
+    "Sandbox": "..runtimes",
+    "SandboxSpec": "..runtimes",
+    "Task": ".env",
+    "Tool": ".tools",
+    "ToolError": ".tools",
+    "ToolServer": ".toolserver",
+    "Trace": "..protocol.trace",
+    "group_reward": ".rewards",
+    "judge": ".judging",
+    "metric": ".rewards",
+    "reward": ".rewards",
+}
+
+if not TYPE_CHECKING:  # Otherwise a type checker would accept any misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name], __name__), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,120 @@
+"""A conversation with the model, with its tool calls."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from ..protocol.messages import ModelSpec
+from ..protocol.trace import Message
+from .faults import BudgetSpent
+from .tools import Tool, ToolLike, answer_calls, resolve_tools
+
+if TYPE_CHECKING:
+    from .rollout import Rollout
+
+MAX_REFUSALS = 16  # Ends a loop that starts a new chat each time round.
+
+
+class Chat:
+    """Made by `Rollout.chat`. `messages` is the history, in the OpenAI format, and may be edited between sends."""
+
+    __slots__ = ("_model", "_offered", "_r", "_refused_at", "_sampling", "_tools", "_trained", "messages")
+
+    def __init__(
+        self,
+        r: Rollout,
+        tools: Iterable[ToolLike],
+        system: str | None,
+        trained: bool,
+        model: ModelSpec | None,
+        sampling: dict[str, Any] | None,
+    ) -> None:
+        self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
+        self._r = r
+        self._offered = tuple(tools)
+        self._tools: dict[str, Tool] = {}
+        self._trained = trained
+        self._model = model
+        self._sampling = sampling
+        self._refused_at: int | None = None
+
+    async def send(self, content: str | Message | Iterable[Message] | None = None) -> str:
+        """Add a user's text, or whole messages, and run tool calls until the model answers. Gives the answer's text.
+
+        When a budget or the context window refuses a call, the answer is empty and `r.stopped` says why.
+        A rollout that keeps sending after that is ended there, and scored.
+        """
+        self._add(content)
+        if self._offered and not self._tools:
+            self._tools = await resolve_tools(self._offered, self._r)
+        schemas = [tool.schema for tool in self._tools.values()] or None
+        while (message := await self._complete(schemas)) is not None:
+            self.messages.append(message)
+            if not (self._tools and (calls := message.get("tool_calls"))):
+                return text_of(message)
+            self.messages += await self._run_tools(calls)
+        return ""
+
+    def _add(self, content: str | Message | Iterable[Message] | None) -> None:
+        if isinstance(content, str):
+            self.messages.append({"role": "user", "content": content})
+        elif content is not None:
+            added = list(content) if isinstance(content, Iterable) and not isinstance(content, Mapping) else [content]
+            if not all(isinstance(message, Mapping) and "role" in message for message in added):
+                raise TypeError(f"send() takes text, or messages with a `role`, not {content!r:.200}")
+            if added and added[0]["role"] == "system" and [m["role"] for m in self.messages] == ["system"]:
+                self.messages.clear()  # The task's system prompt wins: many chat templates refuse a second.
+            self.messages += map(dict, added)
+
+    async def _complete(self, schemas: list[dict[str, Any]] | None) -> Message | None:
+        scope = self._r.scope
+        if scope.stopping or scope.phase == "done" or (self._trained and scope.phase != "rollout"):
+            await asyncio.sleep(0)  # A loop that swallows this must not block the worker.
+            raise (
+                asyncio.CancelledError("the rollout has ended")
+                if scope.stopping
+                else BudgetSpent("the rollout has ended")
+            )
+        if scope.rescoring and self._model is None:
+            scope.worker.inference.check(scope.job.request.model)
+        scope.used_model = True
+        scope.calls += 1
+        scope.job.phase = "model"
+        try:
+            completion = await scope.session.complete(
+                self.messages.copy(), tools=schemas, trained=self._trained, model=self._model, sampling=self._sampling
+            )
+        finally:
+            scope.calls -= 1
+            scope.job.phase = scope.phase
+        if completion.refused is None:
+            self._refused_at = None
+            return completion.message
+        # One refusal gives an empty answer, so that the code after the last send runs. A shortened history is a new try.
+        again = self._refused_at is not None and len(self.messages) >= self._refused_at
+        self._refused_at = len(self.messages)
+        scope.refusals += 1
+        await asyncio.sleep(0)
+        if (again or scope.refusals > MAX_REFUSALS) and not scope.calls:
+            raise BudgetSpent(completion.refused)
+        return None
+
+    async def _run_tools(self, calls: list[dict[str, Any]]) -> list[Message]:
+        r = self._r
+        r.scope.job.phase = "tool"
+        started = time.monotonic()
+        try:
+            return await answer_calls(self._tools, calls, r)
+        finally:
+            r.trace.timings.tools += time.monotonic() - started
+            r.scope.job.phase = r.scope.phase
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content")
+    if isinstance(content, list):
+        return "".join(part.get("text") or "" for part in content if isinstance(part, dict))
+    return content or ""

@@ -1,0 +1,55 @@
+"""Turns what an environment's code raises into a trace's error."""
+
+import traceback
+from collections.abc import Iterator
+
+from ..protocol.errors import Failure
+from ..protocol.trace import TraceError
+
+MAX_CAUSE = 2_000
+MAX_TRACEBACK = 20_000
+
+
+class BudgetSpent(BaseException):
+    """Ends a rollout that keeps calling the model after a refusal. `except Exception` must not catch it."""
+
+
+def leaves(error: BaseException) -> Iterator[BaseException]:
+    """The exception itself, or those that task groups wrapped."""
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from leaves(inner)
+    else:
+        yield error
+
+
+def find_failure(error: BaseException) -> Failure | None:
+    return next((leaf for leaf in leaves(error) if isinstance(leaf, Failure)), None)
+
+
+def describe(error: BaseException) -> str:
+    leaf = next(leaves(error))
+    try:
+        text = str(leaf)
+    except Exception:
+        text = ""
+    return clip(f"{type(leaf).__name__}: {text}" if text else type(leaf).__name__, MAX_CAUSE)
+
+
+def format_traceback(error: BaseException) -> str:
+    return clip("".join(traceback.format_exception(error)), MAX_TRACEBACK)
+
+
+def clip(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"
+
+
+def trace_error(error: BaseException, phase: str, culprit: str) -> TraceError:
+    if failure := find_failure(error):
+        # An author's bug needs a traceback. A dead endpoint would only repeat ours in every trace.
+        details = format_traceback(failure.__cause__) if failure.code == "exception" and failure.__cause__ else None
+        return TraceError(failure.phase, clip(str(failure), MAX_CAUSE), failure.retryable, failure.code, details)
+    return TraceError(phase, f"{culprit} raised {describe(error)}", False, "exception", format_traceback(error))
