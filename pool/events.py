@@ -1,6 +1,7 @@
 """What the scheduler is told (events), and what it answers (commands)."""
 
 from collections.abc import Hashable
+from typing import Any
 
 from msgspec import Struct
 
@@ -59,6 +60,7 @@ class WorkerExited(Event, frozen=True):
 class Finished(Event, frozen=True):
     worker: str
     attempt: int
+    reply: Any = None
 
 
 class Reload(Event, frozen=True):
@@ -95,6 +97,7 @@ class Deliver(Command, frozen=True):
     """Pass the worker's reply on. This, Fail, Refuse and ConfirmCancel are the four ends of a request."""
 
     request: Request
+    reply: Any = None
 
 
 class Fail(Command, frozen=True):

@@ -124,7 +124,7 @@ class Scheduler:
         worker.heard_at = now
         if not request.ended:
             self._forget(request)
-            out.append(e.Deliver(request))
+            out.append(e.Deliver(request, event.reply))
         if fleet.crashes.count and worker.since >= fleet.crashes.last_at:
             fleet.crashes.clear()
         fleet.placement.release(worker, request, now, out)

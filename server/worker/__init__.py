@@ -1,0 +1,1 @@
+"""What runs in a template and its workers. The broker imports only `spec`."""

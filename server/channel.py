@@ -1,0 +1,83 @@
+"""A ZeroMQ socket on an event loop.
+
+`zmq.asyncio` makes a future for each message. Draining a plain socket in batches, through the backend's methods
+and with plain ints for flags, costs several times less.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import structlog
+import zmq
+from zmq.backend import Socket as _Backend
+
+log = structlog.get_logger()
+
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_LAST, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+_send: Any = _Backend.send
+_recv: Any = _Backend.recv
+_get: Any = _Backend.get
+
+Frames = Sequence[Any]  # bytes or zmq.Frame. A received Frame is sent on without a copy.
+BATCH = 256  # Messages read before other sockets and timers get a turn.
+
+
+class Channel:
+    def __init__(
+        self,
+        socket: zmq.Socket,
+        on_message: Callable[[list[zmq.Frame]], None],
+        on_wake: Callable[[], None] | None = None,
+    ) -> None:
+        self.socket = socket
+        self._on_message = on_message
+        self._on_wake = on_wake
+        self._loop = asyncio.get_running_loop()
+        self._will_read = False
+        self._loop.add_reader(socket.fileno(), self.read)
+        self._read_soon()
+
+    def send(self, frames: Frames) -> None:
+        """Never blocks. On a ROUTER, raises zmq.Again for a slow peer and zmq.ZMQError for a gone one."""
+        # The descriptor is edge-triggered, and a send can swallow the edge of a message that is waiting.
+        if not self._will_read:
+            self._read_soon()
+        socket = self.socket
+        for frame in frames[:-1]:
+            _send(socket, frame, _MORE)
+        _send(socket, frames[-1], _LAST)
+
+    def read(self, limit: int = BATCH) -> None:
+        socket = self.socket
+        if socket.closed:
+            return
+        self._will_read = True
+        for _ in range(limit):
+            if not _get(socket, _EVENTS) & _POLLIN:
+                if self._on_wake is None:
+                    break
+                self._on_wake()
+                if not _get(socket, _EVENTS) & _POLLIN:
+                    break
+            frames = [frame := _recv(socket, _LAST, False)]
+            while frame.more:
+                frames.append(frame := _recv(socket, _LAST, False))
+            try:
+                self._on_message(frames)
+            except Exception:  # Leaving the loop would lose the edge, and with it every later message.
+                log.exception("a message could not be handled")
+        else:
+            self._read_soon()
+            return
+        self._will_read = False
+
+    def close(self, linger_ms: int = 0) -> None:
+        if not self.socket.closed:
+            self._loop.remove_reader(self.socket.fileno())
+            self.socket.close(linger_ms)
+
+    def _read_soon(self) -> None:
+        self._will_read = True
+        self._loop.call_soon(self.read)
