@@ -1,0 +1,111 @@
+"""What `eval` and `rescore` print: progress on stderr, and the summary on stdout."""
+
+import re
+import sys
+import time
+from contextlib import suppress
+from typing import TextIO
+
+from tqdm import tqdm
+
+from ..evals.breaker import advice_for
+from ..evals.summary import Mean, Summary
+from ..protocol.trace import Trace
+
+PLAIN_SECONDS = 10.0
+TOY_NOTICE = "The model is a toy, a stand-in that is right some of the time. Its scores measure nothing real."
+
+# Controls but the newline, direction overrides, and lone surrogates, which no terminal can encode.
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def say(text: str, stream: TextIO | None = None) -> None:
+    # A closed pipe, or a log on the disk that just filled, must not end the run or hide its status.
+    with suppress(OSError):
+        print(printable(text), file=stream or sys.stdout, flush=True)
+
+
+def note(text: str) -> None:
+    say(text, sys.stderr)
+
+
+class Progress:
+    """A bar on a terminal, and a line now and then elsewhere."""
+
+    def __init__(self, total: int, done: int = 0, mean: Mean | None = None) -> None:
+        self._total = total
+        self._done = self._done_before = done
+        self._failed = 0
+        self._mean = mean or Mean()
+        self._started = self._printed = time.monotonic()
+        self._bar = None
+        if sys.stderr.isatty():
+            layout = "{percentage:3.0f}%|{bar}| {desc}"
+            self._bar = tqdm(
+                desc=self._line(), total=total, initial=done, bar_format=layout, dynamic_ncols=True, miniters=1
+            )
+
+    def add(self, trace: Trace) -> None:
+        self._done += 1
+        self._failed += trace.error is not None
+        self._mean.add(trace.reward)
+        if self._bar is not None:
+            self._bar.set_description_str(self._line(), refresh=False)
+            self._bar.update()
+        elif self._done < self._total and (
+            self._done == self._done_before + 1 or time.monotonic() - self._printed >= PLAIN_SECONDS
+        ):
+            self._printed = time.monotonic()
+            note(self._line())
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        else:
+            note(self._line())
+
+    def _line(self) -> str:
+        left = "?"
+        if fresh := self._done - self._done_before:
+            left = tqdm.format_interval((time.monotonic() - self._started) / fresh * (self._total - self._done))
+        return f"{self._done}/{self._total} done, {self._failed} failed, mean {figure(self._mean.value)}, {left} left"
+
+
+def figure(value: float | None) -> str:
+    return "none" if value is None else f"{value:.3f}"
+
+
+def print_table(rows: list[tuple[str, str]]) -> None:
+    width = min(max(len(name) for name, _ in rows), 30)
+    for name, value in rows:
+        say(f"  {name:<{width}}  {value}".replace("\n", "\\n"))
+
+
+def print_summary(summary: Summary) -> None:
+    s = summary
+    say(f"\n{s.env} with {s.model}: {s.num_tasks} tasks x {s.rollouts_per_task} rollouts")
+    missing = f", {s.missing} missing" if s.missing else ""
+    rows = [("rollouts", f"{s.rollouts} ({s.scored} scored, {s.errors} with errors{missing})")]
+    spread = "" if s.standard_error is None else f" +/- {s.standard_error:.3f} (standard error, clustered by task)"
+    rows.append(("mean reward", figure(s.mean_reward) + spread))
+    rows += [(f"pass@{k}", figure(value)) for k, value in s.pass_at_k.items()]
+    rows += [(f"reward {name}", figure(value)) for name, value in s.rewards.items()]
+    rows += [(f"metric {name}", figure(value)) for name, value in s.metrics.items()]
+    if s.equal_group_share is not None:
+        rows.append(("all-equal groups", f"{s.equal_group_share:.1%} of {s.groups}"))
+    if s.truncated_share is not None:
+        rows.append(("truncated", f"{s.truncated} ({s.truncated_share:.1%})"))
+        rows.append(("tokens", f"{s.tokens['mean_input']:.0f} in and {s.tokens['mean_output']:.0f} out, on average"))
+    if s.latency:
+        rows.append(("latency", ", ".join(f"{name} {value:.3g} s" for name, value in s.latency.items())))
+    for error in s.errors_by_cause:
+        rows.append((f"errors: {error.count}", f"{error.phase} ({error.code}): {error.cause}"))
+        if advice := advice_for(error.phase, error.code):
+            rows.append(("", advice))
+    print_table(rows)
+    if s.toy:
+        say(TOY_NOTICE)

@@ -1,0 +1,276 @@
+"use strict";
+// Results enter the document only as text nodes, through `make`.
+
+const PAGE_SIZE = 20;
+const BINS = 10;
+const MAX_MARKS = 8;
+const LONG_TEXT = 10000; // Laying out megabytes of text would freeze the page.
+
+const byId = (id) => document.getElementById(id);
+const { summary, sampling, tasks } = JSON.parse(byId("run").textContent);
+const state = { sort: "index", direction: 1, page: 0, bin: null, shown: [], task: null };
+
+function make(tag, properties, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  for (const child of children.flat()) if (child != null) element.append(child);
+  return element;
+}
+
+const box = (className, ...children) => make("div", { className }, ...children);
+const whole = (value) => Math.round(value).toLocaleString("en-US");
+const fixed = (value) => (value == null ? "–" : Math.abs(value) < 1e6 ? value.toFixed(3) : value.toExponential(2));
+const brief = (value) => (value == null ? "–" : String(Number(value.toPrecision(3))));
+const percent = (value) => (value == null ? "–" : `${(100 * value).toFixed(1)}%`);
+const seconds = (value) => (value == null ? "–" : `${brief(value)} s`);
+const mean = (values) => (values.length ? values.reduce((a, b) => a + b) / values.length : null);
+const passes = (reward) => reward >= summary.pass_threshold - 1e-9;
+const source = (task, rollout) => byId(`r${task.index}-${rollout.number}`).textContent;
+
+for (const task of tasks) {
+  task.rollouts.sort((a, b) => a.number - b.number);
+  task.rewards = task.rollouts.map((rollout) => rollout.reward).filter((reward) => reward != null);
+  task.mean = mean(task.rewards);
+  task.tokens = mean(task.rollouts.map((rollout) => rollout.tokens));
+  task.errors = task.rollouts.filter((rollout) => rollout.failed).length;
+}
+
+// The summary
+
+function showSummary() {
+  const s = summary;
+  document.title = byId("title").textContent = `${s.env} · ${s.model}`;
+  byId("subtitle").textContent = [
+    `${whole(s.num_tasks)} tasks × ${whole(s.rollouts_per_task)} rollouts`,
+    s.missing && `unfinished: ${whole(s.missing)} missing`,
+    s.toy && "the model is a toy, so these figures measure nothing real",
+    Object.keys(sampling).length && `sampling ${JSON.stringify(sampling)}`,
+  ].filter(Boolean).join(" · ");
+
+  const card = (name, value, note, kind = "") =>
+    box(`card ${kind}`, make("span", {}, name), make("b", {}, value), make("small", {}, note));
+  const k = Object.keys(s.pass_at_k).at(-1) ?? 1;
+  byId("cards").append(
+    card("Mean reward", fixed(s.mean_reward), `± ${fixed(s.standard_error)} standard error`),
+    card(`pass@${k}`, percent(s.pass_at_k[k]), `a pass is ${s.pass_threshold} or more`),
+    card("Errors", whole(s.errors), `of ${whole(s.rollouts)} rollouts`, s.errors ? "bad" : ""),
+    card("All-equal groups", percent(s.equal_group_share), `of ${whole(s.groups)} groups`),
+    card("Truncated", percent(s.truncated_share), `${whole(s.truncated)} rollouts`),
+    card("Output tokens", whole(s.tokens.mean_output), `a rollout, for ${whole(s.tokens.mean_input)} input`),
+    card("Median latency", seconds(s.latency.p50), `p99 ${seconds(s.latency.p99)}`),
+  );
+
+  const entries = (values, name, show) =>
+    Object.entries(values).flatMap(([key, value]) => [make("dt", {}, name(key)), make("dd", {}, show(value))]);
+  byId("means").append(
+    ...entries(s.rewards, (key) => key, fixed),
+    ...entries(s.metrics, (key) => `${key} (metric)`, fixed),
+    ...entries(s.pass_at_k, (key) => `pass@${key}`, fixed),
+  );
+  byId("endings").append(
+    ...entries(s.stop_conditions, (key) => key, whole),
+    ...s.errors_by_cause.flatMap((error) => [
+      make("dt", { className: "bad" }, `${error.phase}: ${error.code}`, make("small", {}, error.cause)),
+      make("dd", {}, whole(error.count)),
+    ]),
+  );
+}
+
+function rewardBins() {
+  const rewards = tasks.flatMap((task) => task.rewards).sort((a, b) => a - b);
+  const values = [...new Set(rewards)];
+  let bins = values.map((value) => ({ label: brief(value), name: `${value}`, holds: (reward) => reward === value }));
+  if (values.length > BINS + 1) {
+    const width = (values.at(-1) - values[0]) / BINS;
+    const place = (reward) => Math.min(BINS - 1, Math.floor((reward - values[0]) / width + 1e-9));
+    bins = Array.from({ length: BINS }, (_, i) => {
+      const [from, to] = [i, i + 1].map((edge) => brief(values[0] + edge * width));
+      return { label: `≥${from}`, name: `${from} to ${to}`, holds: (reward) => place(reward) === i };
+    });
+  }
+  return bins.map((bin) => ({ ...bin, count: rewards.filter(bin.holds).length }));
+}
+
+function showHistogram() {
+  const bins = rewardBins();
+  const tallest = Math.max(...bins.map((bin) => bin.count));
+  for (const bin of bins) {
+    const bar = make("i");
+    bar.style.height = `${Math.ceil((88 * bin.count) / tallest)}px`;
+    const onclick = () => {
+      state.bin = state.bin === bin ? null : bin;
+      for (const each of bins) each.button.ariaPressed = each === state.bin;
+      applyFilters();
+    };
+    const properties = { className: "bin", title: `Show tasks with a reward of ${bin.name}`, onclick };
+    bin.button = make("button", properties, make("span", {}, whole(bin.count)), bar, make("span", {}, bin.label));
+    byId("histogram").append(bin.button);
+  }
+  if (!bins.length) byId("histogram").append(box("note", "No rollout has a reward."));
+}
+
+// The table of tasks
+
+const FILTERS = {
+  all: () => true,
+  errors: (task) => task.errors > 0,
+  never: (task) => task.rewards.length > 0 && !task.rewards.some(passes),
+  mixed: (task) => new Set(task.rewards).size > 1,
+  always: (task) => task.rewards.length > 0 && task.rewards.every(passes),
+  truncated: (task) => task.rollouts.some((rollout) => rollout.truncated),
+};
+
+function textOf(value) {
+  if (typeof value === "string") return value;
+  return value && typeof value === "object" ? Object.values(value).map(textOf).join("\n") : "";
+}
+
+function rolloutFilter() {
+  const query = byId("search").value.trim().toLowerCase();
+  const index = /^#(\d+)$/.exec(query)?.[1];
+  return (task, rollout) => {
+    if (state.bin && (rollout.reward == null || !state.bin.holds(rollout.reward))) return false;
+    if (index) return task.index === Number(index);
+    return !query || (rollout.text ??= textOf(JSON.parse(source(task, rollout))).toLowerCase()).includes(query);
+  };
+}
+
+function applyFilters() {
+  const { sort, direction } = state;
+  const wanted = rolloutFilter();
+  const order = (a, b) =>
+    (a[sort] == null) - (b[sort] == null) || direction * ((a[sort] > b[sort]) - (a[sort] < b[sort])) || a.index - b.index;
+  state.shown = tasks
+    .filter(FILTERS[byId("filter").value])
+    .filter((task) => task.rollouts.some((rollout) => wanted(task, rollout)))
+    .sort(order);
+  for (const button of document.querySelectorAll("[data-sort]")) {
+    button.parentNode.ariaSort = button.dataset.sort !== sort ? null : direction > 0 ? "ascending" : "descending";
+  }
+  showPage(0);
+  openTask(state.shown[0]);
+}
+
+function mark({ failed, reward }) {
+  const kind = failed ? "error" : reward == null ? "" : passes(reward) ? "pass" : reward > 0 ? "part" : "";
+  return make("span", { className: `mark ${kind}`, title: failed ? "error" : brief(reward) });
+}
+
+function showPage(page) {
+  state.page = page;
+  const start = page * PAGE_SIZE;
+  const visible = state.shown.slice(start, start + PAGE_SIZE);
+  const number = (value) => make("td", { className: "number" }, value);
+  byId("tasks").replaceChildren(...visible.map((task) => {
+    const onclick = () => {
+      openTask(task);
+      byId("detail").scrollIntoView({ block: "nearest" });
+    };
+    const onkeydown = (event) => event.key === "Enter" && onclick();
+    // With more rollouts than marks, errors go first so that none is hidden.
+    const marked = task.rollouts.length > MAX_MARKS ? [...task.rollouts].sort((a, b) => b.failed - a.failed) : task.rollouts;
+    return make("tr", { task, tabIndex: 0, ariaCurrent: task === state.task, onclick, onkeydown },
+      number(task.index), make("td", {}, task.prompt), make("td", {}, marked.slice(0, MAX_MARKS).map(mark)),
+      number(fixed(task.mean)), number(whole(task.tokens)));
+  }));
+  const end = start + visible.length;
+  byId("count").textContent = end ? `${whole(start + 1)}–${whole(end)} of ${whole(state.shown.length)} tasks` : "No task matches.";
+  if (state.bin) byId("count").append(` with a reward of ${state.bin.name}`);
+  byId("previous").disabled = page === 0;
+  byId("next").disabled = end >= state.shown.length;
+}
+
+// One task's conversations
+
+function text(value, className = "text") {
+  const raw = typeof value === "string" ? value : JSON.stringify(value, null, 2) ?? "";
+  // Controls and direction overrides would hide or reorder what the model wrote.
+  const all = raw.replace(/[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g,
+    (control) => `\\u${control.charCodeAt(0).toString(16).padStart(4, "0")}`);
+  if (all.length <= LONG_TEXT) return box(className, all);
+  const more = make("button", { onclick: () => element.replaceChildren(all) }, `Show all ${whole(all.length)} characters`);
+  const element = box(className, all.slice(0, LONG_TEXT), "\n", more);
+  return element;
+}
+
+const folded = (name, ...children) => make("details", {}, make("summary", {}, name), ...children);
+const listOf = (value) => (Array.isArray(value) ? value : value ? [value] : []);
+const label = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+
+function messageView(message, toolNames) {
+  const role = label(message.role);
+  const kind = role === "assistant" || role === "tool" ? role : "";
+  const reasoning = message.reasoning_content ?? message.reasoning;
+  const parts = listOf(message.content).map((part) =>
+    text(part?.text ?? (part?.type ? `[${label(part.type)}]` : part), role === "tool" ? "code" : "text"));
+  const calls = listOf(message.tool_calls).map((call) => {
+    const { name, arguments: values } = call?.function ?? { name: "call", arguments: call };
+    toolNames.set(call?.id, label(name));
+    return text(`${label(name)}(${label(values) ?? ""})`, "code call");
+  });
+  const tool = role === "tool" && toolNames.get(message.tool_call_id);
+  return box(`message ${kind}`, box("role", tool ? `tool: ${tool}` : role),
+    reasoning ? folded("Reasoning", text(reasoning)) : null, parts, calls,
+    parts.length + calls.length ? null : box("note", "(empty)"));
+}
+
+function rolloutView(task, rollout) {
+  const trace = JSON.parse(source(task, rollout));
+  const { error, usage, timings } = trace;
+  const toolNames = new Map();
+  const conversation = (messages) => listOf(messages).map((message) => messageView(message, toolNames));
+  const scores = [trace.rewards, trace.metrics].flatMap((values) => Object.entries(values ?? {}));
+  const chips = [
+    ...scores.map(([name, value]) => `${name} ${brief(value)}`),
+    trace.stop_condition,
+    rollout.truncated && "truncated",
+    usage && `${whole(usage.input_tokens)} in, ${whole(usage.output_tokens)} out`,
+    timings && seconds(timings.total),
+  ];
+  return [
+    box("row", chips.filter(Boolean).map((chip) => box("chip", chip))),
+    error && box("message error", box("role", `error in ${error.phase}: ${error.code}`), text(error.cause),
+      error.traceback ? folded("Traceback", text(error.traceback, "code")) : null),
+    ...conversation(trace.messages),
+    ...listOf(trace.branches).map((branch, i) => folded(
+      `Side conversation ${i + 1}${branch.shared ? `, after ${branch.shared} shared messages` : ""}`,
+      conversation(branch.messages))),
+    trace.info && folded("Info", text(trace.info, "code")),
+  ];
+}
+
+function openTask(task, rollout) {
+  state.task = task;
+  for (const row of byId("tasks").children) row.ariaCurrent = row.task === task;
+  if (!task) return byId("detail").replaceChildren(box("note", "No task is open."));
+  if (!rollout) {
+    const wanted = rolloutFilter();
+    const matching = task.rollouts.filter((each) => wanted(task, each));
+    const flag = { errors: "failed", truncated: "truncated" }[byId("filter").value];
+    rollout = matching.find((each) => each[flag]) ?? matching[0] ?? task.rollouts[0];
+  }
+  const tabs = task.rollouts.map((each) => make("button",
+    { title: `Rollout ${each.number}`, ariaPressed: each === rollout, onclick: () => openTask(task, each) },
+    mark(each), each.failed ? "error" : brief(each.reward)));
+  byId("detail").replaceChildren(box("", make("h3", {}, `Task ${task.index}, rollout ${rollout.number}`),
+    box("row", tabs), rolloutView(task, rollout)));
+}
+
+let typing;
+byId("search").oninput = () => {
+  clearTimeout(typing);
+  typing = setTimeout(applyFilters, 150);
+};
+byId("filter").onchange = applyFilters;
+byId("previous").onclick = () => showPage(state.page - 1);
+byId("next").onclick = () => showPage(state.page + 1);
+for (const button of document.querySelectorAll("[data-sort]")) {
+  button.onclick = () => {
+    state.direction = state.sort === button.dataset.sort ? -state.direction : 1;
+    state.sort = button.dataset.sort;
+    applyFilters();
+  };
+}
+
+showSummary();
+showHistogram();
+applyFilters();

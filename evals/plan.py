@@ -1,0 +1,181 @@
+"""What a run is to do, and its form on disk: config.toml."""
+
+import codecs
+import json
+import tomllib
+from typing import Annotated, Any
+
+import msgspec
+import tomli_w
+from msgspec import Meta, Struct
+
+from ..protocol.errors import SetupError
+from ..protocol.messages import EnvInfo
+from .redact import redact
+
+FORMAT = 1
+MAX_ROLLOUTS = 50_000_000  # A resume and a summary each hold 8 bytes for every rollout.
+DEFAULT_CONCURRENCY = 32
+
+Count = Annotated[int, Meta(ge=1)]
+
+_HEADER = "# Written by `rolloutd eval`. To change a setting, give its flag with --resume.\n"
+_AS_JSON = "$json"  # The only key of a table that stands for a value that TOML lacks, such as null.
+
+
+class PlannedModel(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    name: str
+    base_url: str | None = None
+    api_key_var: str | None = None
+    tokens: bool = False
+    tokenizer: str | None = None
+
+    @property
+    def is_toy(self) -> bool:
+        return self.name == "toy" and self.base_url is None
+
+
+class PlannedEnv(Struct, forbid_unknown_fields=True):
+    """The environment as its daemon described it."""
+
+    name: str
+    grouped: bool
+    fingerprints: dict[str, str]
+
+    @classmethod
+    def of(cls, info: EnvInfo) -> "PlannedEnv":
+        return cls(info.name, info.requires_group_scoring, info.fingerprints or {"code": info.fingerprint})
+
+
+class Plan(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    num_tasks: Count
+    rollouts_per_task: Count
+    max_concurrent: Count = DEFAULT_CONCURRENCY
+    timeout: Annotated[float, Meta(gt=0)] | None = None
+    pass_threshold: float = 1.0
+    workdir: str | None = None  # Where relative paths and `module:Class` start from.
+    rescored_from: str | None = None
+    model: PlannedModel
+    sampling: dict[str, Any] = {}
+    budgets: dict[str, Count] = {}
+    env: PlannedEnv
+    daemon: dict[str, Any] | None = None  # The settings of the run's own daemon, or else
+    connect: dict[str, str] | None = None  # the address and key files of a running one.
+
+    def __post_init__(self) -> None:
+        if self.rollouts > MAX_ROLLOUTS:
+            raise SetupError(
+                f"{self.num_tasks:,} tasks with {self.rollouts_per_task:,} rollouts each is more than the "
+                f"{MAX_ROLLOUTS:,} rollouts that one run holds. Lower -n or -r."
+            )
+
+    @property
+    def rollouts(self) -> int:
+        return self.num_tasks * self.rollouts_per_task
+
+    @property
+    def request_size(self) -> int:
+        """Rollouts go one by one where they can, so that none waits for its slowest sibling to be saved."""
+        return self.rollouts_per_task if self.env.grouped else 1
+
+    @property
+    def concurrent_requests(self) -> int:
+        return max(1, self.max_concurrent // self.request_size)
+
+
+def dump_plan(plan: Plan, key: str | None = None) -> bytes:
+    fields = msgspec.to_builtins(plan)
+    for name in fields.keys() & {"model", "sampling", "daemon", "connect"}:
+        fields[name] = redact(fields[name], key)
+    if plan.connect:  # These are paths to key files, whatever their names suggest.
+        fields["connect"] = plan.connect
+    if plan.daemon and "envs" in plan.daemon:  # An environment may well be named "password".
+        fields["daemon"]["envs"] = {name: redact(env, key) for name, env in plan.daemon["envs"].items()}
+    return (_HEADER + tomli_w.dumps({"format": FORMAT, **_to_toml(fields)})).encode()
+
+
+def load_plan(data: bytes, where: str) -> Plan:
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        fields = _from_toml(tomllib.loads("\n".join(line.decode() for line in _utf8(data, encoding).splitlines())))
+        version = fields.pop("format", None)
+        if version is None:
+            raise ValueError("it has no `format`, so `rolloutd eval` did not write it")
+        if version != FORMAT:
+            raise SetupError(
+                f"{where} has format {version!r}, and this rolloutd reads format {FORMAT}. "
+                "Use the version of rolloutd that wrote it."
+            )
+        return msgspec.convert(fields, Plan)
+    except (ValueError, TypeError, msgspec.ValidationError) as error:
+        raise SetupError(f"{where} cannot be read: {error}. Undo the last edit to it, and save it as UTF-8.") from None
+
+
+def _utf8(data: bytes, encoding: str) -> bytes:
+    return data.decode(encoding).encode()
+
+
+def _to_toml(value: Any) -> Any:
+    if isinstance(value, dict):
+        if _AS_JSON not in value and all(map(_is_unicode, value)):
+            return {name: _to_toml(item) for name, item in value.items()}
+    elif isinstance(value, list):
+        return [_to_toml(item) for item in value]
+    elif isinstance(value, float) or _is_unicode(value) or (isinstance(value, int) and abs(value) < 2**63):
+        return value
+    return {_AS_JSON: json.dumps(value)}
+
+
+def _is_unicode(value: Any) -> bool:
+    return isinstance(value, str) and not any("\ud800" <= character <= "\udfff" for character in value)
+
+
+def _from_toml(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_from_toml(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if _AS_JSON in value:
+        return json.loads(value[_AS_JSON])
+    return {name: _from_toml(item) for name, item in value.items()}
+
+
+def setting_differences(old: Plan, new: Plan, key: str | None = None) -> list[str]:
+    """Why rollouts made under `new` cannot join those made under `old`. Needs no daemon."""
+    found = _changes("model", _identity(old.model), _identity(new.model))
+    found += _changes("sampling", redact(old.sampling, key), redact(new.sampling, key))
+    found += _changes("budget", old.budgets, new.budgets)
+    if new.num_tasks < old.num_tasks:
+        found.append(f"-n was {old.num_tasks}, now {new.num_tasks}; it may only grow")
+    if new.rollouts_per_task < old.rollouts_per_task:
+        found.append(f"-r was {old.rollouts_per_task}, now {new.rollouts_per_task}; it may only grow")
+    return found
+
+
+def env_differences(old: PlannedEnv, new: PlannedEnv) -> list[str]:
+    found = [
+        f"the environment's {part} changed (fingerprint {old.fingerprints.get(part, 'none')[:12]}, "
+        f"now {new.fingerprints.get(part, 'none')[:12]})"
+        for part in sorted(old.fingerprints.keys() | new.fingerprints.keys())
+        if old.fingerprints.get(part) != new.fingerprints.get(part)
+    ]
+    if old.grouped != new.grouped:
+        found.append(f"the environment {'now' if new.grouped else 'no longer'} scores by group")
+    return found
+
+
+def _identity(model: PlannedModel) -> dict[str, Any]:
+    # An endpoint that serves a model named "toy" is not the built-in toy.
+    name = "the built-in toy" if model.is_toy else model.name
+    return {"name": name, "tokens": model.tokens, "tokenizer": model.tokenizer}
+
+
+def _changes(subject: str, old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    def show(values: dict[str, Any], name: str) -> str:
+        return json.dumps(values[name]) if name in values else "unset"
+
+    return [
+        f"{subject} {name} was {show(old, name)}, now {show(new, name)}"
+        for name in sorted(old.keys() | new.keys())
+        if name not in old or name not in new or old[name] != new[name]
+    ]

@@ -1,0 +1,116 @@
+"""Today's rewards on a run's saved traces. The policy is not called, and the old folder is only read."""
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from msgspec import Struct
+
+from ..clients import AsyncClient
+from ..protocol.errors import SetupError
+from ..protocol.trace import Trace, TraceError
+from .breaker import Stopped
+from .folder import Folder, replacing
+from .plan import Plan
+from .rows import Row, decode_trace, distinct_lines, encode_row
+from .run import client_model, for_each, read_key, redact_error
+
+LARGEST = 10
+
+
+class Change(Struct, order=True):
+    size: float
+    task_idx: int
+    rollout: int
+    before: float
+    after: float
+
+
+class Changes(Struct):
+    unchanged: int = 0
+    rose: int = 0
+    fell: int = 0
+    newly_scored: int = 0
+    newly_failed: int = 0
+    not_rescored: int = 0  # They failed before scoring, or their group is incomplete.
+    largest: list[Change] = []
+
+    def add(self, row: Row, trace: Trace) -> None:
+        before, after = row.reward, trace.reward
+        if before is None or after is None:
+            self.unchanged += before is after
+            self.newly_scored += after is not None
+            self.newly_failed += before is not None
+        elif math.isclose(before, after, abs_tol=1e-12):
+            self.unchanged += 1
+        else:
+            self.rose += after > before
+            self.fell += after < before
+            change = Change(abs(after - before), row.task_idx, row.rollout, before, after)
+            self.largest = heapq.nlargest(LARGEST, [*self.largest, change], key=lambda change: change.size)
+
+
+Batch = list[tuple[Row, Trace]]
+
+
+async def rescore(
+    client: AsyncClient, source: Folder, target: Folder, plan: Plan, on_trace: Callable[[Trace], None]
+) -> Changes:
+    """`target` gets its results whole or not at all: a resume would make missing ones anew, with the policy."""
+    changes = Changes()
+    model, key = client_model(plan.model), read_key(plan.model)  # For a judge that shares the policy's endpoint.
+
+    async def settle(batch: Batch) -> None:
+        ready = [(row, trace) for row, trace in batch if row.error is None or row.error.phase == "scoring"]
+        if len(ready) < len(batch) or len(batch) < plan.request_size:
+            changes.not_rescored += len(batch)
+            for row, trace in batch:
+                save(row, _without_reward(trace))
+            return
+        traces = [_unscored(trace) for _, trace in batch]
+        scored = await client.score(
+            traces, model=model, grouped=plan.env.grouped, env=plan.env.name, timeout=plan.timeout
+        )
+        for (row, _), trace in zip(batch, scored, strict=True):
+            if trace.error and trace.error.code == "needs_sandbox":
+                raise Stopped(trace.error.cause)
+            redact_error(trace, key)
+            changes.add(row, trace)
+            save(row, trace)
+
+    def save(row: Row, trace: Trace) -> None:
+        results.write(encode_row(trace, row.rollout))
+        on_trace(trace)
+
+    with replacing(target.results) as results:
+        await for_each(_batches(source, plan), settle, plan.concurrent_requests)
+    target.write_plan(plan, key)
+    return changes
+
+
+def _batches(source: Folder, plan: Plan) -> Iterator[Batch]:
+    """Single rollouts, or groups. A run writes a group's rows together, so few are ever held."""
+    waiting: defaultdict[int, Batch] = defaultdict(list)
+    for line, row in distinct_lines(source.results, plan):
+        try:
+            waiting[row.task_idx].append((row, decode_trace(line.data)))
+        except ValueError as error:
+            raise SetupError(f"{source.results}, line {line.number}: {error}. Mend or remove the line.") from None
+        if len(waiting[row.task_idx]) == plan.request_size:
+            yield sorted(waiting.pop(row.task_idx), key=lambda pair: pair[0].rollout)
+    yield from waiting.values()
+
+
+def _unscored(trace: Trace) -> Trace:
+    if trace.error:
+        trace.error, trace.stop_condition = None, "completed"
+    trace.reward, trace.rewards = None, {}
+    return trace
+
+
+def _without_reward(trace: Trace) -> Trace:
+    """An old reward must not pass for one of today's."""
+    trace.rewards = {}
+    trace.fail(TraceError("scoring", "its group is incomplete, so it was not rescored", True, "incomplete_group"))
+    return trace

@@ -1,0 +1,93 @@
+"""What a folder still owes, and moving aside the rows that new rollouts will replace."""
+
+import hashlib
+import shutil
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+
+from .folder import Folder, replacing
+from .plan import Plan
+from .rows import Line, read_lines
+
+OWED = -1
+
+
+class Ledger:
+    """For each rollout of a plan, the offset of the row that settles it. It holds no trace."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._offsets = array("q", [OWED]) * plan.rollouts
+        self.lines = 0
+        self.damaged = 0
+        self.first_damaged: int | None = None
+
+    @classmethod
+    def read(cls, folder: Folder, plan: Plan) -> "Ledger":
+        ledger = cls(plan)
+        for line in read_lines(folder.results, plan):
+            ledger._enter(line)
+        if plan.env.grouped:
+            ledger._reopen_incomplete_groups()
+        return ledger
+
+    def _enter(self, line: Line) -> None:
+        self.lines += 1
+        if line.row is None:
+            self.damaged += 1
+            self.first_damaged = self.first_damaged or line.number
+        elif line.row.error is None and self._offsets[slot := line.row.slot(self.plan)] == OWED:
+            self._offsets[slot] = line.offset
+
+    def _reopen_incomplete_groups(self) -> None:
+        # A group reward compares the members, so a new one cannot join scores that were given without it.
+        size = self.plan.rollouts_per_task
+        whole_group = array("q", [OWED]) * size
+        for start in range(0, len(self._offsets), size):
+            if OWED in self._offsets[start : start + size]:
+                self._offsets[start : start + size] = whole_group
+
+    @property
+    def kept(self) -> int:
+        return len(self._offsets) - self._offsets.count(OWED)
+
+    def keeps(self, line: Line) -> bool:
+        return line.row is not None and self._offsets[line.row.slot(self.plan)] == line.offset
+
+    def owed(self) -> Iterator[tuple[int, range]]:
+        """A task and the numbers of its rollouts, for each request to make."""
+        step = self.plan.request_size
+        for slot in range(0, len(self._offsets), step):
+            if self._offsets[slot] == OWED:
+                task, first = divmod(slot, self.plan.rollouts_per_task)
+                yield task, range(first, first + step)
+
+
+def set_aside(folder: Folder, ledger: Ledger) -> None:
+    """Move the lines that `ledger` does not keep to the side file. At every moment each line is in one of the two."""
+    if ledger.lines == ledger.kept:
+        return
+    # The inner file lands first, so a kill between the two leaves lines in both files and never in neither.
+    with replacing(folder.results) as results, replacing(folder.replaced) as replaced:
+        if folder.replaced.exists():
+            with folder.replaced.open("rb") as earlier:
+                shutil.copyfileobj(earlier, replaced)
+        start = replaced.tell()
+        moved = hashlib.sha256()
+        for line in read_lines(folder.results, ledger.plan):
+            data = line.data if line.data.endswith(b"\n") else line.data + b"\n"
+            if ledger.keeps(line):
+                results.write(data)
+            else:
+                replaced.write(data)
+                moved.update(data)
+        size = replaced.tell() - start
+        if size <= start and _digest_from(folder.replaced, start - size) == moved.digest():
+            replaced.truncate(start)  # That kill did happen, and these lines are there already.
+
+
+def _digest_from(path: Path, offset: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return hashlib.file_digest(file, "sha256").digest()

@@ -1,0 +1,112 @@
+"""results.jsonl: a trace on each line, with `rollout`, its number among its task's rollouts."""
+
+import codecs
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ..protocol.codec import DecodeError, from_json, to_json
+from ..protocol.errors import SetupError
+from ..protocol.trace import Timings, Trace, TraceError, Usage
+from .plan import Plan
+
+Index = Annotated[int, Meta(ge=0)]
+BUFFER = 1 << 20
+
+
+class Row(Struct, gc=False):
+    """The small fields of a line. Decoding skips the conversation and the tokens, which are nearly all of it."""
+
+    task_idx: Index
+    rollout: Index
+    reward: float | None
+    error: TraceError | None
+    rewards: dict[str, float | None] = {}
+    metrics: dict[str, float | None] = {}  # JSON turns NaN into null.
+    stop_condition: str = "completed"
+    truncated: bool = False
+    usage: Usage = msgspec.field(default_factory=Usage)
+    timings: Timings = msgspec.field(default_factory=Timings)
+
+    def slot(self, plan: Plan) -> int:
+        return self.task_idx * plan.rollouts_per_task + self.rollout
+
+
+class Line(Struct, gc=False):
+    number: int
+    offset: int
+    data: bytes  # As on disk, with its newline if it has one.
+    row: Row | None  # None if it is torn or damaged.
+
+
+def encode_row(trace: Trace, rollout: int) -> bytes:
+    return b'{"rollout":%d,%b\n' % (rollout, to_json(trace)[1:])
+
+
+def decode_trace(data: bytes) -> Trace:
+    fields = from_json(data)
+    for name in ("rewards", "metrics"):
+        fields[name] = {key: float("nan") if value is None else value for key, value in fields.get(name, {}).items()}
+    return msgspec.convert(fields, Trace)
+
+
+def read_lines(path: Path, plan: Plan) -> Iterator[Line]:
+    """Every line that is not blank. Raises SetupError if the file as a whole is not this run's results."""
+    if not path.exists():  # The run was killed before its first result.
+        return
+    rows = damaged = first_damaged = 0
+    with path.open("rb", buffering=BUFFER) as file:
+        offset = _skip_byte_order_mark(path, file.read(3))
+        file.seek(offset)
+        for number, data in enumerate(file, 1):
+            if not data.isspace():
+                row = _decode_row(data)
+                if row is not None:
+                    _check_is_planned(row, plan, path, number)
+                    rows += 1
+                elif data.endswith(b"\n") or b"\r" in data:  # Otherwise it is only torn.
+                    damaged += 1
+                    first_damaged = first_damaged or number
+                yield Line(number, offset, data, row)
+            offset += len(data)
+    # Running a whole eval again is too high a price for a file that was only reformatted.
+    if damaged > rows:
+        raise SetupError(
+            f"{path}: {damaged:,} of {damaged + rows:,} lines are not results, starting at line {first_damaged}. "
+            "It needs one whole JSON object on each line, in UTF-8 with LF or CRLF line ends; "
+            "`jq -c .` undoes pretty-printing."
+        )
+
+
+def distinct_lines(path: Path, plan: Plan) -> Iterator[tuple[Line, Row]]:
+    """The readable lines, taking the first where a rollout has several."""
+    seen = bytearray(plan.rollouts)
+    for line in read_lines(path, plan):
+        if line.row is not None and not seen[slot := line.row.slot(plan)]:
+            seen[slot] = True
+            yield line, line.row
+
+
+def _skip_byte_order_mark(path: Path, start: bytes) -> int:
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"{\0", b"\0{")):
+        raise SetupError(f"{path} was saved as UTF-16. Save it as UTF-8.")
+    return len(start) if start == codecs.BOM_UTF8 else 0
+
+
+def _decode_row(data: bytes) -> Row | None:
+    try:
+        return from_json(data, Row)
+    except DecodeError:
+        return None
+
+
+def _check_is_planned(row: Row, plan: Plan, path: Path, number: int) -> None:
+    if row.task_idx >= plan.num_tasks or row.rollout >= plan.rollouts_per_task:
+        raise SetupError(
+            f"{path}, line {number}: rollout {row.rollout} of task {row.task_idx} is outside this run, which has "
+            f"{plan.num_tasks} tasks with {plan.rollouts_per_task} rollouts each. "
+            "Remove the line, or undo the edit to config.toml."
+        )

@@ -1,0 +1,106 @@
+"""Asks a daemon for the rollouts that a folder owes, and saves each as it arrives."""
+
+import asyncio
+import os
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import closing
+from typing import Any, TypeVar
+
+from ..clients import AsyncClient, Model
+from ..protocol.errors import SetupError
+from ..protocol.trace import Trace
+from .breaker import Breaker
+from .folder import Appender, Folder
+from .plan import PlannedModel
+from .redact import redact_text
+from .resume import Ledger
+from .rows import encode_row
+
+T = TypeVar("T")
+
+SYNC_SECONDS = 1.0  # The most that a power cut can take. A kill takes nothing.
+
+
+def read_key(model: PlannedModel) -> str | None:
+    if model.api_key_var is None:
+        return None
+    if key := os.environ.get(model.api_key_var, "").strip():
+        return key
+    # The name is not repeated, as it may be a key given by mistake.
+    raise SetupError("--api-key-var takes the name of a variable that holds the key, and that one is unset or empty.")
+
+
+def client_model(model: PlannedModel) -> Model:
+    return Model(model.name, model.base_url, read_key(model), tokens=model.tokens, tokenizer=model.tokenizer)
+
+
+async def run_owed(
+    client: AsyncClient, folder: Folder, ledger: Ledger, on_trace: Callable[[Trace], None], *, keep_going: bool = False
+) -> None:
+    """Raises Stopped, OSError if results cannot be saved, and the client's exceptions."""
+    plan = ledger.plan
+    key = read_key(plan.model)
+    breaker = Breaker(plan.num_tasks, has_succeeded=ledger.kept > 0, enabled=not keep_going)
+    options: dict[str, Any] = {
+        "model": client_model(plan.model),
+        "sampling": plan.sampling,
+        "env": plan.env.name,
+        "timeout": plan.timeout,
+        "budgets": plan.budgets or None,
+    }
+
+    async def settle(request: tuple[int, range]) -> None:
+        task, numbers = request
+        await breaker.admit()
+        if plan.env.grouped:
+            traces = await client.run_group(task, len(numbers), **options)
+        else:
+            traces = [await client.run_rollout(task, **options)]
+        for trace in traces:
+            trace.task_idx = task
+            redact_error(trace, key)
+        results.append(b"".join(encode_row(trace, number) for trace, number in zip(traces, numbers, strict=True)))
+        for trace in traces:
+            on_trace(trace)
+        breaker.report(task, traces)
+
+    async def keep_synced() -> None:
+        while True:
+            await asyncio.sleep(SYNC_SECONDS)
+            await asyncio.to_thread(results.sync)
+
+    with closing(Appender(folder.results)) as results:
+        try:
+            await first_of(for_each(ledger.owed(), settle, plan.concurrent_requests), keep_synced())
+        finally:
+            results.sync()
+
+
+def redact_error(trace: Trace, key: str | None) -> None:
+    if error := trace.error:
+        error.cause = redact_text(error.cause, key)
+        error.traceback = error.traceback and redact_text(error.traceback, key)
+
+
+async def for_each(items: Iterator[T], handle: Callable[[T], Coroutine[Any, Any, None]], at_once: int) -> None:
+    """Handle items in order, `at_once` at a time. The first exception cancels the rest."""
+    room = asyncio.Semaphore(at_once)
+    try:
+        async with asyncio.TaskGroup() as group:
+            for item in items:
+                await room.acquire()
+                group.create_task(handle(item)).add_done_callback(lambda _: room.release())
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+async def first_of(*work: Coroutine[Any, Any, None]) -> None:
+    """Run these until one returns or raises."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

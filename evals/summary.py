@@ -1,0 +1,209 @@
+"""A run's figures, from one pass over its results. A rollout with an error counts only as an error."""
+
+import math
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from ..protocol.codec import to_json
+from .folder import Folder, replacing
+from .plan import FORMAT, Plan
+from .rows import Row, distinct_lines
+
+MAX_CAUSE_LENGTH = 500
+
+
+class ErrorCount(Struct):
+    phase: str
+    code: str
+    count: int
+    cause: str  # The first such error's.
+
+
+class Summary(Struct, kw_only=True):
+    format: int = FORMAT
+    env: str
+    model: str
+    toy: bool
+    num_tasks: int
+    rollouts_per_task: int
+    rollouts: int  # Rows, with errors.
+    errors: int
+    missing: int
+    scored: int
+    mean_reward: float | None
+    standard_error: float | None
+    pass_threshold: float
+    pass_at_k: dict[str, float]
+    rewards: dict[str, float]
+    metrics: dict[str, float]
+    groups: int  # Tasks with two or more scored rollouts.
+    equal_group_share: float | None
+    errors_by_cause: list[ErrorCount]
+    truncated: int
+    truncated_share: float | None
+    stop_conditions: dict[str, int]
+    tokens: dict[str, float]
+    latency: dict[str, float]
+
+
+class Mean:
+    def __init__(self) -> None:
+        self.count = 0
+        self.total = 0.0
+
+    def add(self, value: float | None) -> None:
+        if value is not None and math.isfinite(value):
+            self.count += 1
+            self.total += value
+
+    @property
+    def value(self) -> float | None:
+        return self.total / self.count if self.count else None
+
+
+class Tally:
+    """Takes rows in any order, and holds one float for each."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._scores = array("d", [math.nan]) * plan.rollouts
+        self._rows = self._truncated = self._input_tokens = self._output_tokens = 0
+        self._errors: dict[tuple[str, str], ErrorCount] = {}
+        self._rewards: defaultdict[str, Mean] = defaultdict(Mean)
+        self._metrics: defaultdict[str, Mean] = defaultdict(Mean)
+        self._stops: Counter[str] = Counter()
+        self._latency = Mean()
+        self._latencies: Counter[float] = Counter()  # To three digits, which bounds its size.
+
+    def add(self, row: Row) -> None:
+        self._rows += 1
+        self._input_tokens += row.usage.input_tokens
+        self._output_tokens += row.usage.output_tokens
+        if error := row.error:
+            first = ErrorCount(error.phase, error.code, 0, error.cause[:MAX_CAUSE_LENGTH])
+            self._errors.setdefault((error.phase, error.code), first).count += 1
+            return
+        if row.reward is not None:
+            self._scores[row.slot(self._plan)] = row.reward
+        for name, value in row.rewards.items():
+            self._rewards[name].add(value)
+        for name, value in row.metrics.items():
+            self._metrics[name].add(value)
+        self._truncated += row.truncated
+        self._stops[row.stop_condition] += 1
+        self._latency.add(row.timings.total)
+        self._latencies[float(f"{row.timings.total:.3g}")] += 1
+
+    def _groups(self) -> Iterator[list[float]]:
+        size = self._plan.rollouts_per_task
+        for start in range(0, len(self._scores), size):
+            if group := [score for score in self._scores[start : start + size] if math.isfinite(score)]:
+                yield group
+
+    def summary(self) -> Summary:
+        plan = self._plan
+        total = 0.0
+        scored = groups = equal = 0
+        outcomes: Counter[tuple[int, int]] = Counter()
+        for group in self._groups():
+            total += sum(group)
+            scored += len(group)
+            # Weights such as 0.7, 0.2 and 0.1 sum to a hair under 1.
+            outcomes[len(group), sum(score >= plan.pass_threshold - 1e-9 for score in group)] += 1
+            if len(group) > 1:
+                groups += 1
+                equal += min(group) == max(group)
+        errors = sum(error.count for error in self._errors.values())
+        finished = self._rows - errors
+        return Summary(
+            env=plan.env.name,
+            model=plan.model.name,
+            toy=plan.model.is_toy,
+            num_tasks=plan.num_tasks,
+            rollouts_per_task=plan.rollouts_per_task,
+            rollouts=self._rows,
+            errors=errors,
+            missing=plan.rollouts - self._rows,
+            scored=scored,
+            mean_reward=total / scored if scored else None,
+            standard_error=clustered_standard_error(self._groups(), total / scored) if scored else None,
+            pass_threshold=plan.pass_threshold,
+            pass_at_k=pass_at_k(outcomes),
+            rewards=_means(self._rewards),
+            metrics=_means(self._metrics),
+            groups=groups,
+            equal_group_share=equal / groups if groups else None,
+            errors_by_cause=sorted(self._errors.values(), key=lambda error: -error.count),
+            truncated=self._truncated,
+            truncated_share=self._truncated / finished if finished else None,
+            stop_conditions=dict(self._stops.most_common()),
+            tokens={
+                "input": self._input_tokens,
+                "output": self._output_tokens,
+                "mean_input": self._input_tokens / max(self._rows, 1),
+                "mean_output": self._output_tokens / max(self._rows, 1),
+            },
+            latency=_means({"mean": self._latency}) | _percentiles(self._latencies),
+        )
+
+
+def clustered_standard_error(groups: Iterator[list[float]], mean: float) -> float | None:
+    """Rollouts of one task resemble each other, so the task is the unit that was sampled."""
+    tasks = count = 0
+    squares = 0.0
+    for group in groups:
+        residual = sum(group) - mean * len(group)
+        squares += residual * residual
+        tasks += 1
+        count += len(group)
+    return math.sqrt(squares * tasks / (tasks - 1)) / count if tasks > 1 else None
+
+
+def pass_at_k(outcomes: Counter[tuple[int, int]]) -> dict[str, float]:
+    """The unbiased estimate, over tasks with at least k scores. `outcomes` counts tasks by (scored, passed)."""
+    if not outcomes:
+        return {}
+    most = max(scored for scored, _ in outcomes)
+    estimates = {}
+    for k in sorted({most, *(2**power for power in range(most.bit_length()))}):
+        eligible = [(n, passed, tasks) for (n, passed), tasks in outcomes.items() if n >= k]
+        solved = sum(tasks * (1 - math.comb(n - passed, k) / math.comb(n, k)) for n, passed, tasks in eligible)
+        estimates[str(k)] = solved / sum(tasks for _, _, tasks in eligible)
+    return estimates
+
+
+def _means(means: dict[str, Mean]) -> dict[str, float]:
+    return {name: mean.value for name, mean in means.items() if mean.value is not None}
+
+
+def _percentiles(counts: Counter[float]) -> dict[str, float]:
+    found: dict[str, float] = {}
+    seen, total = 0, counts.total()
+    for value in sorted(counts):
+        seen += counts[value]
+        for name, percent in (("p50", 50), ("p90", 90), ("p99", 99), ("max", 100)):
+            if seen * 100 >= percent * total:
+                found.setdefault(name, value)
+    return found
+
+
+def summarize(folder: Folder, plan: Plan) -> Summary:
+    tally = Tally(plan)
+    for _, row in distinct_lines(folder.results, plan):
+        tally.add(row)
+    return tally.summary()
+
+
+def write_report(folder: Folder, name: str, report: Any) -> None:
+    data = to_json(report)
+    try:
+        data = msgspec.json.format(data)
+    except msgspec.DecodeError:  # It holds a lone surrogate, and stays on one line.
+        data = data.strip()
+    with replacing(folder.path / name) as file:
+        file.write(data + b"\n")
