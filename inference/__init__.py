@@ -1,0 +1,1 @@
+"""Calls to the model: retries, budgets, token ids, and the record of a rollout's turns."""

@@ -1,0 +1,141 @@
+"""A rollout's calls as a tree of messages, and that tree as a trace.
+
+Every call's prompt and reply are a path from the root. Calls that continue one another share a path. A sub-agent, a
+judge or a rewritten history leaves it, and becomes a branch.
+"""
+
+from dataclasses import dataclass, field
+
+from ..protocol.trace import Branch, Message, Trace, Turn, Usage
+from .call import Call, Tools
+from .completion import Completion, Sampled
+from .messages import same_message, snapshot, text_of
+from .tokens.rows import Rows, Span
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    message: Message
+    depth: int  # How many messages the conversation has, up to and with this one.
+    parent: "Node | None"
+    children: list["Node"] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Answer:
+    """An answered call."""
+
+    node: Node
+    tools: Tools
+    trained: bool
+    finish_reason: str | None
+    input_tokens: int
+    output_tokens: int
+    span: Span | None = None
+
+
+@dataclass(slots=True)
+class Earlier:
+    """The turn that a prompt continues: its first `depth` messages, of which the last was sampled."""
+
+    depth: int
+    reply: Message
+    prompt_ids: bytes
+    token_ids: bytes
+
+
+class Recorder:
+    def __init__(self, trace: Trace, no_tokens: str | None) -> None:
+        self._trace = trace
+        self._root = Node({}, 0, None)
+        self._answers: dict[Node, Answer] = {}
+        self._rows = Rows()
+        self._no_tokens = no_tokens
+        # A trace that is scored again keeps what it has, and only gains its judges' calls.
+        self._kept = (trace.branches, trace.turns) if trace.messages or trace.turns else None
+
+    def add(self, call: Call, completion: Completion) -> Answer:
+        node = self._deepest(call.messages)
+        # The reply is always a new node: two equal samples are still two turns.
+        for message in (*call.messages[node.depth :], snapshot(completion.message)):
+            child = Node(message, node.depth + 1, node)
+            node.children.append(child)
+            node = child
+        answer = self._answers[node] = Answer(
+            node, call.tools, call.trained, completion.finish_reason, completion.input_tokens, completion.output_tokens
+        )
+        if call.trained and not self._no_tokens:
+            if isinstance(completion.tokens, Sampled):
+                answer.span = self._rows.add(completion.tokens)
+            else:  # Rows that lack a turn would train on a part of the rollout as if it were the whole.
+                self._no_tokens = completion.tokens or "a turn had no token data"
+        return answer
+
+    def earlier(self, call: Call) -> Earlier | None:
+        node: Node | None = self._deepest(call.messages)
+        while node is not None and node not in self._answers:
+            node = node.parent
+        if node is None:
+            return None
+        answer = self._answers[node]
+        if answer.span is None or answer.tools != call.tools:  # Tools are rendered at the prompt's start.
+            return None
+        return Earlier(node.depth, node.message, *self._rows.read(answer.span))
+
+    def _deepest(self, messages: list[Message]) -> Node:
+        """The end of the longest known path that the messages open with. Among equals, the newest."""
+        reached = [self._root]
+        for message in messages:
+            further = [child for node in reached for child in node.children if same_message(child.message, message)]
+            if not further:
+                break
+            if len(further) > 1 and message.get("tool_calls"):  # Samples that differ only in their calls' ids.
+                further.sort(key=lambda child: child.message.get("tool_calls") == message["tool_calls"])
+            reached = further
+        return reached[-1]
+
+    def write(self) -> None:
+        trace = self._trace
+        placed = {self._root: 0}  # Each node's conversation.
+        branches, turns = ([], []) if self._kept is None else map(list, self._kept)
+        if self._kept is None:
+            self._write_main(placed)
+        for node in self._answers:
+            if not node.children and node not in placed:
+                messages, fork = _place(node, placed, len(branches) + 1)
+                branches.append(Branch(messages, placed[fork], fork.depth))
+        for node, answer in self._answers.items():
+            turn = Turn(placed[node], node.depth - 1, answer.finish_reason, answer.input_tokens, answer.output_tokens)
+            turn.trained = answer.trained
+            if answer.span is not None and not self._no_tokens:
+                turn.row, turn.start, turn.end = answer.span
+            turns.append(turn)
+        trace.branches, trace.turns = branches, turns
+
+    def _write_main(self, placed: dict[Node, int]) -> None:
+        trace = self._trace
+        trace.usage = usage = Usage()
+        last = None
+        for answer in self._answers.values():
+            if answer.trained:
+                last = answer
+                usage.input_tokens += answer.input_tokens
+                usage.output_tokens += answer.output_tokens
+                trace.truncated |= answer.finish_reason == "length"
+        if last is not None:
+            trace.messages = _place(last.node, placed, 0)[0]
+            trace.completion = text_of(last.node.message)
+            trace.tools = last.tools or []
+        trace.no_tokens = self._no_tokens or (None if last else "no trained call was answered")
+        if not trace.no_tokens:
+            trace.token_rows, trace.token_breaks = self._rows.packed(), self._rows.breaks
+
+
+def _place(node: Node, placed: dict[Node, int], conversation: int) -> tuple[list[Message], Node]:
+    """Give a conversation the unplaced nodes from `node` upwards. Returns their messages, and where they fork off."""
+    messages = []
+    while node not in placed and node.parent is not None:
+        placed[node] = conversation
+        messages.append(node.message)
+        node = node.parent
+    return messages[::-1], node

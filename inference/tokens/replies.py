@@ -1,0 +1,120 @@
+"""Engines' replies with token data.
+
+A long answer is megabytes of JSON, nearly all of it unused. These types name only what is read, so msgspec skips the
+rest without building it, and `gc=False` keeps one object for each token from waking the collector.
+"""
+
+import struct
+from dataclasses import dataclass
+from math import isfinite
+from typing import Any
+
+from msgspec import Struct
+
+from ...protocol.codec import DecodeError, from_json
+from ...protocol.tokens import pack_ids, pack_logprobs
+from ..completion import Completion, Sampled, TokenCounts, check_finished, completion_of
+from ..faults import ModelFailure
+
+
+class _Entry(Struct, gc=False):
+    logprob: float | None = None
+    id: int | None = None  # llama.cpp
+
+
+class _Logprobs(Struct):
+    content: list[_Entry] | None = None  # Chat routes, and vLLM's native one.
+    token_logprobs: list[float | None] | None = None  # /completions
+
+
+class _Choice(Struct):
+    message: dict[str, Any] | None = None
+    finish_reason: str | None = None
+    logprobs: _Logprobs | None = None
+    token_ids: list[int] | None = None
+    response_token_ids: list[int] | None = None  # SGLang's chat route
+    prompt_token_ids: list[int] | None = None
+
+
+class _Reply(Struct):
+    choices: list[_Choice]
+    usage: TokenCounts | None = None
+    prompt_token_ids: list[int] | None = None  # vLLM's chat route
+
+
+class _LlamaReply(Struct):
+    tokens: list[int]
+    completion_probabilities: list[_Entry] = []
+    stop_type: str | None = None
+    tokens_evaluated: int | None = None
+    tokens_predicted: int | None = None
+
+
+@dataclass(slots=True)
+class Generation:
+    """What an engine said of a call's tokens, before any check."""
+
+    prompt_ids: list[int] | None
+    token_ids: list[int] | None
+    logprobs: list[Any] | None
+    finish_reason: str | None
+    usage: TokenCounts | None = None
+
+    def checked(self, prompt_ids: list[int]) -> Sampled:
+        """Raises unless every count agrees. Padding or cutting would train on tokens that were never sampled."""
+        ids, logprobs, usage = self.token_ids, self.logprobs or [], self.usage or TokenCounts()
+        if ids is None:
+            raise _wrong("no token ids. Token-in needs vLLM, SGLang or llama.cpp; without a tokenizer, chat is used")
+        if len(logprobs) != len(ids):
+            raise _wrong(f"{len(ids)} token ids but {len(logprobs)} logprobs")
+        if usage.completion_tokens not in (None, len(ids)):
+            raise _wrong(f"{len(ids)} token ids and logprobs, but its usage counts {usage.completion_tokens}")
+        if usage.prompt_tokens not in (None, len(prompt_ids)):
+            raise _wrong(f"a usage of {usage.prompt_tokens} prompt tokens for {len(prompt_ids)} prompt ids")
+        if self.prompt_ids not in (None, prompt_ids):
+            raise _wrong("other prompt ids than it was sent")
+        try:
+            if isfinite(sum(logprobs)):
+                return Sampled(pack_ids(prompt_ids), pack_ids(ids), pack_logprobs(logprobs))
+        except (TypeError, OverflowError, struct.error):
+            pass
+        raise _wrong("a logprob that is not a finite number, or a token id out of range")
+
+
+def read_chat(body: bytes) -> tuple[Completion, Generation]:
+    choice, generation = _read(body)
+    if choice.message is None:
+        raise DecodeError("it has no message")
+    return completion_of(choice.message, choice.finish_reason, generation.usage), generation
+
+
+def read_generation(body: bytes) -> Generation:
+    return _read(body)[1]
+
+
+def read_llama_generation(body: bytes) -> Generation:
+    reply = from_json(body, _LlamaReply)
+    logprobs = [entry.logprob for entry in reply.completion_probabilities]
+    finish_reason = "length" if reply.stop_type == "limit" else "stop"
+    usage = TokenCounts(reply.tokens_evaluated, reply.tokens_predicted)
+    return Generation(None, reply.tokens, logprobs, finish_reason, usage)
+
+
+def _read(body: bytes) -> tuple[_Choice, Generation]:
+    reply = from_json(body, _Reply)
+    if not reply.choices:
+        raise DecodeError("it has no choices")
+    choice = reply.choices[0]
+    check_finished(choice.finish_reason)
+    ids = choice.response_token_ids if choice.token_ids is None else choice.token_ids
+    logprobs = choice.logprobs.token_logprobs if choice.logprobs else None
+    if choice.logprobs and (entries := choice.logprobs.content) is not None:
+        logprobs = [entry.logprob for entry in entries]
+        if ids is None and entries and entries[0].id is not None:
+            ids = [-1 if entry.id is None else entry.id for entry in entries]
+    prompt_ids = reply.prompt_token_ids or choice.prompt_token_ids
+    return choice, Generation(prompt_ids, ids, logprobs, choice.finish_reason, reply.usage)
+
+
+def _wrong(what: str) -> ModelFailure:
+    return ModelFailure(f"the engine gave {what}", "model_tokens")

@@ -1,0 +1,165 @@
+"""How each engine is asked for tokens."""
+
+from dataclasses import dataclass
+from secrets import token_hex
+from typing import Any
+
+from msgspec import Struct
+
+from ...protocol.codec import from_json
+from ...protocol.job import Job
+from ...protocol.messages import Generate, ModelSpec
+from ...protocol.tokens import pack_ids, unpack_ids, unpack_logprobs
+from ..call import LENGTH_LIMITS, Call, Settings
+from ..completion import Completion, check_finished, read_completion
+from ..faults import ContextOverflow, ModelFailure
+from ..transport import Link
+from .replies import Generation, read_chat, read_generation, read_llama_generation
+
+VLLM, VLLM_NATIVE, SGLANG, LLAMA_CPP = ENGINES = ("vllm", "vllm-native", "sglang", "llama.cpp")
+
+_OWNERS = {"vllm": VLLM, "sglang": SGLANG, "llamacpp": LLAMA_CPP}
+# Engines default to narrowed sampling, or take the model's defaults, and the logprobs would then not be the policy's.
+_PLAIN_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+_CHAT_ONLY = ("chat_template_kwargs", "reasoning_effort", "tool_choice", "parallel_tool_calls", "top_logprobs")
+_FALLBACK_MAX_TOKENS = 4096  # When nothing tells the context window. The engines' own default is 16.
+
+
+@dataclass(frozen=True, slots=True)
+class Engine:
+    kind: str | None = None
+    window: int | None = None
+
+
+class _Card(Struct):
+    id: str = ""
+    owned_by: str | None = None
+    max_model_len: int | None = None
+
+
+class _Cards(Struct):
+    data: list[_Card] = []
+
+
+class _Prompt(Struct):
+    prompt: str
+
+
+class _Tokens(Struct):
+    tokens: list[int]
+
+
+def tokenizer_of(model: ModelSpec) -> str | None:
+    """The tokenizer, if turns go in as token ids."""
+    if model.callback or model.engine == VLLM_NATIVE or (model.tokens and model.renderer):
+        return model.tokenizer or model.name
+    return model.tokenizer if model.tokens else None
+
+
+async def probe(link: Link, model: ModelSpec) -> Engine:
+    try:
+        cards = await link.fetch(link.endpoint.api("models"), None, lambda body: from_json(body, _Cards).data)
+    except ModelFailure as fault:
+        if fault.retryable or fault.code == "model_key":
+            raise
+        cards = []  # A gateway need not list its models.
+    named = [card for card in cards if card.id == model.name]
+    card = next(iter(named or cards), _Card())
+    return Engine(model.engine or _OWNERS.get(card.owned_by or ""), card.max_model_len if named else None)
+
+
+async def chat_with_ids(link: Link, call: Call) -> Completion:
+    """The engine renders the prompt, and tells its ids."""
+    url = link.endpoint.chat_url
+    body = {**call.body(), **_PLAIN_SAMPLING, **call.sampling, "logprobs": True, "return_token_ids": True}
+    try:
+        completion, generation = await link.fetch(url, body, read_chat)
+    except ModelFailure as fault:
+        added = body.keys() - call.body().keys()
+        if fault.code != "model_rejected" or not any(name in str(fault) for name in added):
+            raise
+        completion = await link.fetch(url, call.body(), read_completion)
+        completion.tokens = f"the endpoint refused the request for token ids: {fault}"
+        return completion
+    prompt_ids = generation.prompt_ids
+    if generation.token_ids is None:
+        completion.tokens = f"{link.endpoint} gave no sampled token ids. vLLM, SGLang and llama.cpp's server do"
+    elif generation.logprobs is None:
+        completion.tokens = f"{link.endpoint} gave no logprobs"
+    elif not (prompt_ids := prompt_ids or await _llama_prompt_ids(link, body)):
+        completion.tokens = f"{link.endpoint} gave no prompt ids. Name a tokenizer, to send them instead"
+    else:
+        completion.tokens = generation.checked(prompt_ids)
+        completion.input_tokens, completion.output_tokens = len(prompt_ids), len(generation.token_ids)
+    return completion
+
+
+async def _llama_prompt_ids(link: Link, body: dict[str, Any]) -> list[int] | None:
+    """llama.cpp's chat route leaves them out, but it offers both of the steps by which it makes them."""
+    endpoint = link.endpoint
+    try:
+        prompt = await link.fetch(endpoint.native("apply-template"), body, lambda data: from_json(data, _Prompt).prompt)
+        text = {"model": body["model"], "content": prompt, "add_special": True, "parse_special": True}
+        return await link.fetch(endpoint.native("tokenize"), text, lambda data: from_json(data, _Tokens).tokens)
+    except ModelFailure as fault:
+        if fault.retryable:
+            raise
+        return None
+
+
+def token_in_settings(call: Call, stop_ids: list[int]) -> Settings:
+    """Of an agent's settings, only where to stop carries over. The others belong to the chat route."""
+    merged = call.settings()
+    settings = {name: value for name, value in call.sampling.items() if name not in (*_CHAT_ONLY, *LENGTH_LIMITS)}
+    if limit := next((merged[name] for name in LENGTH_LIMITS if name in merged), None):
+        settings["max_tokens"] = limit
+    if stop := merged.get("stop"):
+        settings["stop"] = [stop] if isinstance(stop, str) else stop
+    settings["stop_token_ids"] = list(dict.fromkeys([*stop_ids, *settings.get("stop_token_ids", ())]))
+    return settings
+
+
+async def generate(link: Link, engine: Engine, model: str, prompt_ids: list[int], settings: Settings) -> Generation:
+    endpoint = link.endpoint
+    settings = {**_PLAIN_SAMPLING, **settings}
+    if engine.kind == LLAMA_CPP:
+        settings.setdefault("n_predict", settings.pop("max_tokens", -1))
+        settings.setdefault("repeat_penalty", settings.pop("repetition_penalty"))
+        settings.pop("logprobs", None)
+        body = {**settings, "model": model, "prompt": prompt_ids, "n_probs": 1, "return_tokens": True}
+        return await link.fetch(endpoint.native("completion"), body, read_llama_generation)
+    settings["max_tokens"] = _max_tokens(engine, len(prompt_ids), settings.get("max_tokens"))
+    settings["logprobs"] = 1
+    if engine.kind == VLLM_NATIVE:
+        outer = {name: settings.pop(name) for name in ("cache_salt", "priority") if name in settings}
+        settings.pop("return_token_ids", None)
+        settings.setdefault("skip_special_tokens", False)
+        body = {**outer, "model": model, "token_ids": prompt_ids, "sampling_params": settings}
+        return await link.fetch(endpoint.native("inference/v1/generate"), body, read_generation)
+    body = {**settings, "model": model, "prompt": prompt_ids, "return_token_ids": True}
+    return await link.fetch(endpoint.api("completions"), body, read_generation)
+
+
+def _max_tokens(engine: Engine, prompt_length: int, wanted: Any) -> Any:
+    """Given ids, engines refuse a prompt that fits if `max_tokens` would not."""
+    if engine.window is None:
+        return wanted or _FALLBACK_MAX_TOKENS
+    room = engine.window - prompt_length - (engine.kind == SGLANG)  # SGLang keeps the last position free.
+    if room < 1:
+        raise ContextOverflow(f"the prompt has {prompt_length} tokens, and the context window {engine.window}")
+    return min(wanted, room) if isinstance(wanted, int) else wanted or room
+
+
+async def generate_by_callback(job: Job, prompt_ids: list[int], settings: Settings) -> Generation:
+    if job.generate is None:
+        raise ModelFailure("this request's client cannot generate. Give the model a base_url", "model_callback")
+    settings.pop("cache_salt", None)  # The trainer knows its own weights.
+    reply = await job.generate(Generate(token_hex(16), pack_ids(prompt_ids), settings))
+    if reply.error is not None:
+        raise ModelFailure(f"the client's generate function failed: {reply.error}", "model_callback")
+    if reply.finish_reason == "context_overflow":
+        raise ContextOverflow(f"the client has no room for a prompt of {len(prompt_ids)} tokens")
+    check_finished(reply.finish_reason)
+    if len(reply.token_ids) % 4 or len(reply.logprobs) % 4:
+        raise ModelFailure("the client's ids and logprobs are not arrays of 4-byte values", "model_tokens")
+    return Generation(None, unpack_ids(reply.token_ids), unpack_logprobs(reply.logprobs), reply.finish_reason)

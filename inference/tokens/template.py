@@ -1,0 +1,144 @@
+"""Messages to prompt ids, and sampled ids to a message. Everything here blocks, and runs off the event loop."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from ...protocol.errors import missing_extra
+from ...protocol.tokens import unpack_ids
+from ...protocol.trace import Message
+from ..call import Tools
+from ..faults import ModelFailure
+from ..messages import media_of, reasoning_of, text_of
+from ..recorder import Earlier
+from .append import Appender
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Template:
+    def __init__(self, tokenizer: Any, renderer: Any) -> None:
+        self._renderer = renderer
+        self._name = tokenizer.name_or_path
+        self._appender = None
+        self.stop_ids: list[int] = list(renderer.get_stop_token_ids())
+        if renderer.config.name == "default":
+            self._appender = Appender(tokenizer, renderer.config.model_extra or {})
+            if self._appender.close_id not in (None, *self.stop_ids):
+                self.stop_ids.append(self._appender.close_id)
+
+    def prompt(self, messages: list[Message], tools: Tools, earlier: Earlier | None) -> list[int]:
+        """The earlier turn's ids and then the new messages alone, or where that is not safe, all of them anew."""
+        if tools and not getattr(self._renderer, "supports_tools", True):
+            raise _unusable(
+                f"tool calls cannot be read from the tokens of {self._name!r}. Name its family, as in "
+                "renderer='qwen3', or a parser, as in renderer={'name': 'default', 'tool_parser': 'qwen3'}"
+            )
+        messages, tools = [_for_template(message) for message in messages], _encodable(tools)
+        try:
+            extended = self._extend(earlier, messages, tools) if earlier else None
+            return extended or list(self._renderer.render_ids(messages, tools=tools, add_generation_prompt=True))
+        except Exception as error:  # A template raises what it likes, as when roles do not alternate.
+            raise _unusable(f"the chat template of {self._name!r} refused the messages: {_brief(error)}") from error
+
+    def parse(self, prompt_ids: list[int], ids: list[int], tools: Tools, stop: Iterable[str]) -> Message:
+        if self._appender and ids and ids[-1] in self.stop_ids:
+            ids = ids[:-1]
+        try:
+            parsed = self._renderer.parse_response(ids, tools=tools, prompt_ids=prompt_ids)
+        except Exception as error:
+            raise _unusable(f"the tokenizer {self._name!r} cannot read the sampled ids: {_brief(error)}") from error
+        content, calls = parsed.content, []
+        for call in parsed.tool_calls:
+            if call.status == "ok":
+                calls.append({"id": call.id, "function": {"name": call.name, "arguments": call.arguments}})
+            else:  # As on a chat route, a malformed call is plain text.
+                content += call.raw
+        for text in filter(None, stop):
+            content = content.partition(text)[0]
+        return {"content": content, "reasoning_content": parsed.reasoning_content, "tool_calls": calls}
+
+    def _extend(self, earlier: Earlier, messages: list[Message], tools: Tools) -> list[int] | None:
+        prompt, sampled = unpack_ids(earlier.prompt_ids), unpack_ids(earlier.token_ids)
+        new = messages[earlier.depth :]
+        if not new:
+            return None
+        if self._appender is None:
+            bridged = self._renderer.bridge_to_next_turn(prompt, sampled, new, tools=tools)
+            return bridged and list(bridged.token_ids)
+        # The reply as it was sampled: with an echo that lacks its reasoning, dropping it would look like appending.
+        tail = self._appender.tail([*messages[: earlier.depth - 1], _for_template(earlier.reply)], new, tools)
+        if tail is None:
+            return None
+        # A turn that was cut by length gets its closing token here, untrained.
+        return prompt + sampled + (tail[1:] if sampled[-1:] == tail[:1] else tail)
+
+
+def load_template(name: str, renderer: dict[str, Any] | str | None, options: dict[str, Any] | None) -> Template:
+    """All three come from a request, so none of them may bring code."""
+    try:
+        import renderers
+        from transformers import AutoTokenizer
+    except ImportError:
+        raise _unusable(str(missing_extra("A model with a tokenizer", "tokens"))) from None
+    from pydantic import TypeAdapter
+
+    config = dict(renderer) if isinstance(renderer, dict) else {"name": renderer}
+    config["name"] = config.get("name") or "auto"
+    options = options or {}
+    if config["name"] == "custom" or "chat_template" in config or "chat_template" in options:
+        raise _unusable("a request cannot bring a custom renderer or a chat template. Save the template in a tokenizer")
+    try:
+        # Not renderers.load_tokenizer, which runs the remote code of some models.
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        fix = "Give a model's name on the Hugging Face Hub, or a folder on the daemon's machine"
+        raise _unusable(f"cannot load the tokenizer {name!r} ({_brief(error)}). {fix}") from error
+    try:
+        if config["name"] == "auto" and tokenizer.name_or_path not in renderers.base.MODEL_RENDERER_MAP:
+            config = {key: value for key, value in config.items() if value is not None} | {"name": "default"}
+        if config["name"] == "default" and not config.get("tool_parser"):
+            config["tool_parser"] = _tool_parser(tokenizer)
+        typed = TypeAdapter(renderers.RendererConfig).validate_python(config)
+        return Template(tokenizer, renderers.create_renderer(tokenizer, typed, chat_template_kwargs=options))
+    except Exception as error:
+        raise _unusable(f"cannot use the renderer {config['name']!r} with {name!r}: {_brief(error)}") from error
+
+
+def _tool_parser(tokenizer: Any) -> str | None:
+    """Fine-tunes are not known by name, but most keep the tool-call format of Qwen, which their template shows."""
+    template = str(tokenizer.chat_template)
+    if "<tool_call>" not in template or "<tool_call>" not in tokenizer.get_added_vocab():
+        return None
+    if "<arg_key>" in template:
+        return "glm"
+    return "qwen3.5" if "<function=" in template else "qwen3"
+
+
+def _for_template(message: Message) -> Message:
+    if media_of(message):
+        raise _unusable("token-in prompts hold only text. For images or sound, leave out the tokenizer")
+    plain = {name: value for name, value in message.items() if value is not None and name != "reasoning"}
+    plain["content"] = text_of(message)
+    if plain.get("role") == "developer":
+        plain["role"] = "system"
+    if reasoning := reasoning_of(message):
+        plain["reasoning_content"] = reasoning
+    return _encodable(plain)
+
+
+def _encodable(value: Any) -> Any:
+    """Tokenizers refuse lone surrogates."""
+    if isinstance(value, str):
+        return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
+    if isinstance(value, dict):
+        return {key: _encodable(item) for key, item in value.items()}
+    return [_encodable(item) for item in value] if isinstance(value, list) else value
+
+
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+
+
+def _unusable(cause: str) -> ModelFailure:
+    return ModelFailure(cause, "model_tokenizer")

@@ -1,0 +1,55 @@
+"""Shorthands for this package's tests."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+from rolloutd.inference.engine import Inference
+from rolloutd.inference.settings import InferenceSettings
+from rolloutd.protocol.job import Job
+from rolloutd.protocol.messages import Budgets, ModelSpec, RunRequest
+from rolloutd.protocol.trace import Trace
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+def open_session(inference, model, *, sampling=None, budgets=None, trace=None, **job):
+    if not isinstance(model, ModelSpec):
+        model = ModelSpec("policy", model.url)
+    inference.check(model)
+    trace = trace or Trace(id="rollout-1")
+    return inference.session(Job("job", RunRequest(model, sampling or {}), **job), trace, budgets or Budgets()), trace
+
+
+@asynccontextmanager
+async def worker(**settings):
+    inference = Inference(InferenceSettings(**{"backoff": 0.001, **settings}))
+    try:
+        yield inference
+    finally:
+        await inference.aclose()
+
+
+@asynccontextmanager
+async def rollout(model, *, settings=None, **options):
+    """Gives a session and its trace, which is finished on leaving. `model` is a ModelSpec or a test server."""
+    async with worker(**settings or {}) as inference:
+        session, trace = open_session(inference, model, **options)
+        yield session, trace
+        session.finish()
+
+
+async def drain(session, messages, **options):
+    async with session.stream(messages, **options) as stream:
+        return [chunk async for chunk in stream]
+
+
+async def eventually(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.005)
