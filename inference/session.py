@@ -35,6 +35,10 @@ class Stream:
         self._first: Chunk | None = None
         self._rest: AsyncGenerator[Chunk]
 
+    @property
+    def refused(self) -> str | None:
+        return self.completion.refused if self.completion else None
+
     def __aiter__(self) -> "Stream":
         return self
 
@@ -46,10 +50,11 @@ class Stream:
 class Session:
     def __init__(self, inference: "Inference", job: Job, trace: Trace, budgets: Budgets) -> None:
         self.stop_condition: str | None = None  # Set by the first refusal.
+        self.settings = inference.pool.settings
         self._inference = inference
         self._job = job
         self._trace = trace
-        self._policy = policy = job.request.model
+        self.model = policy = job.request.model
         self._sampling = flatten(job.request.sampling)
         if job.policy_version is not None:
             # The engine must not reuse a prefix cache that older weights computed.
@@ -132,8 +137,8 @@ class Session:
         sampling: Settings | None,
         extra: Settings | None,
     ) -> Call:
-        if model is None or model is self._policy:
-            model = self._policy
+        if model is None or model is self.model:
+            model = self.model
             sampling = {**self._sampling, **flatten(sampling)} if sampling else self._sampling
         else:
             trained, sampling = False, flatten(sampling)
@@ -190,12 +195,12 @@ class Session:
     def _goes_by_tokens(self, call: Call) -> bool:
         model = call.model
         has_no_chat_route = model.callback or model.engine == VLLM_NATIVE
-        return model is self._policy and (has_no_chat_route or (call.trained and model.tokens))
+        return model is self.model and (has_no_chat_route or (call.trained and model.tokens))
 
     async def _link(self, model: ModelSpec) -> Link:
         endpoint = await self._inference.endpoint(model)
         headers = endpoint.headers
-        if model is self._policy:
+        if model is self.model:
             # Headers, because strict endpoints refuse unknown fields in a body. SGLang's router reads the second.
             session_id = self._trace.id or self._job.id
             headers = {**headers, "x-session-id": session_id, "x-sgl-routing-key": session_id}
@@ -231,7 +236,7 @@ class _Flight:
             return False
         session._ledger.release(call)
         if isinstance(error, ContextOverflow):
-            if call.model is session._policy and not session._scoring:
+            if call.model is session.model and not session._scoring:
                 session._repeats.mend(self._mends)
                 self.completion = session._refuse(CONTEXT_OVERFLOW)
                 return True

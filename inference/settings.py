@@ -12,6 +12,7 @@ class InferenceSettings(BaseModel):
     connect_timeout: float = Field(10, gt=0, description="Seconds to open a connection.")
     read_timeout: float | None = Field(None, gt=0, description="Seconds of silence after which a call is given up.")
     max_reply_bytes: int = Field(256 << 20, gt=0, description="The largest reply that is read.")
+    max_agent_body_bytes: int = Field(1 << 30, gt=0, description="The largest request that an agent may send.")
     allowed_urls: list[str] | None = Field(None, description="URLs that a request's base_url must lie under.")
     allowed_tokenizers: list[str] | None = Field(None, description="Tokenizers that a request may name.")
 
