@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from ..inference.messages import text_of
 from ..protocol.messages import ModelSpec
 from ..protocol.trace import Message
 from .faults import BudgetSpent
@@ -93,7 +94,7 @@ class Chat:
         if completion.refused is None:
             self._refused_at = None
             return completion.message
-        # One refusal gives an empty answer, so that the code after the last send runs. A shortened history is a new try.
+        # One refusal gives an empty answer, so that code after the last send runs. A shorter history is a new try.
         again = self._refused_at is not None and len(self.messages) >= self._refused_at
         self._refused_at = len(self.messages)
         scope.refusals += 1
@@ -111,10 +112,3 @@ class Chat:
         finally:
             r.trace.timings.tools += time.monotonic() - started
             r.scope.job.phase = r.scope.phase
-
-
-def text_of(message: Message) -> str:
-    content = message.get("content")
-    if isinstance(content, list):
-        return "".join(part.get("text") or "" for part in content if isinstance(part, dict))
-    return content or ""

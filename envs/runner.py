@@ -115,8 +115,7 @@ class Runner:
         if trace.error:
             trace.error, trace.stop_condition = None, "completed"
         trace.reward, trace.rewards, trace.timings.scoring = None, {}, 0.0
-        # A judge's calls go to a scratch trace, so the saved conversations stay as they are.
-        scope = Scope(self._worker, job, self._worker.inference.session(job, Trace(), Budgets()))
+        scope = Scope(self._worker, job, self._worker.inference.session(job, trace, Budgets()))
         scope.rescoring, scope.phase = True, "scoring"
         return Rollout(task, trace, scope)
 
@@ -218,18 +217,12 @@ class Runner:
 
     def _after_scoring(self, r: Rollout) -> None:
         if r.scope.used_model:
-            stop_condition = r.trace.stop_condition
             self._record_turns(r)
-            r.trace.stop_condition = stop_condition  # A judge's refusal does not say how the rollout ended.
         self._check_swallowed(r)
 
     def _record_turns(self, r: Rollout) -> None:
         r.scope.used_model = False
         r.scope.session.finish()
-        if r.trace.error:
-            r.trace.stop_condition = "error"
-        elif r.scope.session.stop_condition:
-            r.trace.stop_condition = r.scope.session.stop_condition
 
     def _check_swallowed(self, r: Rollout) -> None:
         """A fault of the infrastructure fails the rollout, even if the environment caught it and went on."""

@@ -154,7 +154,8 @@ class TaskAdopter:
             loop.set_task_factory(cls(previous))
 
     def __call__(self, loop: asyncio.AbstractEventLoop, coro: Any, **options: Any) -> asyncio.Task[Any]:
-        scope = current_scope.get()
+        context = options.get("context")
+        scope = current_scope.get() if context is None else context.get(current_scope)
         code = getattr(coro, "cr_code", None)
         if scope is None or code is None or code.co_filename not in scope.worker.source_files:
             return self._create(loop, coro, options)

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
@@ -56,8 +57,8 @@ class TaskMaker:
         for name in columns:
             if name not in fields:
                 raise SetupError(
-                    f"--column {name}={columns[name]}: {task_type.__name__} has no field {name!r}.{suggest(name, fields)} "
-                    f"Write FIELD=COLUMN, where FIELD is one of: {', '.join(fields)}."
+                    f"--column {name}={columns[name]}: {task_type.__name__} has no field {name!r}."
+                    f"{suggest(name, fields)} Write FIELD=COLUMN, where FIELD is one of: {', '.join(fields)}."
                 )
 
     def fits(self, header: Iterable[Any]) -> bool:
@@ -104,6 +105,8 @@ class TaskMaker:
                 raise self._missing(name, row)
             else:
                 continue
+            if isinstance(value, float) and math.isnan(value):  # NaN, which is how pandas writes a missing value.
+                value = None
             empty = value is None or (cells and value == "")
             if empty and name not in self._required:
                 if value is not None or not self._takes_none(name):
@@ -123,7 +126,8 @@ class TaskMaker:
         wanted = [self._columns[name]] if name in self._columns else [self._keys[name], *SYNONYMS.get(name, ())]
         found = ", ".join(f"{column!r:.40}" for column in list(row)[:20]) or "none"
         return MissingColumn(
-            f"no {' or '.join(map(repr, wanted))} among its columns ({found}). Name the column with --column {name}=COLUMN."
+            f"no {' or '.join(map(repr, wanted))} among its columns ({found}). "
+            f"Name the column with --column {name}=COLUMN."
         )
 
 
