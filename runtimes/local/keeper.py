@@ -1,0 +1,242 @@
+"""The process that stands for one sandbox. A request is (id, method, arguments), and its reply (id, value)."""
+
+import errno
+import os
+import resource
+import select
+import signal
+import socket
+import stat
+import time
+from contextlib import suppress
+from typing import Any
+
+from . import family, wire
+from .confine import adopt_orphans, confine
+
+_MEMORY_CHECK_SECONDS = 0.1
+_RESET_SIGNALS = [int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}]
+
+
+class Keeper:
+    """Of a sandbox that is only a folder."""
+
+    def __init__(self, channel: socket.socket, plan: dict[str, Any]) -> None:
+        self.channel = channel
+        self.plan = plan
+        self.running: dict[int, int] = {}  # pid: the request that started it
+        self.marks: dict[int, int] = {}  # request: mark
+
+    def enter(self) -> None:
+        adopt_orphans()
+        os.makedirs(self.plan["folder"], 0o700)
+        os.mkdir(f"{self.plan['folder']}/work")
+        os.mkdir(f"{self.plan['folder']}/tmp")
+
+    def leave(self) -> None:
+        self.kill_all()
+        remove_folder(self.plan["folder"])
+
+    def members(self) -> list[family.Member]:
+        return family.descendants()
+
+    def check_path(self, path: str) -> None:
+        inside = f"{self.plan['folder']}/"
+        real = os.path.realpath(path)
+        if not f"{real}/".startswith(inside) and (path.startswith(inside) or real != os.path.normpath(path)):
+            raise OSError(errno.EACCES, "Leads out of the sandbox's folder")
+
+    def serve(self) -> None:
+        child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        poll = select.poll()
+        poll.register(child_ended, select.POLLIN)
+        poll.register(self.channel, select.POLLIN)
+        memory = self.plan.get("memory")
+        due = time.monotonic() + _MEMORY_CHECK_SECONDS
+        while True:
+            for fd, _ in poll.poll(max(due - time.monotonic(), 0) * 1000 if memory else None):
+                if fd == child_ended:
+                    os.read(child_ended, 4096)
+                    self.reap()
+                else:
+                    self.handle(*wire.receive(self.channel))
+            if memory and time.monotonic() >= due:
+                family.hold_to(memory, self.members())
+                due = time.monotonic() + _MEMORY_CHECK_SECONDS
+
+    def handle(self, message: tuple[int, str, tuple[Any, ...]], fds: list[int]) -> None:
+        request, method, arguments = message
+        if method == "run":
+            self.run(request, fds, *arguments)
+        elif method == "open":
+            try:
+                fds = [self.open(*arguments)]
+            except OSError as error:
+                self.reply(request, (error.errno, error.strerror))
+            else:
+                wire.send(self.channel, (request, None), fds)
+        else:
+            {"kill": self.kill, "kill_all": self.kill_all}[method](*arguments)
+            self.reap()
+            self.reply(request, None)
+        for fd in fds:
+            os.close(fd)
+
+    def reply(self, request: int, value: Any) -> None:
+        with suppress(BrokenPipeError):  # The next receive finds the worker gone.
+            wire.send(self.channel, (request, value))
+
+    def run(self, request: int, fds: list[int], argv: tuple[str, ...], env: dict[str, str], cwd: str) -> None:
+        """Replies with the exit code, when there is one."""
+        # Marks go down, as we can only lower the limit that the command inherits.
+        mark = self.marks[request] = self.plan["mark"] - len(self.marks)
+        resource.setrlimit(resource.RLIMIT_RTTIME, (mark, mark))
+        streams = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(fds)]
+        try:
+            os.chdir(cwd)
+            program = _find(argv[0], env["PATH"])
+            pid = os.posix_spawn(program, argv, env, file_actions=streams, setsid=True, setsigdef=_RESET_SIGNALS)
+        except OSError as error:
+            os.write(fds[2], f"{str(error.filename or argv[0])[:500]}: {error.strerror}\n".encode(errors="replace"))
+            self.reply(request, 127 if error.errno == errno.ENOENT else 126)
+        else:
+            self.running[pid] = request
+
+    def reap(self) -> bool:
+        """Reports the commands that have ended. False if we have no child left."""
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                self.ended(*ended)
+        except ChildProcessError:
+            return False
+        return True
+
+    def ended(self, pid: int, status: int) -> None:
+        if pid in self.running:
+            code = os.waitstatus_to_exitcode(status)
+            self.reply(self.running.pop(pid), code if code >= 0 else 128 - code)
+
+    def kill(self, request: int) -> None:
+        # Whatever no other command's mark claims is this one's, so lowering a mark does not hide a process.
+        others = {mark for other, mark in self.marks.items() if other != request}
+        for pid, other in self.running.items():
+            if other == request:
+                with suppress(OSError):
+                    os.killpg(pid, signal.SIGKILL)
+        if any(family.mark_of(member) in others for member in self.members()):
+            family.end(lambda: [member for member in self.members() if family.mark_of(member) not in others])
+        else:
+            self.kill_all()
+
+    def kill_all(self) -> None:
+        if self.reap():
+            family.end(self.members)
+
+    def open(self, path: str, write: bool) -> int:
+        self.check_path(path)
+        if write and not os.path.lexists(folder := os.path.dirname(path)):
+            os.makedirs(folder, exist_ok=True)
+        # O_NONBLOCK: opening a FIFO would wait for its other end.
+        fd = os.open(path, os.O_NONBLOCK | os.O_NOCTTY | (os.O_WRONLY | os.O_CREAT if write else os.O_RDONLY), 0o644)
+        try:
+            found = os.fstat(fd)
+            if stat.S_ISDIR(found.st_mode):
+                raise OSError(errno.EISDIR, "Is a directory")
+            # Files in /proc check the rights of whoever uses the descriptor, and the worker may be root.
+            if not stat.S_ISREG(found.st_mode) or found.st_dev == os.stat("/proc").st_dev:
+                raise OSError(errno.EINVAL, "Not a regular file")
+            if write:
+                os.ftruncate(fd, 0)
+        except OSError:
+            os.close(fd)
+            raise
+        return fd
+
+
+class ConfinedKeeper(Keeper):
+    """Of a bubblewrap sandbox."""
+
+    lifeline: socket.socket | None = None
+
+    def enter(self) -> None:
+        self.lifeline = confine(self.plan)
+
+    def leave(self) -> None:
+        if self.lifeline:
+            self.lifeline.close()  # Process 1 ends, the kernel kills the rest, and then bwrap ends.
+            with suppress(ChildProcessError):
+                while True:
+                    os.wait()
+
+    def members(self) -> list[family.Member]:
+        return [member for member in family.everyone() if member.pid != "1"]
+
+    def check_path(self, path: str) -> None:
+        """Any will do: we see no more than the sandbox does."""
+
+    def ended(self, pid: int, status: int) -> None:
+        # When a sandbox is killed from outside, so are its commands, and that must not pass for their result.
+        if pid not in self.running or family.is_exiting("1"):
+            raise EOFError
+        super().ended(pid, status)
+
+    def kill_all(self) -> None:
+        # A scan of /proc can miss a process that keeps forking and exiting. kill(-1), from inside, cannot.
+        while not self.kill_from_inside():
+            if family.is_exiting("1"):
+                raise EOFError
+            family.end(self.members)  # The limit on processes left no room for ours.
+            self.reap()
+        family.end(self.members)
+
+    def kill_from_inside(self) -> bool:
+        try:
+            pid = os.fork()
+        except OSError:
+            return False
+        if pid == 0:
+            with suppress(OSError):
+                if os.getppid() == 0:  # Our parent is out of sight, so this is the sandbox's namespace.
+                    os.kill(-1, signal.SIGKILL)
+            os._exit(0)
+        status = os.waitpid(pid, os.WUNTRACED)[1]
+        if os.WIFSTOPPED(status):
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+        return status == 0
+
+
+def keep(channel: socket.socket) -> None:
+    """The whole life of a keeper. The first request holds the plan, and is answered with our pid or a complaint."""
+    (request, _, (plan,)), _ = wire.receive(channel)
+    keeper = (ConfinedKeeper if "bwrap" in plan else Keeper)(channel, plan)
+    try:
+        try:
+            keeper.enter()
+        except OSError as error:
+            keeper.reply(request, str(error))
+            return
+        keeper.reply(request, os.getpid())
+        keeper.serve()
+    finally:
+        keeper.running.clear()  # What we kill now has no result.
+        keeper.leave()
+
+
+def remove_folder(folder: str) -> None:
+    try:
+        for path in (f"{folder}/work", f"{folder}/tmp", folder):
+            os.rmdir(path)
+    except OSError:  # Unlike shutil.rmtree, these cope with any depth, and with folders that deny their owner.
+        script = 'rm -rf "$0" 2> /dev/null || { chmod -R u+rwX "$0"; rm -rf "$0"; }'
+        os.waitpid(os.posix_spawn("/bin/sh", ["sh", "-c", script, folder], {"PATH": os.defpath}), 0)
+
+
+def _find(program: str, search: str) -> str:
+    if "/" in program:
+        return program
+    for folder in search.split(":"):
+        if os.access(path := os.path.join(folder, program), os.X_OK) and os.path.isfile(path):
+            return path
+    raise OSError(errno.ENOENT, "command not found", program)

@@ -1,0 +1,50 @@
+"""Forks a keeper for each socket that the worker sends, and ends when the worker does."""
+
+import gc
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+
+from . import wire
+from .keeper import keep
+
+
+def main() -> None:
+    worker = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.umask(0o022)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.signal(signal.SIGCHLD, _reap)
+    gc.freeze()
+    with suppress(EOFError):
+        while True:
+            for fd in wire.receive(worker)[1]:
+                with suppress(OSError):  # The worker sees its socket close, and fails that one sandbox.
+                    if os.fork() == 0:
+                        worker.close()
+                        _become_keeper(fd)
+                os.close(fd)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    with suppress(ChildProcessError):
+        while True:
+            os.wait()
+
+
+def _become_keeper(fd: int) -> None:
+    try:
+        signal.signal(signal.SIGCHLD, lambda *_: None)  # Any handler will do to wake the keeper's poll.
+        channel = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, fileno=fd)
+        with suppress(EOFError, BrokenPipeError):
+            keep(channel)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+    finally:
+        os._exit(0)
+
+
+def _reap(*_: object) -> None:
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass

@@ -1,0 +1,129 @@
+"""Starting and ending keepers."""
+
+import asyncio
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..errors import SandboxError, SandboxStartError
+from ..owner import Owner
+from ..runtime import Runtime
+from ..sandbox import HostAccess
+from . import wire
+from .link import PATIENCE, Link, send_when_free
+from .sandbox import LocalSandbox
+
+# Imported as a package of its own, since rolloutd.runtimes would bring pydantic along.
+_LAUNCH = "import sys; sys.path.append(sys.argv[1]); from local.launcher import main; main()"
+MARKS = 1 << 32  # A sandbox's marks are among this many below its first.
+
+
+class Launcher:
+    def __init__(self) -> None:
+        self.channel, theirs = wire.pair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-X", "utf8", "-c", _LAUNCH, Path(__file__).parent.parent],
+                stdin=theirs,
+                stdout=subprocess.DEVNULL,
+                env={name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ},
+                cwd="/",
+                start_new_session=True,  # Ctrl-C starts a drain, which sandboxes must survive.
+            )
+
+    def close(self) -> None:
+        self.channel.close()
+        try:
+            self.process.wait(10)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+
+def first_mark() -> int:
+    hard = resource.getrlimit(resource.RLIMIT_RTTIME)[1]
+    return (int.from_bytes(os.urandom(4)) // 2 + 2) * MARKS - MARKS // 2 if hard == resource.RLIM_INFINITY else hard
+
+
+class LocalRuntime(Runtime):
+    """Leaves no note: its processes end with the worker, and its files are in memory or in the worker's folder."""
+
+    def __init__(self, name: str, options: Any, owner: Owner) -> None:
+        super().__init__(name, options, owner)
+        self._launcher: Launcher | None = None
+        self._sandboxes: dict[str, LocalSandbox] = {}
+        self._keepers: dict[str, int] = {}
+
+    async def launch(
+        self, name: str, plan: dict[str, Any], workdir: str, host: HostAccess, env: dict[str, str]
+    ) -> LocalSandbox:
+        ours, theirs = wire.pair()
+        with theirs:
+            sandbox = self._sandboxes[name] = LocalSandbox(name, workdir, host, Link(name, ours), env)
+            await send_when_free(self._launcher_channel(), None, [theirs.fileno()])
+        try:
+            answer, _ = await sandbox.link.call("enter", plan)
+        except SandboxError as error:
+            raise SandboxStartError(f"{error} while it was being made") from error
+        if isinstance(answer, str):
+            raise SandboxStartError(f"the sandbox could not be made: {answer}")
+        self._keepers[name] = answer
+        return sandbox
+
+    async def destroy(self, name: str) -> None:
+        keeper = self._keepers.pop(name, None)
+        if sandbox := self._sandboxes.pop(name, None):
+            sandbox.link.hang_up()
+            try:
+                async with asyncio.timeout(PATIENCE):
+                    await sandbox.link.ended.wait()
+            except TimeoutError:
+                if keeper:
+                    with suppress(ProcessLookupError):
+                        os.kill(keeper, signal.SIGKILL)
+            finally:
+                sandbox.link.abandon()
+                sandbox.close_pipes()
+
+    async def aclose(self) -> None:
+        if launcher := self._launcher:
+            self._launcher = None
+            await asyncio.to_thread(launcher.close)
+
+    def _launcher_channel(self) -> socket.socket:
+        if self._launcher and self._launcher.process.poll() is not None:
+            self._launcher.close()
+            self._launcher = None
+        if self._launcher is None:
+            self._launcher = Launcher()
+            self._launcher.channel.setblocking(False)
+        return self._launcher.channel
+
+
+def try_plan(plan: dict[str, Any], argv: tuple[str, ...], env: dict[str, str]) -> str | None:
+    """Make a sandbox and run a command in it, with no event loop. Returns what went wrong."""
+    launcher = Launcher()
+    ours, theirs = wire.pair()
+    try:
+        with ours, open(os.memfd_create("output"), "rb") as output:
+            with theirs:
+                wire.send(launcher.channel, None, [theirs.fileno()])
+            ours.settimeout(PATIENCE)
+            wire.send(ours, (0, "enter", (plan,)))
+            if isinstance(answer := wire.receive(ours)[0][1], str):
+                return answer
+            wire.send(ours, (1, "run", (argv, env, "/")), [output.fileno()] * 3)
+            if code := wire.receive(ours)[0][1]:
+                said = os.pread(output.fileno(), 2000, 0).decode(errors="replace").strip()
+                return f"{argv[0]} ended with status {code} inside: {said}"
+            return None
+    except (EOFError, OSError) as error:
+        return f"its keeper process ended or did not answer: {error!r}"
+    finally:
+        launcher.close()

@@ -1,0 +1,111 @@
+"""A sandbox on this machine, as the worker sees it."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TypeVar
+
+from ..errors import SandboxError
+from ..sandbox import MAX_FILE, Command, HostAccess, Process, RunResult, Sandbox, too_large
+from .link import Link, Reply
+from .pipes import Input, Output, Pipe
+
+T = TypeVar("T")
+_INLINE = 256 * 1024  # Larger files are copied in a thread.
+
+
+class LocalProcess(Process):
+    def __init__(self, link: Link, request: int, exited: Reply, stdout: Output, stderr: Output) -> None:
+        self._link = link
+        self._request = request
+        self._streams = stdout, stderr
+        self._result: RunResult | None = None
+        self._done = asyncio.Event()
+        exited.add_done_callback(self._on_exit)
+
+    async def wait(self) -> RunResult:
+        await self._done.wait()
+        if self._result is None:
+            raise self._link.gone()
+        return self._result
+
+    async def kill(self) -> None:
+        await self._link.call("kill", self._request)
+
+    def _on_exit(self, exited: Reply) -> None:
+        if answer := exited.result():
+            stdout, stderr = self._streams
+            texts = stdout.take(), stderr.take()
+            self._result = RunResult(answer[0], *texts, truncated=stdout.truncated or stderr.truncated)
+        self._done.set()
+
+
+class LocalSandbox(Sandbox):
+    def __init__(self, name: str, workdir: str, host: HostAccess, link: Link, env: dict[str, str]) -> None:
+        super().__init__(name, workdir, host)
+        self.link = link
+        self._env = env
+        self._pipes: list[Pipe] = []
+
+    def close_pipes(self) -> None:
+        for pipe in self._pipes:
+            pipe.close()
+
+    async def _start(self, command: Command) -> Process:
+        self._pipes = [pipe for pipe in self._pipes if not pipe.closed]
+        with ExitStack() as theirs:
+
+            def opened(pipe: T) -> T:
+                assert isinstance(pipe, Pipe)
+                self._pipes.append(pipe)
+                theirs.callback(os.close, pipe.theirs)  # With that, our end closes itself.
+                return pipe
+
+            try:
+                stdin = opened(Input(command.stdin))
+                stdout, stderr = opened(Output(command.max_output)), opened(Output(command.max_output))
+            except OSError as error:
+                raise SandboxError(f"no pipe for a command: {error}. Raise `ulimit -n`") from error
+            env = {**self._env, **command.env}
+            fds = stdin.theirs, stdout.theirs, stderr.theirs
+            request, exited = await self.link.send("run", command.argv, env, command.cwd, fds=fds)
+        return LocalProcess(self.link, request, exited, stdout, stderr)
+
+    async def _kill_all(self) -> None:
+        await self.link.call("kill_all")
+
+    async def _read(self, path: str) -> bytes:
+        fd = await self._open(path, write=False)
+        if (size := os.fstat(fd).st_size) > MAX_FILE:
+            os.close(fd)
+            raise too_large(path)
+
+        def read() -> bytes:
+            with open(fd, "rb") as file:
+                return file.read(size)
+
+        return await _copy(read, size)
+
+    async def _write(self, path: str, data: bytes) -> None:
+        fd = await self._open(path, write=True)
+
+        def write() -> None:
+            with open(fd, "wb") as file:
+                file.write(data)
+
+        await _copy(write, len(data))
+
+    async def _open(self, path: str, write: bool) -> int:
+        """The keeper opens it, so a planted link leads no further than the sandbox could go itself."""
+        fault, fds = await self.link.call("open", path, write)
+        if fault:
+            raise OSError(*fault, path)
+        if not fds:
+            raise SandboxError(f"the worker has no descriptor left for {path}. Raise `ulimit -n`")
+        return fds[0]
+
+
+async def _copy(work: Callable[[], T], size: int) -> T:
+    # Shielded, as the work must run to close its descriptor.
+    return work() if size <= _INLINE else await asyncio.shield(asyncio.to_thread(work))
