@@ -1,0 +1,198 @@
+"""Runs a classic package: one with `load_environment()`, which verifiers supports up to 0.3."""
+
+# pyright: reportMissingImports=false
+
+import asyncio
+import logging
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from importlib.util import find_spec
+from typing import Any
+
+import pydantic
+import structlog
+import verifiers as vf
+from verifiers.clients import resolve_client
+from verifiers.types import ClientConfig
+from verifiers.utils.serve_utils import msgpack_encoder
+
+from ...protocol.errors import BadRequest, SetupError
+from ...protocol.trace import Trace, TraceError
+from .messages import stock_message
+from .stock import Clients, Policy, SendDelta, StockEnv, pack_stock
+from .to_native import from_traces, summary
+from .wire import V02, Record, succeeded
+
+log = structlog.get_logger()
+
+# The arguments of a chat call that classic clients take by name. They pass on others only from `extra_body`.
+NAMED_SAMPLING = ("temperature", "top_p", "max_tokens", "max_completion_tokens", "reasoning_effort", "extra_body")
+
+_reward_faults: ContextVar[list[str] | None] = ContextVar("reward_faults", default=None)
+
+
+class _RewardFaults(logging.Handler):
+    """A rubric scores a reward function that raised as 0. Its log line is the only sign of that."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        log.warning(message)
+        if "reward function" in message and record.levelno >= logging.ERROR:
+            if (faults := _reward_faults.get()) is not None:
+                faults.append(message)
+
+
+class Classic(StockEnv):
+    def __init__(self, module: str, options: Record, budgets: Record, dialect: str) -> None:
+        self.dialect = dialect
+        self.replies_itself = dialect == V02 and _has_bridge()
+        if unsupported := sorted(budgets.keys() - {"max_turns"}):
+            raise SetupError(f"a classic environment has no {unsupported[0]}; set a limit of its own with --option")
+        arguments = dict(options)
+        settings = arguments.pop("extra_env_kwargs", {}) | budgets
+        if isinstance(arguments.get("args"), dict):
+            arguments |= arguments.pop("args")
+        self._env = vf.load_environment(module, **arguments)
+        if settings:
+            self._env.set_kwargs(**settings)
+        try:
+            self._rows = self._env.get_dataset()
+        except ValueError:  # It has only an eval split.
+            self._rows = self._env.get_eval_dataset()
+        self._clients = Clients(_client)
+        self.num_tasks = len(self._rows)
+        self.requires_group_scoring = bool(getattr(self._env, "requires_group_rollouts", False))
+        logging.getLogger(vf.Rubric.__module__).addHandler(_RewardFaults(logging.WARNING))
+
+    def task_fields(self, idx: int) -> Record:
+        return dict(self._rows[idx])
+
+    def task(self, which: int | Record) -> tuple[int | None, Record]:
+        if isinstance(which, int):
+            return which, self.task_fields(which)
+        prompt = which.get("prompt")
+        if isinstance(prompt, str):
+            system = [{"role": "system", "content": self._env.system_prompt}] if self._env.system_prompt else []
+            prompt = [*system, {"role": "user", "content": prompt}]
+        if not isinstance(prompt, list):
+            raise BadRequest("a classic environment's task needs a `prompt`: text, or a list of messages")
+        return None, {"example_id": 0, **which, "prompt": prompt}
+
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        try:
+            yield
+        finally:
+            await self._clients.aclose()
+            await self._env._teardown()  # verifiers leaves this to atexit, which a forked worker does not reach.
+
+    async def run(self, task: Any, n: int, policy: Policy) -> list[Trace]:
+        if self.requires_group_scoring:
+            return await self._run_together(task, n, policy)
+        alone = await asyncio.gather(*(self._run_together(task, None, policy) for _ in range(n)))
+        return [trace for (trace,) in alone]
+
+    async def _run_together(self, task: Any, n: int | None, policy: Policy) -> list[Trace]:
+        faults: list[str] = []
+        _reward_faults.set(faults)
+        named = {key: value for key, value in policy.sampling.items() if key in NAMED_SAMPLING}
+        if others := {key: value for key, value in policy.sampling.items() if key not in named}:
+            named["extra_body"] = (named.get("extra_body") or {}) | others
+        traces = [from_traces([_as_stock_trace(output)]) for output in await self._play(task, n, policy, named)]
+        for trace in traces if faults else ():
+            trace.fail(TraceError("scoring", faults[0], code="exception"))
+        return traces
+
+    async def reply(self, task: Any, n: int | None, policy: Policy, send: SendDelta) -> tuple[bytes, list[Trace]]:
+        from verifiers.v1.legacy import rollout_output_to_trace
+
+        sampling = {key: value for key, value in policy.sampling.items() if value is not None}
+        outputs = await self._play(task, n, policy, sampling)
+        records = [rollout_output_to_trace(output, task[0]).model_dump() for output in outputs]
+        body = succeeded(trace=records[0]) if n is None else succeeded(traces=records)
+        return pack_stock(body, policy, msgpack_encoder), [summary([record], record["errors"]) for record in records]
+
+    async def _play(self, task: Any, n: int | None, policy: Policy, sampling: Record) -> list[Record]:
+        _, row = task
+        async with self._clients.use(policy) as client:
+            call = {"client": client, "model": policy.spec.name, "state_columns": ["trajectory"]}
+            if n is None:
+                return [await self._env.run_rollout(dict(row), sampling_args=sampling, **call)]
+            return await self._env.run_group([dict(row) for _ in range(n)], sampling_args=sampling, **call)
+
+
+def _has_bridge() -> bool:
+    """Whether this release's own server turns classic rollouts into 0.2 traces. If so, it does here too."""
+    try:
+        return find_spec("verifiers.v1.legacy") is not None
+    except ImportError:
+        return False
+
+
+def _client(policy: Policy, key_variable: str) -> Any:
+    spec = policy.spec
+    config: Record = {"api_base_url": spec.base_url, "api_key_var": key_variable, "extra_headers": dict(spec.headers)}
+    if spec.tokens:
+        config |= {
+            "client_type": "renderer",
+            "renderer_model_name": spec.tokenizer,
+            "renderer_config": policy.client.get("renderer"),
+            "renderer_pool_size": policy.client.get("pool_size", 1),
+        }
+    try:
+        return resolve_client(ClientConfig(**config))
+    except pydantic.ValidationError as error:
+        raise BadRequest(f"bad model settings: {error.errors(include_input=False, include_url=False)}") from None
+
+
+def _as_stock_trace(output: Record) -> Record:
+    error = output.get("error")
+    errors = (
+        [{"type": error["error"], "message": error.get("error_chain_repr") or error.get("message")}] if error else []
+    )
+    timing = output.get("timing") or {}
+    return {
+        "id": uuid.uuid4().hex,
+        "nodes": _nodes(output.get("trajectory") or []),
+        "rewards": {"reward": output.get("reward")},
+        "metrics": {name: float(value) for name, value in (output.get("metrics") or {}).items()},
+        "tools": [_plain(tool) for tool in output.get("tool_defs") or ()],
+        "stop_condition": output.get("stop_condition"),
+        "is_truncated": output.get("is_truncated"),
+        "errors": errors,
+        "timing": {name: span for name in ("generation", "scoring") if isinstance(span := timing.get(name), dict)},
+    }
+
+
+def _nodes(steps: list[Record]) -> list[Record]:
+    """Each step repeats its whole prompt. One that continues the step before it, in text and in ids, joins its path."""
+    nodes: list[Record] = []
+    path: list[Record] = []
+    path_ids: list[int] = []
+    for step in steps:
+        response, tokens = _plain(step["response"]), step.get("tokens") or {}
+        prompt = [stock_message(_plain(message)) for message in step["prompt"]]
+        prompt_ids, sampled_ids = list(tokens.get("prompt_ids", ())), list(tokens.get("completion_ids", ()))
+        if prompt[: len(path)] != path or prompt_ids[: len(path_ids)] != path_ids:
+            path, path_ids = [], []
+        reply = stock_message(response["message"])
+        for message in [*prompt[len(path) :], reply]:
+            nodes.append({"parent": len(nodes) - 1 if path else None, "message": message})
+            path.append(message)
+        context_ids = prompt_ids[len(path_ids) :]
+        nodes[-1] |= {
+            "sampled": True,
+            "finish_reason": response["message"].get("finish_reason"),
+            "usage": response.get("usage"),
+            "token_ids": context_ids + sampled_ids,
+            "mask": [False] * len(context_ids) + [True] * len(sampled_ids),
+            "logprobs": tokens.get("completion_logprobs", []),
+        }
+        path_ids = prompt_ids + sampled_ids
+    return nodes
+
+
+def _plain(value: Any) -> Record:
+    return value.model_dump() if isinstance(value, pydantic.BaseModel) else value

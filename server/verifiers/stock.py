@@ -1,0 +1,144 @@
+"""What a hosted environment offers, whichever verifiers release runs it."""
+
+import hashlib
+import os
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+
+from ...protocol.messages import ModelSpec
+from ...protocol.trace import Trace
+from .wire import Record, readable
+
+SendDelta = Callable[[bytes], Awaitable[None]]
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Policy:
+    """The model that a request wants played."""
+
+    spec: ModelSpec  # Checked against the operator's rules. It alone decides the URL, the key and the headers.
+    sampling: Record
+    client: Record  # The stock config as the request gave it, for its other options and to echo in the reply.
+
+    def safe_client(self, key_variable: str) -> Record:
+        """The stock config, in which no field makes verifiers read the daemon's variables or its Prime login."""
+        options = {key: value for key, value in self.client.items() if key not in ("headers", "headers_from_env")}
+        return {"type": "eval", **options, "base_url": self.spec.base_url, "api_key_var": key_variable}
+
+
+class StockEnv(ABC):
+    dialect: str
+    num_tasks: int
+    requires_group_scoring: bool = False
+    replies_itself: bool = True  # Whether `reply` can answer in `dialect`. If not, replies are made of native traces.
+
+    @abstractmethod
+    def task_fields(self, idx: int) -> Record: ...
+
+    @abstractmethod
+    def task(self, which: int | Record) -> Any:
+        """The task with this index or these fields, as `run` and `reply` take it. Raises Refused."""
+
+    @abstractmethod
+    def serving(self) -> AbstractAsyncContextManager[Any]:
+        """Holds what a worker's rollouts share."""
+
+    @abstractmethod
+    async def run(self, task: Any, n: int, policy: Policy) -> list[Trace]: ...
+
+    @abstractmethod
+    async def reply(self, task: Any, n: int | None, policy: Policy, send: SendDelta) -> tuple[bytes, list[Trace]]:
+        """The body that the stock server would send, and a summary of each rollout. `n` is None unless a group."""
+
+
+_SALT = os.urandom(16)
+_loans: Counter[str] = Counter()
+
+
+@contextmanager
+def lend_key(key: str | None) -> Iterator[str]:
+    """Put a key in a variable for a while, since verifiers takes one in no other way, and give its name.
+
+    The name is the same for the same key, because verifiers keeps an HTTP client for each config that it has seen.
+    It contains API_KEY, which makes verifiers hide it from the programs that it starts.
+    """
+    name = "LENT_API_KEY_" + hashlib.blake2b((key or "").encode(), key=_SALT, digest_size=12).hexdigest()
+    if key and not _loans[name]:
+        os.environ[name] = key
+    _loans[name] += 1
+    try:
+        yield name
+    finally:
+        _loans[name] -= 1
+        if not _loans[name]:
+            del _loans[name]
+            os.environ.pop(name, None)
+
+
+class Clients:
+    """Keeps verifiers' model clients, whose tokenizers take seconds to load, and closes the least recently used."""
+
+    KEPT = 16
+
+    def __init__(self, make: Callable[[Policy, str], Any]) -> None:
+        self._make = make
+        self._clients: dict[str, Any] = {}
+        self._users: Counter[str] = Counter()
+
+    @asynccontextmanager
+    async def use(self, policy: Policy) -> AsyncIterator[Any]:
+        with lend_key(policy.spec.api_key) as variable:
+            key = repr((policy.safe_client(variable), policy.spec.headers, policy.spec.tokenizer))
+            client = self._clients[key] = self._clients.pop(key, None) or self._make(policy, variable)
+        self._users[key] += 1
+        try:
+            while len(self._clients) > self.KEPT and (idle := [k for k in self._clients if not self._users[k]]):
+                del self._users[idle[0]]
+                await self._clients.pop(idle[0]).close()
+            yield client
+        finally:
+            self._users[key] -= 1
+
+    async def aclose(self) -> None:
+        while self._clients:
+            await self._clients.popitem()[1].close()
+
+
+def pack_stock(body: Record, policy: Policy, default: Callable[[Any], Any]) -> bytes:
+    """Pack with verifiers' own hook for arrays and the like."""
+    try:
+        packed = msgpack.packb(body, default=default)
+    except (UnicodeEncodeError, OverflowError, TypeError, ValueError):
+        body = readable(body)
+        packed = msgpack.packb(body, default=default)
+    assert packed is not None
+    if any(secret.encode() in packed for secret in secrets_of(policy)):
+        return msgpack.packb(_errors_redacted(body, policy, False), default=default) or b""
+    return packed
+
+
+def secrets_of(policy: Policy) -> list[str]:
+    own = policy.client.get("headers") or {}
+    values = [policy.spec.api_key, *(value for name, value in policy.spec.headers.items() if own.get(name) != value)]
+    return [value for value in values if value and len(value) >= 8]  # Shorter ones are placeholders, and also words.
+
+
+def redacted(text: str, policy: Policy) -> str:
+    """Endpoints quote a key that they reject, and verifiers copies their answer into the trace."""
+    for secret in secrets_of(policy):
+        text = text.replace(secret, "[redacted]")
+    return text
+
+
+def _errors_redacted(value: Any, policy: Policy, in_error: bool) -> Any:
+    if isinstance(value, dict):
+        return {k: _errors_redacted(item, policy, in_error or k in ("error", "errors")) for k, item in value.items()}
+    if isinstance(value, list):
+        return [_errors_redacted(item, policy, in_error) for item in value]
+    return redacted(value, policy) if in_error and isinstance(value, str) else value

@@ -1,0 +1,232 @@
+"""Runs a stock taskset with the verifiers release that is installed."""
+
+# pyright: reportMissingImports=false
+
+import asyncio
+import itertools
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from functools import cached_property
+from pathlib import PurePath
+from typing import Any
+
+import pydantic
+import structlog
+import verifiers.v1 as vf
+from verifiers.v1.clients import ClientConfig, ModelContext, resolve_client
+
+from ...protocol.codec import to_json
+from ...protocol.errors import BadRequest, Forbidden, SetupError
+from ...protocol.trace import Trace
+from .stock import Clients, Policy, SendDelta, StockEnv, lend_key, pack_stock
+from .to_native import from_episode, from_traces, summary
+from .wire import V02, V04, Record, succeeded
+
+log = structlog.get_logger()
+
+ENDLESS_TASKS = 1000  # How many tasks of an infinite taskset get an index.
+
+_client_configs = pydantic.TypeAdapter(ClientConfig)
+
+
+class Taskset02(StockEnv):
+    """verifiers 0.2: the server has the tasks, and a group is scored together."""
+
+    dialect = V02
+
+    def __init__(self, config: Record, budgets: Record) -> None:
+        from verifiers.utils.serve_utils import msgpack_encoder
+        from verifiers.v1.decorators import discover_decorated
+        from verifiers.v1.env import EnvConfig, Environment
+
+        self._encoder = msgpack_encoder
+        self._env = Environment(EnvConfig.model_validate(config | budgets))
+        self._tasks = list(self._env.taskset.load())
+        self._clients = Clients(lambda policy, variable: resolve_client(_client_config(policy, variable)))
+        self.num_tasks = len(self._tasks)
+        self.requires_group_scoring = any(discover_decorated(task, "group_reward") for task in self._tasks[:1])
+
+    def task_fields(self, idx: int) -> Record:
+        return self._tasks[idx].data.model_dump(mode="json")
+
+    def task(self, which: int | Record) -> Any:
+        if isinstance(which, int):
+            return self._tasks[which]
+        if not self._tasks:
+            raise BadRequest("the taskset is empty, so the type of its tasks is unknown")
+        sample = self._tasks[0]
+        return type(sample)(_validated(type(sample.data), {"idx": 0} | which), sample.config)
+
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        async with self._env.serving():
+            try:
+                yield
+            finally:
+                await self._clients.aclose()
+
+    async def run(self, task: Any, n: int, policy: Policy) -> list[Trace]:
+        return [from_traces([record]) for record in await self._play(task, n, policy)]
+
+    async def reply(self, task: Any, n: int | None, policy: Policy, send: SendDelta) -> tuple[bytes, list[Trace]]:
+        records = await self._play(task, n or 1, policy)
+        body = succeeded(trace=records[0]) if n is None else succeeded(traces=records)
+        return pack_stock(body, policy, self._encoder), [summary([record], record["errors"]) for record in records]
+
+    async def _play(self, task: Any, n: int, policy: Policy) -> list[Record]:
+        sampling = _validated(vf.SamplingConfig, policy.sampling)
+        async with self._clients.use(policy) as client:
+            context = ModelContext(client=client, model=policy.spec.name, sampling=sampling)
+            return [trace.model_dump() for trace in await self._env.episode(task, context, n).run()]
+
+
+class Taskset03(StockEnv):
+    """verifiers 0.3 and 0.4: the request has the task, and one episode holds a trace for each agent."""
+
+    def __init__(self, config: Record, budgets: Record, dialect: str) -> None:
+        from verifiers.v1.serve.encoding import msgpack_encoder
+        from verifiers.v1.utils.loaders import load_environment, resolve_env_config
+
+        self.dialect = dialect
+        self._encoder = msgpack_encoder
+        resolved = resolve_env_config(config)
+        agents = {name: value for name, value in resolved if isinstance(value, vf.AgentConfig)}
+        for name, agent in agents.items():
+            _check_runtime(name, agent)
+        limited = {name: agent.model_copy(update=budgets) for name, agent in agents.items()}
+        self._env = load_environment(resolved.model_copy(update=limited) if budgets else resolved)
+        taskset = self._env.taskset
+        self._task_type = type(taskset).task_type()
+        self._data_type = self._task_type.data_type()
+        if hidden := [name for name, field in self._data_type.model_fields.items() if field.exclude]:
+            raise SetupError(f"a trainer could not send this taskset's tasks whole: remove exclude=True from {hidden}")
+        self._tasks = list(itertools.islice(taskset, ENDLESS_TASKS if taskset.INFINITE else None))
+        self.num_tasks = len(self._tasks)
+
+    def task_fields(self, idx: int) -> Record:
+        return self._tasks[idx].data.model_dump(mode="json")
+
+    def task(self, which: int | Record) -> Any:
+        if isinstance(which, int):
+            return self._tasks[which]
+        data = _validated(self._data_type, which)
+        for name, value in self._host_references(data):
+            if (name, value) not in self._own_references:
+                raise Forbidden(
+                    f"the task's `{name}` can name files or variables of the daemon, and no task that the daemon "
+                    "loaded has this value. Give the daemon the same taskset options as the trainer."
+                )
+        return self._task_type(data, self._env.config.taskset.task)
+
+    @cached_property
+    def _own_references(self) -> set[tuple[str, bytes]]:
+        return {reference for task in self._tasks for reference in self._host_references(task.data)}
+
+    def _host_references(self, data: Any) -> Iterator[tuple[str, bytes]]:
+        for name, value in data:
+            if value and (name in self._reaching_fields or _holds_path(value)):
+                yield name, to_json(data.model_dump(mode="json", include={name}))
+
+    @cached_property
+    def _reaching_fields(self) -> set[str]:
+        """Fields that verifiers reads as paths on this machine, or in which it expands this process's variables."""
+        harbor = [
+            kind for kind in self._data_type.__mro__ if kind.__module__.startswith("verifiers.v1.tasksets.harbor")
+        ]
+        return {"skills", "artifacts", *(name for kind in harbor for name in kind.model_fields)} - (
+            vf.TaskData.model_fields.keys() - {"skills", "artifacts"}
+        )
+
+    def serving(self) -> AbstractAsyncContextManager[None]:
+        return self._env.serving()
+
+    async def run(self, task: Any, n: int, policy: Policy) -> list[Trace]:
+        with _context(policy) as context:
+            plays = [asyncio.ensure_future(self._env.run_slot(slot, context)) for slot in self._env.slots(task, n)]
+            try:
+                episodes = await asyncio.gather(*plays)
+            finally:
+                for play in plays:
+                    play.cancel()
+                await asyncio.wait(plays)
+        return [from_episode(episode.model_dump(serialize_as_any=True)) for episode in episodes]
+
+    async def reply(self, task: Any, n: int | None, policy: Policy, send: SendDelta) -> tuple[bytes, list[Trace]]:
+        (slot,) = self._env.slots(task)
+        with _context(policy) as context:
+            if self.dialect == V04:
+                body = await self._stream(slot, context, policy, send)
+            else:
+                from verifiers.v1.serve.types import RunResponse
+
+                body = RunResponse.model_construct(episode=await self._env.run_slot(slot, context)).model_dump()
+                for record in body["episode"]["traces"]:
+                    _echo_request(record, context, policy)
+        episode = slot.episode
+        records = [trace.model_dump(include={"calls", "timing"}) for trace in episode.traces]
+        errors = [] if episode.ok else episode.errors or [error for trace in episode.traces for error in trace.errors]
+        return pack_stock(body, policy, self._encoder), [summary(records, [error.model_dump() for error in errors])]
+
+    async def _stream(self, slot: Any, context: Any, policy: Policy, send: SendDelta) -> Record:
+        from verifiers.v1.serve.delta import DeltaStreamer, dump
+
+        async def forward(delta: Record) -> None:
+            _echo_request(delta.get("set", {}), context, policy)
+            await send(pack_stock(delta, policy, self._encoder))
+
+        # A retry after this worker's death has new trace ids, and the client drops those that the reply does not list.
+        async with DeltaStreamer(lambda: slot.traces, forward) as deltas:
+            episode = await self._env.run_slot(slot, context, on_trace=deltas.watch)
+        counts = [{"id": trace.id, "nodes": len(trace.nodes), "calls": len(trace.calls)} for trace in episode.traces]
+        return succeeded(head=dump(episode, exclude={"traces"}), traces=counts)
+
+
+@contextmanager
+def _context(policy: Policy) -> Iterator[Any]:
+    sampling = _validated(vf.SamplingConfig, policy.sampling)
+    with lend_key(policy.spec.api_key) as variable:
+        yield ModelContext(client=_client_config(policy, variable), model=policy.spec.name, sampling=sampling)
+
+
+def _client_config(policy: Policy, key_variable: str) -> Any:
+    try:
+        config = _client_configs.validate_python(policy.safe_client(key_variable))
+    except pydantic.ValidationError as error:
+        raise BadRequest(f"bad `client`: {error}") from None
+    return config.model_copy(update={"headers": dict(policy.spec.headers)})  # Afterwards, since errors quote inputs.
+
+
+def _echo_request(record: Record, context: Any, policy: Policy) -> None:
+    """A trace records the client config, which by now holds headers that were filled from the daemon's variables."""
+    client = record.get("agent", {}).get("config", {}).get("client")
+    if client and client["api_key_var"] == context.client.api_key_var:
+        client |= {name: policy.client.get(name) or "" for name in ("base_url", "api_key_var")}
+        client |= {name: policy.client.get(name, {}) for name in ("headers", "headers_from_env") if name in client}
+
+
+def _validated(kind: Any, fields: Record) -> Any:
+    try:
+        return kind.model_validate(fields)
+    except pydantic.ValidationError as error:
+        raise BadRequest(str(error)) from None
+
+
+def _holds_path(value: Any) -> bool:
+    if isinstance(value, pydantic.BaseModel):
+        value = dict(value)
+    if isinstance(value, dict):
+        value = list(value.values())
+    return any(map(_holds_path, value)) if isinstance(value, list | tuple | set) else isinstance(value, PurePath)
+
+
+def _check_runtime(name: str, agent: Any) -> None:
+    """The default runtime is a paid, hosted one. Without a login, verifiers exits the process at the first rollout."""
+    if agent.runtime.type != "prime":
+        return
+    from verifiers.v1.utils.prime import load_prime_config
+
+    elsewhere = f"To run it on this machine, pass --option {name}.runtime.type=docker (or subprocess)."
+    if not (os.environ.get("PRIME_API_KEY") or load_prime_config().get("api_key")):
+        raise SetupError(f"`{name}` runs in Prime's hosted sandboxes, and PRIME_API_KEY is not set. {elsewhere}")
+    log.warning(f"`{name}` runs in Prime's hosted sandboxes, which are billed. {elsewhere}")

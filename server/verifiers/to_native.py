@@ -1,0 +1,230 @@
+"""A stock trace or episode, of any release and dumped to plain values, as a native trace."""
+
+import math
+import re
+import statistics
+
+from ...protocol.tokens import TokenRow, pack_ids, pack_logprobs
+from ...protocol.trace import Branch, Trace, TraceError, Turn
+from .messages import native_message, native_tool, text_of
+from .wire import Record
+
+PHASES = {
+    "ProviderError": "model",
+    "ModelError": "model",
+    "EmptyModelResponseError": "model",
+    "SandboxError": "sandbox",
+    "TunnelError": "sandbox",
+    "HarnessError": "agent",
+}
+STOPS = {
+    None: "completed",
+    "agent_completed": "completed",
+    "max_turns": "max_turns_reached",
+    "context_length": "context_overflow",
+    "prompt_too_long": "context_overflow",
+}
+TRUNCATING = ("max_", "context_overflow", "harness_timeout", "timeout_reached", "compaction_failed")
+# A run of evals stops early on these, which no later rollout would escape.
+MODEL_CODES = {401: "model_key", 403: "model_key", 404: "model_url", 405: "model_url"}
+
+
+def from_episode(episode: Record) -> Trace:
+    """One trace for all the agents of an episode. Its reward is the mean of the trainable agents' rewards."""
+    traces = episode["traces"]
+    trace = from_traces(traces) if traces else Trace()
+    if not episode["ok"] and trace.error is None:
+        errors = episode["errors"] or [error for stock in traces for error in stock["errors"]]
+        trace.fail(_error(errors))
+    return trace
+
+
+def from_traces(traces: list[Record]) -> Trace:
+    policy = [stock for stock in traces if _trainable(stock)] or traces
+    main = policy[-1]
+    trace = Trace(
+        id=main["id"],
+        info=dict(main.get("info") or {}),
+        metrics={name: value for name, value in main.get("metrics", {}).items() if value is not None},
+        stop_condition=STOPS.get(main.get("stop_condition")) or main["stop_condition"],
+        tools=[native_tool(tool) for tool in main.get("tools") or ()],
+    )
+    for stock in [main, *(other for other in traces if other is not main)]:
+        _Paths(trace, stock).add()
+        _add_timings(trace, stock)
+    trained = [turn for turn in trace.turns if turn.trained]
+    trace.turns.sort(key=lambda turn: turn.conversation == 0)  # The main conversation has the last turn.
+    trace.usage.input_tokens = sum(turn.input_tokens for turn in trained)
+    trace.usage.output_tokens = sum(turn.output_tokens for turn in trained)
+    if trace.turns and (last := trace.turns[-1]).conversation == 0:
+        trace.completion = text_of(trace.messages[last.message]["content"])
+        trace.truncated = last.finish_reason == "length"
+    trace.truncated |= bool(main.get("is_truncated")) or trace.stop_condition.startswith(TRUNCATING)
+    trace.token_breaks = max(0, len(trace.token_rows) - len(policy))
+    if not trace.token_rows:
+        trace.no_tokens = "a hosted verifiers environment records tokens only with tokens=True, on a vLLM engine"
+    _score(trace, policy)
+    if len(traces) > 1:
+        trace.info["agents"] = [
+            {"name": stock["agent"]["name"], "trainable": _trainable(stock), "reward": _total(stock)}
+            for stock in traces
+        ]
+    return trace
+
+
+def summary(traces: list[Record], errors: list[Record]) -> Trace:
+    """What the daemon's metrics read of a rollout that goes out as verifiers wrote it."""
+    trace = Trace(error=_error(errors) if errors else None)
+    for stock in traces:
+        _add_timings(trace, stock)
+        for call in stock["calls"] if "calls" in stock else stock["nodes"]:
+            usage = call.get("usage") or {}
+            trace.usage.input_tokens += usage.get("prompt_tokens", 0)
+            trace.usage.output_tokens += usage.get("completion_tokens", 0)
+    return trace
+
+
+class _Paths:
+    """Adds each root-to-leaf path of a stock trace as a conversation and a sequence.
+
+    A node belongs to the first path through it. Later paths refer to that one for what they share.
+    """
+
+    def __init__(self, trace: Trace, stock: Record) -> None:
+        self.trace = trace
+        self.nodes: list[Record] = stock["nodes"]
+        self.trained = _trainable(stock)
+        self.calls = {call["node"]: call for call in stock.get("calls", ())}  # 0.2 keeps these facts on the nodes.
+        self.owners: dict[int, tuple[int, int | None]] = {}  # A node's conversation, and its row if it has one.
+
+    def add(self) -> None:
+        parents = {node.get("parent") for node in self.nodes}
+        paths = [self._path_to(index) for index in range(len(self.nodes)) if index not in parents]
+        paths.sort(key=lambda path: max((i for i in path if self.nodes[i].get("sampled")), default=-1), reverse=True)
+        for path in paths:
+            self._add_path(path)
+
+    def _path_to(self, leaf: int) -> list[int]:
+        path = [leaf]
+        while (parent := self.nodes[path[-1]].get("parent")) is not None:
+            path.append(parent)
+        return path[::-1]
+
+    def _add_path(self, path: list[int]) -> None:
+        trace = self.trace
+        shared = [index for index in path if index in self.owners]
+        own = path[len(shared) :]
+        parent, parent_row = self.owners[shared[-1]] if shared else (0, None)
+        messages = [native_message(self.nodes[index]["message"]) for index in own]
+        if trace.messages:
+            trace.branches.append(Branch(messages, parent, len(shared)))
+        else:
+            trace.messages = messages
+        conversation = len(trace.branches)
+        has_tokens = self.trained and any(any(self.nodes[index].get("mask", ())) for index in own)
+        row = len(trace.token_rows) if has_tokens else None
+        end = prefix = sum(len(self.nodes[index].get("token_ids", ())) for index in shared)
+        for position, index in enumerate(own, len(shared)):
+            node = self.nodes[index]
+            self.owners[index] = conversation, row
+            end += len(node.get("token_ids", ()))
+            if node.get("sampled"):
+                turn = self._turn(index, conversation, position)
+                if row is not None and (sampled := sum(node.get("mask", ()))):
+                    turn.row, turn.start, turn.end = row, end - sampled, end
+                trace.turns.append(turn)
+        if has_tokens:
+            trace.token_rows.append(self._row(path, 0, 0) if parent_row is None else self._row(own, parent_row, prefix))
+
+    def _turn(self, index: int, conversation: int, position: int) -> Turn:
+        call = self.calls.get(index, self.nodes[index])
+        usage = call.get("usage") or {}
+        return Turn(
+            conversation,
+            position,
+            call.get("finish_reason"),
+            input_tokens=usage.get("prompt_tokens", 0) + (usage.get("cached_input_tokens") or 0),
+            output_tokens=usage.get("completion_tokens", 0),
+            trained=self.trained,
+        )
+
+    def _row(self, path: list[int], parent: int, shared: int) -> TokenRow:
+        ids, mask, logprobs = [], [], []
+        for node in (self.nodes[index] for index in path):
+            bits, sampled = node.get("mask", ()), node.get("logprobs", ())
+            if len(bits) != len(node.get("token_ids", ())) or sum(bits) != len(sampled):
+                cause = f"the engine gave {len(sampled)} logprobs for {sum(bits)} sampled tokens"
+                self.trace.fail(TraceError("model", cause, code="model_tokens"))
+                return TokenRow(b"", b"", b"", parent, shared)
+            values = iter(sampled)
+            ids += node.get("token_ids", ())
+            mask += bits
+            logprobs += [next(values) if bit else 0.0 for bit in bits]
+        return TokenRow(pack_ids(ids), bytes(mask), pack_logprobs(logprobs), parent, shared)
+
+
+def _score(trace: Trace, policy: list[Record]) -> None:
+    for stock in policy:
+        # From 0.3 on, `errors` also lists attempts that a retry made good.
+        if not stock.get("ok", not stock["errors"]):
+            return trace.fail(_error(stock["errors"]))
+    scores = [_rewards(stock) for stock in policy]
+    names = dict.fromkeys(name for rewards in scores for name in rewards)
+    means = {name: sum(rewards[name][0] for rewards in scores if name in rewards) / len(scores) for name in names}
+    if broken := [name for name, value in means.items() if not math.isfinite(value)]:
+        return trace.fail(
+            TraceError("scoring", f"reward `{broken[0]}` is {means[broken[0]]}; it must be finite", code="bad_reward")
+        )
+    if trace.error is None:
+        trace.rewards, trace.reward = means, statistics.fmean(map(_total, policy))
+    return None
+
+
+def _rewards(stock: Record) -> dict[str, tuple[float, float]]:
+    """Score and weight by name. 0.2 records only their product."""
+    return {
+        name: (reward["score"], reward["weight"]) if isinstance(reward, dict) else (reward, 1.0)
+        for name, reward in stock["rewards"].items()
+        if reward is not None
+    }
+
+
+def _total(stock: Record) -> float:
+    return sum(score * weight for score, weight in _rewards(stock).values())
+
+
+def _trainable(stock: Record) -> bool:
+    return stock.get("agent", {}).get("trainable", True)
+
+
+def _error(errors: list[Record]) -> TraceError:
+    if not errors:
+        return TraceError("rollout", "the environment marked the rollout as failed, and gave no cause")
+    error = errors[-1]
+    phase = PHASES.get(error["type"], "rollout")
+    if error["type"] == "TaskError" and "scoring" in error["message"]:
+        phase = "scoring"
+    code, retryable = _model_fault(error) if phase == "model" else ("exception", phase == "sandbox")
+    return TraceError(phase, f"{error['type']}: {error['message']}", retryable, code, error.get("traceback"))
+
+
+def _model_fault(error: Record) -> tuple[str, bool]:
+    """The code, and whether a retry could help. 0.2 and classic errors have the HTTP status only in their text."""
+    found = re.search(r"(?:upstream|Error code:) (\d{3})\b", error["message"])
+    if not found and re.search("connection attempts failed|Connection error|ConnectError", error["message"]):
+        return "model_unreachable", True
+    status = int(found[1]) if found else error.get("status_code") or 500
+    if status >= 500 or status in (408, 429):
+        return "model_unavailable", True
+    return MODEL_CODES.get(status, "model_rejected"), False
+
+
+def _add_timings(trace: Trace, stock: Record) -> None:
+    def seconds(name: str) -> float:
+        span = timing.get(name) or {}
+        return max(0.0, span.get("end", 0.0) - span.get("start", 0.0))
+
+    timing = stock.get("timing") or {}
+    trace.timings.model += timing["agent"]["model"]["duration"] if "agent" in timing else seconds("generation")
+    trace.timings.sandbox += seconds("boot")
+    trace.timings.scoring += seconds("scoring")
