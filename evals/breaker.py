@@ -4,14 +4,15 @@ import asyncio
 
 from ..protocol.trace import Trace, TraceError
 
-# Faults that no task can cause, by error code, with what to check.
-ENDPOINT_FAULTS = {
-    "unreachable": "the model's URL is wrong, or its server is down. Check --base-url",
-    "auth": "the endpoint refuses the API key. Check --api-key-var and the variable that it names",
-    "not_found": "the endpoint does not know this model or path. Check --model and --base-url",
+ADVICE = {  # By error code, for faults that are seldom a task's.
+    "model_unreachable": "The model's URL is wrong, or its server is down. Check --base-url.",
+    "model_url": "The model's URL is wrong. Check --base-url.",
+    "model_key": "The API key is wrong or missing. Check --api-key-var, and the variable that it names.",
+    "model_name": "The model's name is wrong. Check --model.",
 }
-# How many failures in a row are suspicious.
-ENDPOINT_ROLLOUTS = 3
+# How long a streak of failures has to be.
+UNREACHABLE_ROLLOUTS = 3  # Each has already retried for seconds.
+REFUSED_TASKS, REFUSED_ROLLOUTS = 10, 200  # These fail at once, and a content filter may refuse single tasks.
 TASKS_BEFORE_ANY_SUCCESS = 20
 TASKS_AFTER_A_SUCCESS = 100
 
@@ -40,10 +41,9 @@ class Breaker:
         """Call before each request. Raises Stopped."""
         while self._error and self._is_suspicious(self._error):
             if not self._in_flight:
-                advice = advice_for(self._error.phase, self._error.code)
                 raise Stopped(
                     f"the last {self._rollouts} rollouts all failed for one reason: {self._error.cause}\n"
-                    + (advice or "If only some tasks are at fault, add --keep-going.")
+                    + ADVICE.get(self._error.code, "If only some tasks are at fault, add --keep-going.")
                 )
             self._reported.clear()
             await self._reported.wait()
@@ -63,11 +63,11 @@ class Breaker:
         self._tasks.add(task)
 
     def _is_suspicious(self, error: TraceError) -> bool:
-        if advice_for(error.phase, error.code):
-            return self._rollouts >= ENDPOINT_ROLLOUTS
-        limit = TASKS_AFTER_A_SUCCESS if self._has_succeeded else TASKS_BEFORE_ANY_SUCCESS
-        return self._rollouts >= limit and len(self._tasks) >= min(limit, self._num_tasks)
+        if error.code == "model_unreachable":
+            return self._rollouts >= UNREACHABLE_ROLLOUTS
+        if error.code in ADVICE:
+            return self._spans(REFUSED_TASKS) or self._rollouts >= REFUSED_ROLLOUTS
+        return self._spans(TASKS_AFTER_A_SUCCESS if self._has_succeeded else TASKS_BEFORE_ANY_SUCCESS)
 
-
-def advice_for(phase: str, code: str) -> str | None:
-    return f"It seems that {ENDPOINT_FAULTS[code]}." if phase == "model" and code in ENDPOINT_FAULTS else None
+    def _spans(self, tasks: int) -> bool:
+        return self._rollouts >= tasks and len(self._tasks) >= min(tasks, self._num_tasks)

@@ -18,6 +18,7 @@ function make(tag, properties, ...children) {
 
 const box = (className, ...children) => make("div", { className }, ...children);
 const whole = (value) => Math.round(value).toLocaleString("en-US");
+const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 const fixed = (value) => (value == null ? "–" : Math.abs(value) < 1e6 ? value.toFixed(3) : value.toExponential(2));
 const brief = (value) => (value == null ? "–" : String(Number(value.toPrecision(3))));
 const percent = (value) => (value == null ? "–" : `${(100 * value).toFixed(1)}%`);
@@ -40,7 +41,7 @@ function showSummary() {
   const s = summary;
   document.title = byId("title").textContent = `${s.env} · ${s.model}`;
   byId("subtitle").textContent = [
-    `${whole(s.num_tasks)} tasks × ${whole(s.rollouts_per_task)} rollouts`,
+    `${counted(s.num_tasks, "task")} × ${counted(s.rollouts_per_task, "rollout")}`,
     s.missing && `unfinished: ${whole(s.missing)} missing`,
     s.toy && "the model is a toy, so these figures measure nothing real",
     Object.keys(sampling).length && `sampling ${JSON.stringify(sampling)}`,
@@ -50,12 +51,12 @@ function showSummary() {
     box(`card ${kind}`, make("span", {}, name), make("b", {}, value), make("small", {}, note));
   const k = Object.keys(s.pass_at_k).at(-1) ?? 1;
   byId("cards").append(
-    card("Mean reward", fixed(s.mean_reward), `± ${fixed(s.standard_error)} standard error`),
+    card("Mean reward", fixed(s.mean_reward), s.standard_error == null ? "" : `± ${fixed(s.standard_error)} std. error`),
     card(`pass@${k}`, percent(s.pass_at_k[k]), `a pass is ${s.pass_threshold} or more`),
-    card("Errors", whole(s.errors), `of ${whole(s.rollouts)} rollouts`, s.errors ? "bad" : ""),
-    card("All-equal groups", percent(s.equal_group_share), `of ${whole(s.groups)} groups`),
-    card("Truncated", percent(s.truncated_share), `${whole(s.truncated)} rollouts`),
-    card("Output tokens", whole(s.tokens.mean_output), `a rollout, for ${whole(s.tokens.mean_input)} input`),
+    card("Errors", whole(s.errors), `of ${counted(s.rollouts, "rollout")}`, s.errors ? "bad" : ""),
+    card("All-equal groups", percent(s.equal_group_share), `of ${counted(s.groups, "group")}`),
+    card("Truncated", percent(s.truncated_share), counted(s.truncated, "rollout")),
+    card("Output tokens", whole(s.tokens.mean_output), `mean; ${whole(s.tokens.mean_input)} input`),
     card("Median latency", seconds(s.latency.p50), `p99 ${seconds(s.latency.p99)}`),
   );
 
@@ -173,7 +174,7 @@ function showPage(page) {
       number(fixed(task.mean)), number(whole(task.tokens)));
   }));
   const end = start + visible.length;
-  byId("count").textContent = end ? `${whole(start + 1)}–${whole(end)} of ${whole(state.shown.length)} tasks` : "No task matches.";
+  byId("count").textContent = end ? `${whole(start + 1)}–${whole(end)} of ${counted(state.shown.length, "task")}` : "No task matches.";
   if (state.bin) byId("count").append(` with a reward of ${state.bin.name}`);
   byId("previous").disabled = page === 0;
   byId("next").disabled = end >= state.shown.length;

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 import tomllib
 from typing import Annotated, Any
 
@@ -62,7 +63,7 @@ class Plan(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True)
     daemon: dict[str, Any] | None = None  # The settings of the run's own daemon, or else
     connect: dict[str, str] | None = None  # the address and key files of a running one.
 
-    def __post_init__(self) -> None:
+    def check_size(self) -> None:
         if self.rollouts > MAX_ROLLOUTS:
             raise SetupError(
                 f"{self.num_tasks:,} tasks with {self.rollouts_per_task:,} rollouts each is more than the "
@@ -97,7 +98,7 @@ def dump_plan(plan: Plan, key: str | None = None) -> bytes:
 def load_plan(data: bytes, where: str) -> Plan:
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        fields = _from_toml(tomllib.loads("\n".join(line.decode() for line in _utf8(data, encoding).splitlines())))
+        fields = _from_toml(tomllib.loads(re.sub(r"\r\n?", "\n", data.decode(encoding))))
         version = fields.pop("format", None)
         if version is None:
             raise ValueError("it has no `format`, so `rolloutd eval` did not write it")
@@ -106,13 +107,11 @@ def load_plan(data: bytes, where: str) -> Plan:
                 f"{where} has format {version!r}, and this rolloutd reads format {FORMAT}. "
                 "Use the version of rolloutd that wrote it."
             )
-        return msgspec.convert(fields, Plan)
+        plan = msgspec.convert(fields, Plan)
     except (ValueError, TypeError, msgspec.ValidationError) as error:
         raise SetupError(f"{where} cannot be read: {error}. Undo the last edit to it, and save it as UTF-8.") from None
-
-
-def _utf8(data: bytes, encoding: str) -> bytes:
-    return data.decode(encoding).encode()
+    plan.check_size()
+    return plan
 
 
 def _to_toml(value: Any) -> Any:

@@ -10,7 +10,6 @@ from msgspec import Struct
 from ..clients import AsyncClient
 from ..protocol.errors import SetupError
 from ..protocol.trace import Trace, TraceError
-from .breaker import Stopped
 from .folder import Folder, replacing
 from .plan import Plan
 from .rows import Row, decode_trace, distinct_lines, encode_row
@@ -19,8 +18,7 @@ from .run import client_model, for_each, read_key, redact_error
 LARGEST = 10
 
 
-class Change(Struct, order=True):
-    size: float
+class Change(Struct):
     task_idx: int
     rollout: int
     before: float
@@ -47,8 +45,10 @@ class Changes(Struct):
         else:
             self.rose += after > before
             self.fell += after < before
-            change = Change(abs(after - before), row.task_idx, row.rollout, before, after)
-            self.largest = heapq.nlargest(LARGEST, [*self.largest, change], key=lambda change: change.size)
+            change = Change(row.task_idx, row.rollout, before, after)
+            self.largest = heapq.nlargest(
+                LARGEST, [*self.largest, change], key=lambda change: abs(change.after - change.before)
+            )
 
 
 Batch = list[tuple[Row, Trace]]
@@ -62,26 +62,22 @@ async def rescore(
     model, key = client_model(plan.model), read_key(plan.model)  # For a judge that shares the policy's endpoint.
 
     async def settle(batch: Batch) -> None:
-        ready = [(row, trace) for row, trace in batch if row.error is None or row.error.phase == "scoring"]
-        if len(ready) < len(batch) or len(batch) < plan.request_size:
-            changes.not_rescored += len(batch)
-            for row, trace in batch:
-                save(row, _without_reward(trace))
-            return
-        traces = [_unscored(trace) for _, trace in batch]
-        scored = await client.score(
-            traces, model=model, grouped=plan.env.grouped, env=plan.env.name, timeout=plan.timeout
-        )
-        for (row, _), trace in zip(batch, scored, strict=True):
-            if trace.error and trace.error.code == "needs_sandbox":
-                raise Stopped(trace.error.cause)
+        traces = [trace for _, trace in batch]
+        is_whole = len(batch) == plan.request_size
+        if is_whole:
+            traces = await client.score(
+                traces, model=model, grouped=plan.env.grouped, env=plan.env.name, timeout=plan.timeout
+            )
+        for (row, _), trace in zip(batch, traces, strict=True):
+            if not is_whole:  # Its old reward must not pass for one of today's.
+                trace.fail(TraceError("scoring", "its group is incomplete", True, "incomplete_group"))
+            if is_whole and (row.error is None or row.error.phase == "scoring"):
+                changes.add(row, trace)
+            else:
+                changes.not_rescored += 1
             redact_error(trace, key)
-            changes.add(row, trace)
-            save(row, trace)
-
-    def save(row: Row, trace: Trace) -> None:
-        results.write(encode_row(trace, row.rollout))
-        on_trace(trace)
+            results.write(encode_row(trace, row.rollout))
+            on_trace(trace)
 
     with replacing(target.results) as results:
         await for_each(_batches(source, plan), settle, plan.concurrent_requests)
@@ -100,17 +96,3 @@ def _batches(source: Folder, plan: Plan) -> Iterator[Batch]:
         if len(waiting[row.task_idx]) == plan.request_size:
             yield sorted(waiting.pop(row.task_idx), key=lambda pair: pair[0].rollout)
     yield from waiting.values()
-
-
-def _unscored(trace: Trace) -> Trace:
-    if trace.error:
-        trace.error, trace.stop_condition = None, "completed"
-    trace.reward, trace.rewards = None, {}
-    return trace
-
-
-def _without_reward(trace: Trace) -> Trace:
-    """An old reward must not pass for one of today's."""
-    trace.rewards = {}
-    trace.fail(TraceError("scoring", "its group is incomplete, so it was not rescored", True, "incomplete_group"))
-    return trace

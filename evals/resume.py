@@ -9,6 +9,7 @@ from pathlib import Path
 from .folder import Folder, replacing
 from .plan import Plan
 from .rows import Line, read_lines
+from .summary import Mean
 
 OWED = -1
 
@@ -19,6 +20,7 @@ class Ledger:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._offsets = array("q", [OWED]) * plan.rollouts
+        self.mean = Mean()  # Of the kept rows' rewards.
         self.lines = 0
         self.damaged = 0
         self.first_damaged: int | None = None
@@ -28,8 +30,11 @@ class Ledger:
         ledger = cls(plan)
         for line in read_lines(folder.results, plan):
             ledger._enter(line)
-        if plan.env.grouped:
-            ledger._reopen_incomplete_groups()
+        if plan.env.grouped and ledger._reopen_incomplete_groups():
+            ledger.mean = Mean()
+            for line in read_lines(folder.results, plan):
+                if line.row and ledger.keeps(line):
+                    ledger.mean.add(line.row.reward)
         return ledger
 
     def _enter(self, line: Line) -> None:
@@ -39,14 +44,16 @@ class Ledger:
             self.first_damaged = self.first_damaged or line.number
         elif line.row.error is None and self._offsets[slot := line.row.slot(self.plan)] == OWED:
             self._offsets[slot] = line.offset
+            self.mean.add(line.row.reward)
 
-    def _reopen_incomplete_groups(self) -> None:
+    def _reopen_incomplete_groups(self) -> bool:
         # A group reward compares the members, so a new one cannot join scores that were given without it.
-        size = self.plan.rollouts_per_task
+        size, kept = self.plan.rollouts_per_task, self.kept
         whole_group = array("q", [OWED]) * size
         for start in range(0, len(self._offsets), size):
             if OWED in self._offsets[start : start + size]:
                 self._offsets[start : start + size] = whole_group
+        return self.kept < kept
 
     @property
     def kept(self) -> int:

@@ -1,20 +1,24 @@
 """A run's figures, from one pass over its results. A rollout with an error counts only as an error."""
 
+import json
 import math
+import re
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from ..protocol.codec import to_json
+from ..protocol.trace import TraceError
 from .folder import Folder, replacing
 from .plan import FORMAT, Plan
 from .rows import Row, distinct_lines
 
 MAX_CAUSE_LENGTH = 500
+MAX_CAUSES = 100
+_PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|\w*\d\w*""")  # What differs between two errors of one cause.
 
 
 class ErrorCount(Struct):
@@ -73,7 +77,7 @@ class Tally:
         self._plan = plan
         self._scores = array("d", [math.nan]) * plan.rollouts
         self._rows = self._truncated = self._input_tokens = self._output_tokens = 0
-        self._errors: dict[tuple[str, str], ErrorCount] = {}
+        self._errors: dict[tuple[str, str, str], ErrorCount] = {}
         self._rewards: defaultdict[str, Mean] = defaultdict(Mean)
         self._metrics: defaultdict[str, Mean] = defaultdict(Mean)
         self._stops: Counter[str] = Counter()
@@ -84,9 +88,8 @@ class Tally:
         self._rows += 1
         self._input_tokens += row.usage.input_tokens
         self._output_tokens += row.usage.output_tokens
-        if error := row.error:
-            first = ErrorCount(error.phase, error.code, 0, error.cause[:MAX_CAUSE_LENGTH])
-            self._errors.setdefault((error.phase, error.code), first).count += 1
+        if row.error:
+            self._add_error(row.error)
             return
         if row.reward is not None:
             self._scores[row.slot(self._plan)] = row.reward
@@ -98,6 +101,14 @@ class Tally:
         self._stops[row.stop_condition] += 1
         self._latency.add(row.timings.total)
         self._latencies[float(f"{row.timings.total:.3g}")] += 1
+
+    def _add_error(self, error: TraceError) -> None:
+        cause = error.cause[:MAX_CAUSE_LENGTH]
+        kind = (error.phase, error.code, _PARTICULARS.sub("", cause))
+        if kind not in self._errors and len(self._errors) >= MAX_CAUSES:
+            cause = "other causes"
+            kind = (error.phase, error.code, cause)
+        self._errors.setdefault(kind, ErrorCount(error.phase, error.code, 0, cause)).count += 1
 
     def _groups(self) -> Iterator[list[float]]:
         size = self._plan.rollouts_per_task
@@ -200,10 +211,6 @@ def summarize(folder: Folder, plan: Plan) -> Summary:
 
 
 def write_report(folder: Folder, name: str, report: Any) -> None:
-    data = to_json(report)
-    try:
-        data = msgspec.json.format(data)
-    except msgspec.DecodeError:  # It holds a lone surrogate, and stays on one line.
-        data = data.strip()
+    text = json.dumps(json.loads(to_json(report)), indent=2)
     with replacing(folder.path / name) as file:
-        file.write(data + b"\n")
+        file.write(f"{text}\n".encode())
