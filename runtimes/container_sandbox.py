@@ -1,0 +1,65 @@
+"""A container as a sandbox: commands and files, as shell text for its execs."""
+
+from . import guest_shell as shell
+from .container_engine import engine_call
+from .container_exec import ContainerProcess, Link
+from .errors import SandboxError
+from .sandbox import MAX_FILE, Command, HostAccess, Process, Sandbox
+
+TRANSFER_TIMEOUT = 600
+
+
+class ContainerSandbox(Sandbox):
+    def __init__(self, link: Link, host: HostAccess, limits: str) -> None:
+        super().__init__(link.name, shell.WORKDIR, host)
+        self._link = link
+        self._limits = limits  # shell text that goes before each command
+
+    async def _start(self, command: Command) -> Process:
+        # The API has no end of file short of hanging up, so the input is counted into a file.
+        stdin = "exec < /dev/null"
+        if command.stdin:
+            stdin = (
+                f'mkdir -p /tmp; file=/tmp/.stdin.$$; head -c {len(command.stdin)} > "$file" || exit 126; '
+                'exec < "$file"; rm "$file"'
+            )
+        script = f"{stdin}; {self._limits}{shell.exec_text(command)}"
+        return await self._launch(script, command.stdin, command.max_output)
+
+    async def _read(self, path: str) -> bytes:
+        script = f'{{ {shell.check_readable(path)}; }} && exec head -c "$size" "$file"'
+        output = await self._transfer(path, script, b"", MAX_FILE + 32)
+        end = output.index(b"\n")
+        size = int(output[:end])
+        del output[: end + 1]
+        # Files in /proc and /sys give a size that is not their length.
+        if len(output) != size and not path.startswith(("/proc/", "/sys/")):
+            raise SandboxError(f"{len(output)} of the {size} bytes of {path} arrived")
+        return bytes(output)
+
+    async def _write(self, path: str, data: bytes) -> None:
+        # All of the data is read even on failure: hanging up on a sender can lose the complaint.
+        store = f'({shell.make_writable(path)}; cat > "$file" && stat -L -c %s "$file")'
+        script = f"head -c {len(data)} | {{ {store} || {{ cat > /dev/null; exit 1; }}; }}"
+        if (size := int(await self._transfer(path, script, data, 1 << 16))) != len(data):
+            raise SandboxError(f"{size} of the {len(data)} bytes of {path} arrived")
+
+    async def _kill_all(self) -> None:
+        await self._link.kill("all")
+
+    async def _transfer(self, path: str, script: str, data: bytes, limit: int) -> bytearray:
+        process = await self._launch(script, data, limit)
+        try:
+            async with engine_call(f"transfer {path}", TRANSFER_TIMEOUT):
+                exit_code = await process.exit_code()
+        except BaseException:
+            process.abandon()
+            raise
+        if exit_code:
+            raise shell.file_error(path, process.stderr.text)
+        return process.stdout.data
+
+    async def _launch(self, script: str, stdin: bytes, max_output: int) -> ContainerProcess:
+        process = ContainerProcess(self._link, script, stdin, max_output)
+        await process.started()
+        return process

@@ -1,0 +1,196 @@
+"""Making, removing and sweeping Prime sandboxes."""
+
+import asyncio
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pydantic
+from prime_sandboxes import Config, CreateSandboxRequest
+from pydantic import Field
+
+from ...protocol.errors import SetupError
+from ..errors import SandboxError, SandboxStartError
+from ..guest_shell import WORKDIR
+from ..guest_tasks import Tasks
+from ..owner import Owner
+from ..runtime import Runtime, RuntimeOptions, refuse
+from ..sandbox import Sandbox
+from ..spec import GIB, SandboxSpec
+from .calls import PrimeError, prime_call
+from .client import Client, Leases
+from .jobs import FOLDER
+from .machine import Machine
+from .sandbox import PrimeSandbox
+from .tunnel import Tunnels, sweep_tunnels
+
+NO_LIFETIME_LIMIT = -1
+SWEEP_TIMEOUT = 120
+SWEEP_CONCURRENCY = 16
+
+
+class PrimeOptions(RuntimeOptions):
+    image: str = "python:3.12-slim"  # This and `idle_timeout` are for a spec that names none.
+    idle_timeout: float = Field(default=3600, gt=0)
+    region: str | None = None
+    call_timeout: float = Field(default=120, gt=0)  # The SDK can spend 40 s of it on 429s.
+    start_timeout: float = Field(default=3300, gt=0)  # The service builds an image on first use, for up to 3000 s.
+    poll_interval: float = Field(default=1, gt=0)
+
+
+@dataclass(frozen=True, slots=True)
+class Rental:
+    """What `destroy` needs, from the moment that a sandbox is asked for."""
+
+    client: Client
+    tasks: Tasks
+    creation: asyncio.Task[str]
+
+
+class PrimeRuntime(Runtime):
+    Options = PrimeOptions
+    options: PrimeOptions
+
+    def __init__(self, name: str, options: PrimeOptions, owner: Owner) -> None:
+        super().__init__(name, options, owner)
+        self._leases = Leases(options.call_timeout, options.poll_interval)
+        self._rentals: dict[str, Rental] = {}
+        self._facts: dict[str, Any] = {}
+        self._tunnels = Tunnels(_labels(owner.labels), options.call_timeout, lambda: self._note(tunnels=True))
+
+    @classmethod
+    def check_host(cls, options: PrimeOptions) -> None:
+        try:
+            key = Config().api_key
+        except ValueError as error:
+            raise SetupError(f"Prime's settings cannot be read: {error}") from None
+        if not key:
+            raise SetupError("the prime runtime needs an API key. Set PRIME_API_KEY, or run `prime login`.")
+
+    @classmethod
+    def check_spec(cls, spec: SandboxSpec, options: PrimeOptions) -> None:
+        refuse("prime", spec, "mounts", "processes", instead="--runtime bubblewrap or container")
+        if spec.gpu and not spec.gpu_type:
+            refuse("prime", spec, "gpu", instead=f'a type with the count, as in "A100:{spec.gpu}"')
+        try:
+            _request("check", spec, options)
+        except pydantic.ValidationError as error:
+            faults = "; ".join(fault["msg"].removeprefix("Value error, ") for fault in error.errors())
+            raise SetupError(f"the prime runtime cannot take this sandbox spec: {faults}") from None
+
+    async def create(self, name: str, spec: SandboxSpec, sockets: Path | None) -> Sandbox:
+        request = _request(name, spec, self.options)
+        if not self._facts:
+            self._note(**_account(Config()))
+        client = self._leases.take()
+        # A request cut off halfway could leave a paid machine with an id that no one knows, so `destroy` awaits it.
+        rental = self._rentals[name] = Rental(client, Tasks(name), asyncio.create_task(_create(client, request)))
+        try:
+            sandbox_id = await asyncio.shield(rental.creation)
+            machine = Machine(client, sandbox_id, rental.tasks)
+            await rental.tasks.run(self._await_ready(machine, request.network_allowlist))
+        except SandboxError as error:
+            raise SandboxStartError(str(error), retryable=error.retryable) from error
+        return PrimeSandbox(name, machine, request.network_allowlist, self._tunnels, self.owner.folder)
+
+    async def destroy(self, name: str) -> None:
+        if not (rental := self._rentals.pop(name, None)):
+            return
+        try:
+            await rental.tasks.close()
+            try:
+                ids = [await rental.creation]
+            except SandboxError as error:  # Unless it was refused, the machine may exist although no reply came.
+                refused = isinstance(error, PrimeError) and error.refused
+                ids = [] if refused else await rental.client.find(_name_label(name))
+            for sandbox_id in ids:
+                await rental.client.delete(sandbox_id)
+        finally:
+            await self._leases.give_back()
+
+    async def aclose(self) -> None:
+        await self._tunnels.aclose()
+
+    @classmethod
+    async def sweep(cls, owner: Owner, data: dict[str, Any]) -> int:
+        account = _account(Config())
+        if any(data[field] != value for field, value in account.items()):
+            raise SandboxError(f"they are at {data['url']} in team {data['team']}, and Prime's settings now differ")
+        labels = _labels(owner.labels)
+        client = Client(SWEEP_TIMEOUT, 1)
+        turns = asyncio.Semaphore(SWEEP_CONCURRENCY)
+        removed: set[str] = set()
+
+        async def remove(sandbox_id: str) -> None:
+            async with turns:
+                await client.delete(sandbox_id)
+            removed.add(sandbox_id)
+
+        try:
+            for pause in (0, 0.5):  # The service finishes a create whose sender has died.
+                await asyncio.sleep(pause)
+                found = await client.find(labels[0])
+                ours = [each for each in found.keys() - removed if set(labels) <= set(found[each])]
+                if fault := next(filter(None, await asyncio.gather(*map(remove, ours), return_exceptions=True)), None):
+                    raise fault
+        finally:
+            await client.aclose()
+        if data.get("tunnels"):
+            await sweep_tunnels(labels, SWEEP_TIMEOUT)
+        return len(removed)
+
+    def _note(self, **facts: Any) -> None:
+        self.note(self._facts | facts)
+        self._facts = self._facts | facts
+
+    async def _await_ready(self, machine: Machine, allowed: list[str] | None) -> None:
+        async with prime_call(f"start sandbox {machine.id}", self.options.start_timeout):
+            await machine.client.creations.wait(machine.id, asyncio.Event())
+            await machine.client.sdk.wait_for_creation(machine.id)
+        if allowed is not None:
+            await machine.confirm_egress(allowed)
+        # A checkpoint brings the job folders of the sandbox that it was taken from.
+        reply = await machine.execute("make the working folder", f"rm -rf {FOLDER} && mkdir -p {FOLDER} {WORKDIR}")
+        if reply.exit_code:
+            raise SandboxError(f"the image must let commands run as root: {reply.stderr[-200:]}", retryable=False)
+
+
+async def _create(client: Client, request: CreateSandboxRequest) -> str:
+    async with prime_call("create a sandbox", client.call_timeout):
+        return (await client.sdk.create(request)).id
+
+
+def _request(name: str, spec: SandboxSpec, options: PrimeOptions) -> CreateSandboxRequest:
+    fields = {
+        "name": name,
+        "idempotency_key": name,
+        "docker_image": None if spec.checkpoint else spec.image or options.image,
+        "checkpoint_id": spec.checkpoint,
+        "cpu_cores": spec.cpu,
+        "memory_gb": spec.memory and spec.memory / GIB,
+        "disk_size_gb": spec.disk and spec.disk / GIB,
+        "gpu_count": spec.gpu_count,
+        "gpu_type": spec.gpu_type,
+        "network_allowlist": {"none": [], "open": None}[spec.network]
+        if isinstance(spec.network, str)
+        else spec.network,
+        "timeout_minutes": NO_LIFETIME_LIMIT,
+        "idle_timeout_minutes": math.ceil((spec.idle_timeout or options.idle_timeout) / 60),
+        "labels": [*_labels(spec.labels), _name_label(name)],
+        "region": options.region,
+    }
+    return CreateSandboxRequest.model_validate({field: value for field, value in fields.items() if value is not None})
+
+
+def _labels(labels: Mapping[str, str]) -> list[str]:
+    return [f"{name}={value}" for name, value in labels.items()]
+
+
+def _name_label(name: str) -> str:
+    return f"rolloutd.sandbox={name}"
+
+
+def _account(config: Config) -> dict[str, str | None]:
+    return {"url": config.base_url, "team": config.team_id}
