@@ -3,7 +3,7 @@
 import asyncio
 import math
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,7 +32,7 @@ class Address:
 
 
 @asynccontextmanager
-async def _transport(address: Address) -> AsyncIterator[Any]:
+async def _transport(address: Address, on_response: Callable[[httpx2.Response], Awaitable[None]]) -> AsyncIterator[Any]:
     if isinstance(address.server, str):
         async with (
             # Calls have their own time limit, and a shared connection carries as many as there are rollouts.
@@ -40,6 +40,7 @@ async def _transport(address: Address) -> AsyncIterator[Any]:
                 headers=dict(address.headers),
                 timeout=httpx2.Timeout(None, connect=30),
                 limits=httpx2.Limits(max_connections=None),
+                event_hooks={"response": [on_response]},
             ) as http,
             streamable_http_client(
                 address.server, http_client=http, max_sse_event_size=MAX_MESSAGE_BYTES, keep_open_on_network_error=True
@@ -66,6 +67,7 @@ class Connection:
         self.failure: Failure | None = None
         self._timeout = address.timeout
         self._client: Client | None = None
+        self._status = ""  # Of the last HTTP response, if it was an error. The SDK leaves it out of its own.
         self._settled = asyncio.Event()
         self._closing = asyncio.Event()
         self._scope = anyio.CancelScope()
@@ -76,7 +78,9 @@ class Connection:
             self._scope.deadline = anyio.current_time() + start_seconds(self._timeout)
             with self._scope:
                 # A result that misses its tool's output schema is still the tool's answer.
-                async with Client(_transport(address), cache=None, validate_tool_results=False) as client:
+                async with Client(
+                    _transport(address, self._note_status), cache=None, validate_tool_results=False
+                ) as client:
                     self.tools = await list_tools(client)
                     self._client, self._scope.deadline = client, math.inf
                     self._settled.set()
@@ -87,8 +91,12 @@ class Connection:
             self.failure = self.failure or timed_out(self.label, "start", start_seconds(self._timeout))
             self._settled.set()
 
+    async def _note_status(self, response: httpx2.Response) -> None:
+        if response.request.method == "POST":  # A server may refuse the optional GET stream.
+            self._status = f" (HTTP {response.status_code})" if response.is_error else ""
+
     def _fail(self, what: str, error: Exception) -> Failure:
-        self.failure = broken(self.label, f"{what}: {describe(error)}")
+        self.failure = broken(self.label, f"{what}: {describe(error)}{self._status}")
         return self.failure
 
     async def start(self) -> None:

@@ -106,6 +106,7 @@ class Servers:
 
     def __init__(self) -> None:
         self._shared: dict[object, Any] = {}
+        self.links: set[Link] = set()
         self._closing: set[asyncio.Task[None]] = set()
 
     def shared(self, key: object, make: Callable[[], T]) -> T:
@@ -114,10 +115,10 @@ class Servers:
         if old is None or not old.usable:
             self._shared[key] = contextvars.Context().run(make)  # What it starts is no rollout's.
             if old is not None:
-                self.in_background(old.aclose())
+                self._in_background(old.aclose())
         return self._shared[key]
 
-    def in_background(self, teardown: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _in_background(self, teardown: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(teardown)
         self._closing.add(task)
         task.add_done_callback(self._closing.discard)
@@ -125,11 +126,15 @@ class Servers:
 
     async def close(self, link: Link) -> None:
         """A cancellation ends only the caller's wait."""
-        await asyncio.shield(self.in_background(link.aclose()))
+        if link in self.links:
+            self.links.remove(link)
+            await asyncio.shield(self._in_background(link.aclose()))
 
     async def aclose(self) -> None:
+        while self.links:  # Of cancelled rollouts that have not yet unwound.
+            self._in_background(self.links.pop().aclose())
         while self._shared:
-            self.in_background(self._shared.popitem()[1].aclose())
+            self._in_background(self._shared.popitem()[1].aclose())
         await asyncio.gather(*self._closing)
 
 
@@ -173,6 +178,7 @@ class ServedTools(Toolset):
         servers = r.scope.worker.shared(Servers, Servers)
         try:
             link = self._link(servers, r)
+            servers.links.add(link)
             r.scope.stack.push_async_callback(servers.close, link)  # First, because a cancel can land mid-start.
             seconds = start_seconds(self._timeout)
             try:
