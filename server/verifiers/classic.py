@@ -4,8 +4,7 @@
 
 import asyncio
 import logging
-import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from importlib.util import find_spec
@@ -19,10 +18,10 @@ from verifiers.types import ClientConfig
 from verifiers.utils.serve_utils import msgpack_encoder
 
 from ...protocol.errors import BadRequest, SetupError
-from ...protocol.trace import Trace, TraceError
+from ...protocol.trace import Trace
 from .messages import stock_message
-from .stock import Clients, Policy, SendDelta, StockEnv, pack_stock
-from .to_native import from_traces, summary
+from .stock import TRACE_HEADER, Clients, Policy, SendDelta, StockEnv, pack_stock
+from .to_native import episode_of, summary
 from .wire import V02, Record, succeeded
 
 log = structlog.get_logger()
@@ -39,9 +38,9 @@ class _RewardFaults(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
         log.warning(message)
-        if "reward function" in message and record.levelno >= logging.ERROR:
-            if (faults := _reward_faults.get()) is not None:
-                faults.append(message)
+        faults = _reward_faults.get()
+        if faults is not None and "reward function" in message and record.levelno >= logging.ERROR:
+            faults.append(message)
 
 
 class Classic(StockEnv):
@@ -69,6 +68,9 @@ class Classic(StockEnv):
     def task_fields(self, idx: int) -> Record:
         return dict(self._rows[idx])
 
+    def all_task_fields(self) -> Iterator[Record]:
+        return iter(self._rows)  # A dataset reads rows several times faster in order.
+
     def task(self, which: int | Record) -> tuple[int | None, Record]:
         if isinstance(which, int):
             return which, self.task_fields(which)
@@ -88,22 +90,20 @@ class Classic(StockEnv):
             await self._clients.aclose()
             await self._env._teardown()  # verifiers leaves this to atexit, which a forked worker does not reach.
 
-    async def run(self, task: Any, n: int, policy: Policy) -> list[Trace]:
+    async def run(self, task: Any, n: int, policy: Policy) -> list[Record]:
         if self.requires_group_scoring:
             return await self._run_together(task, n, policy)
         alone = await asyncio.gather(*(self._run_together(task, None, policy) for _ in range(n)))
-        return [trace for (trace,) in alone]
+        return [episode for (episode,) in alone]
 
-    async def _run_together(self, task: Any, n: int | None, policy: Policy) -> list[Trace]:
+    async def _run_together(self, task: Any, n: int | None, policy: Policy) -> list[Record]:
         faults: list[str] = []
         _reward_faults.set(faults)
         named = {key: value for key, value in policy.sampling.items() if key in NAMED_SAMPLING}
         if others := {key: value for key, value in policy.sampling.items() if key not in named}:
             named["extra_body"] = (named.get("extra_body") or {}) | others
-        traces = [from_traces([_as_stock_trace(output)]) for output in await self._play(task, n, policy, named)]
-        for trace in traces if faults else ():
-            trace.fail(TraceError("scoring", faults[0], code="exception"))
-        return traces
+        outputs = await self._play(task, n, policy, named)
+        return [episode_of(_as_stock_trace(output, faults)) for output in outputs]
 
     async def reply(self, task: Any, n: int | None, policy: Policy, send: SendDelta) -> tuple[bytes, list[Trace]]:
         from verifiers.v1.legacy import rollout_output_to_trace
@@ -117,7 +117,7 @@ class Classic(StockEnv):
     async def _play(self, task: Any, n: int | None, policy: Policy, sampling: Record) -> list[Record]:
         _, row = task
         async with self._clients.use(policy) as client:
-            call = {"client": client, "model": policy.spec.name, "state_columns": ["trajectory"]}
+            call = {"client": client, "model": policy.spec.name, "state_columns": ["trajectory", "trajectory_id"]}
             if n is None:
                 return [await self._env.run_rollout(dict(row), sampling_args=sampling, **call)]
             return await self._env.run_group([dict(row) for _ in range(n)], sampling_args=sampling, **call)
@@ -134,6 +134,7 @@ def _has_bridge() -> bool:
 def _client(policy: Policy, key_variable: str) -> Any:
     spec = policy.spec
     config: Record = {"api_base_url": spec.base_url, "api_key_var": key_variable, "extra_headers": dict(spec.headers)}
+    config["extra_headers_from_state"] = {TRACE_HEADER: "trajectory_id"}
     if spec.tokens:
         config |= {
             "client_type": "renderer",
@@ -147,14 +148,13 @@ def _client(policy: Policy, key_variable: str) -> Any:
         raise BadRequest(f"bad model settings: {error.errors(include_input=False, include_url=False)}") from None
 
 
-def _as_stock_trace(output: Record) -> Record:
-    error = output.get("error")
-    errors = (
-        [{"type": error["error"], "message": error.get("error_chain_repr") or error.get("message")}] if error else []
-    )
+def _as_stock_trace(output: Record, reward_faults: list[str]) -> Record:
+    errors = [{"type": "TaskError", "message": f"in scoring: {fault}"} for fault in reward_faults[:1]]
+    if error := output.get("error"):
+        errors = [{"type": error["error"], "message": error.get("error_chain_repr") or error.get("message")}]
     timing = output.get("timing") or {}
     return {
-        "id": uuid.uuid4().hex,
+        "id": output["trajectory_id"],
         "nodes": _nodes(output.get("trajectory") or []),
         "rewards": {"reward": output.get("reward")},
         "metrics": {name: float(value) for name, value in (output.get("metrics") or {}).items()},

@@ -138,21 +138,6 @@ class StockDialect:
 DIALECTS = {name: StockDialect(name) for name in METHODS}
 
 
-def misdirected(frames: list[bytes]) -> list[bytes] | None:
-    """For an endpoint that has no dialect: log the flag that the sender needs, and refuse if it could read that."""
-    request_id = _request_id(frames)
-    if len(frames) != 3 or not request_id:
-        _describe_shape(frames)
-        return None
-    senders = _senders(frames[1], frames[2])
-    if not senders:
-        return None
-    advice = _advise("no verifiers dialect", frames[1], senders)
-    if frames[1] == b"health":
-        return None  # A reply of the wrong shape would break the client for good.
-    return reply_frames(senders[0], frames[0], pack(_failed("BadRequest", advice)))
-
-
 def _translate(request_id: str, method: bytes, body: bytes) -> tuple[Header, bytes]:
     if method == b"run":
         return Header(request_id, "run_rollout"), body

@@ -4,12 +4,13 @@ import copy
 import gc
 import importlib
 import importlib.util
+import inspect
 import json
 import os
 import re
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
@@ -46,10 +47,10 @@ def load_stock(settings: EnvSettings) -> tuple[StockEnv, dict[str, str]]:
         if getattr(settings, setting):
             raise SetupError(f"`{setting}` does not apply to {settings.env}. Give it its own settings with --option.")
     release = _release(env_id)
-    options = nest_options(settings.options)
     budgets = {name: value for name in BUDGET_NAMES if (value := getattr(settings, name))}
     with _forkable():
         module = _import(env_id, release)
+        options = nest_options(settings.options, _text_parameters(module))
         try:
             env = _build(env_id, module, release, copy.deepcopy(options), budgets)
         except pydantic.ValidationError as error:
@@ -57,7 +58,7 @@ def load_stock(settings: EnvSettings) -> tuple[StockEnv, dict[str, str]]:
                 raise
             problems = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             raise SetupError(f"bad options for {settings.env}: {problems}. Set one with --option NAME=VALUE.") from None
-        tasks = fingerprints.of_models(_Fields(env.task_fields(idx)) for idx in range(env.num_tasks))
+        tasks = fingerprints.of_models(map(_Fields, env.all_task_fields()))
     if removed := [name for name in SDK_HEADER_VARIABLES if os.environ.pop(name, None)]:
         log.warning("unset for rollouts, because they would be sent to any URL that a request names", variables=removed)
     code = fingerprints.of_code(f"{module.__name__} on verifiers {release}", _sources(module))
@@ -67,17 +68,23 @@ def load_stock(settings: EnvSettings) -> tuple[StockEnv, dict[str, str]]:
 _Fields = pydantic.RootModel[Any]
 
 
-def nest_options(options: Record) -> Record:
+def nest_options(options: Record, as_text: Container[str] = ()) -> Record:
     """`agent.runtime.type=docker` as nested tables. Text that is JSON is read as such: a flag has no other types."""
     nested: Record = {}
     for key, value in options.items():
-        if isinstance(value, str):
+        if isinstance(value, str) and key not in as_text:
             with suppress(ValueError):
                 value = json.loads(value)
         for name in reversed(key.split(".")):
             value = {name: value}
         _merge(nested, copy.deepcopy(value))
     return nested
+
+
+def _text_parameters(module: ModuleType) -> set[str]:
+    loader = getattr(module, "load_environment", None)
+    parameters = inspect.signature(loader).parameters.values() if callable(loader) else ()
+    return {p.name for p in parameters if isinstance(p.default, str) or p.annotation in (str, str | None, "str")}
 
 
 def _merge(into: Record, more: Record) -> None:

@@ -15,6 +15,8 @@ from ...protocol.messages import ModelSpec
 from ...protocol.trace import Trace
 from .wire import Record, readable
 
+TRACE_HEADER = "X-Session-ID"  # In which verifiers sends the model a trace's id.
+
 SendDelta = Callable[[bytes], Awaitable[None]]
 
 
@@ -41,6 +43,9 @@ class StockEnv(ABC):
     @abstractmethod
     def task_fields(self, idx: int) -> Record: ...
 
+    def all_task_fields(self) -> Iterator[Record]:
+        return map(self.task_fields, range(self.num_tasks))
+
     @abstractmethod
     def task(self, which: int | Record) -> Any:
         """The task with this index or these fields, as `run` and `reply` take it. Raises Refused."""
@@ -50,7 +55,8 @@ class StockEnv(ABC):
         """Holds what a worker's rollouts share."""
 
     @abstractmethod
-    async def run(self, task: Any, n: int, policy: Policy) -> list[Trace]: ...
+    async def run(self, task: Any, n: int, policy: Policy) -> list[Record]:
+        """An episode for each rollout, dumped to plain values."""
 
     @abstractmethod
     async def reply(self, task: Any, n: int | None, policy: Policy, send: SendDelta) -> tuple[bytes, list[Trace]]:

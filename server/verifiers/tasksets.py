@@ -20,7 +20,7 @@ from ...protocol.codec import to_json
 from ...protocol.errors import BadRequest, Forbidden, SetupError
 from ...protocol.trace import Trace
 from .stock import Clients, Policy, SendDelta, StockEnv, lend_key, pack_stock
-from .to_native import from_episode, from_traces, summary
+from .to_native import episode_of, summary
 from .wire import V02, V04, Record, succeeded
 
 log = structlog.get_logger()
@@ -66,8 +66,8 @@ class Taskset02(StockEnv):
             finally:
                 await self._clients.aclose()
 
-    async def run(self, task: Any, n: int, policy: Policy) -> list[Trace]:
-        return [from_traces([record]) for record in await self._play(task, n, policy)]
+    async def run(self, task: Any, n: int, policy: Policy) -> list[Record]:
+        return [episode_of(record) for record in await self._play(task, n, policy)]
 
     async def reply(self, task: Any, n: int | None, policy: Policy, send: SendDelta) -> tuple[bytes, list[Trace]]:
         records = await self._play(task, n or 1, policy)
@@ -141,7 +141,7 @@ class Taskset03(StockEnv):
     def serving(self) -> AbstractAsyncContextManager[None]:
         return self._env.serving()
 
-    async def run(self, task: Any, n: int, policy: Policy) -> list[Trace]:
+    async def run(self, task: Any, n: int, policy: Policy) -> list[Record]:
         with _context(policy) as context:
             plays = [asyncio.ensure_future(self._env.run_slot(slot, context)) for slot in self._env.slots(task, n)]
             try:
@@ -150,7 +150,7 @@ class Taskset03(StockEnv):
                 for play in plays:
                     play.cancel()
                 await asyncio.wait(plays)
-        return [from_episode(episode.model_dump(serialize_as_any=True)) for episode in episodes]
+        return [episode.model_dump(serialize_as_any=True) for episode in episodes]
 
     async def reply(self, task: Any, n: int | None, policy: Policy, send: SendDelta) -> tuple[bytes, list[Trace]]:
         (slot,) = self._env.slots(task)

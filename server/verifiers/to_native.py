@@ -29,18 +29,22 @@ TRUNCATING = ("max_", "context_overflow", "harness_timeout", "timeout_reached", 
 MODEL_CODES = {401: "model_key", 403: "model_key", 404: "model_url", 405: "model_url"}
 
 
+def episode_of(stock: Record) -> Record:
+    """For the releases that have only traces."""
+    return {"traces": [stock], "ok": not stock["errors"], "errors": []}
+
+
 def from_episode(episode: Record) -> Trace:
     """One trace for all the agents of an episode. Its reward is the mean of the trainable agents' rewards."""
     traces = episode["traces"]
-    trace = from_traces(traces) if traces else Trace()
-    if not episode["ok"] and trace.error is None:
-        errors = episode["errors"] or [error for stock in traces for error in stock["errors"]]
-        trace.fail(_error(errors))
+    trace = _from_traces(traces) if traces else Trace()
+    if not episode["ok"]:
+        trace.fail(_error(episode["errors"] or [error for stock in traces for error in stock["errors"]]))
     return trace
 
 
-def from_traces(traces: list[Record]) -> Trace:
-    policy = [stock for stock in traces if _trainable(stock)] or traces
+def _from_traces(traces: list[Record]) -> Trace:
+    policy = [stock for stock in traces if is_trainable(stock)] or traces
     main = policy[-1]
     trace = Trace(
         id=main["id"],
@@ -62,11 +66,11 @@ def from_traces(traces: list[Record]) -> Trace:
     trace.truncated |= bool(main.get("is_truncated")) or trace.stop_condition.startswith(TRUNCATING)
     trace.token_breaks = max(0, len(trace.token_rows) - len(policy))
     if not trace.token_rows:
-        trace.no_tokens = "a hosted verifiers environment records tokens only with tokens=True, on a vLLM engine"
+        trace.no_tokens = "not asked for with tokens=True"
     _score(trace, policy)
     if len(traces) > 1:
         trace.info["agents"] = [
-            {"name": stock["agent"]["name"], "trainable": _trainable(stock), "reward": _total(stock)}
+            {"name": stock["agent"]["name"], "trainable": is_trainable(stock), "reward": _total(stock)}
             for stock in traces
         ]
     return trace
@@ -93,7 +97,7 @@ class _Paths:
     def __init__(self, trace: Trace, stock: Record) -> None:
         self.trace = trace
         self.nodes: list[Record] = stock["nodes"]
-        self.trained = _trainable(stock)
+        self.trained = is_trainable(stock)
         self.calls = {call["node"]: call for call in stock.get("calls", ())}  # 0.2 keeps these facts on the nodes.
         self.owners: dict[int, tuple[int, int | None]] = {}  # A node's conversation, and its row if it has one.
 
@@ -193,7 +197,7 @@ def _total(stock: Record) -> float:
     return sum(score * weight for score, weight in _rewards(stock).values())
 
 
-def _trainable(stock: Record) -> bool:
+def is_trainable(stock: Record) -> bool:
     return stock.get("agent", {}).get("trainable", True)
 
 
