@@ -10,15 +10,17 @@ from typing import Any
 
 import anyio
 import httpx2
-from mcp import Client, StdioServerParameters
+from mcp import Client, StdioServerParameters, types
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 from ..protocol.errors import Failure
-from .faults import describe
+from .faults import describe, leaves
 from .mcp_calls import call_tool, list_tools
 from .toolserver_session import broken, start_seconds, timed_out
 from .toolserver_wire import MAX_MESSAGE_BYTES, Call, Listed, Result
+
+NO_HANDSHAKE = (types.UNSUPPORTED_PROTOCOL_VERSION, types.METHOD_NOT_FOUND)
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,19 +79,28 @@ class Connection:
         try:
             self._scope.deadline = anyio.current_time() + start_seconds(self._timeout)
             with self._scope:
-                # A result that misses its tool's output schema is still the tool's answer.
-                async with Client(
-                    _transport(address, self._note_status), cache=None, validate_tool_results=False
-                ) as client:
-                    self.tools = await list_tools(client)
-                    self._client, self._scope.deadline = client, math.inf
-                    self._settled.set()
-                    await self._closing.wait()
+                if not isinstance(address.server, str):
+                    # The SDK's probe for the newest protocol makes older stdio servers log pages of errors, or crash.
+                    try:
+                        return await self._connect(address, "legacy")
+                    except Exception as error:
+                        if self._client or getattr(next(leaves(error)), "code", None) not in NO_HANDSHAKE:
+                            raise
+                await self._connect(address, "auto")
         except Exception as error:
             self._fail("broke" if self._client else "could not be started or reached", error)
         finally:
             self.failure = self.failure or timed_out(self.label, "start", start_seconds(self._timeout))
             self._settled.set()
+
+    async def _connect(self, address: Address, mode: str) -> None:
+        transport = _transport(address, self._note_status)
+        # A result that misses its tool's output schema is still the tool's answer.
+        async with Client(transport, mode=mode, cache=None, validate_tool_results=False) as client:
+            self.tools = await list_tools(client)
+            self._client, self._scope.deadline = client, math.inf
+            self._settled.set()
+            await self._closing.wait()
 
     async def _note_status(self, response: httpx2.Response) -> None:
         if response.request.method == "POST":  # A server may refuse the optional GET stream.

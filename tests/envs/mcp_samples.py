@@ -60,7 +60,7 @@ def paged():
     """A low-level server that lists one tool a page."""
 
     async def list_tools(_, params):
-        page = int(params and params.cursor or 0)
+        page = int((params and params.cursor) or 0)
         tool = types.Tool(name=f"t{page}", input_schema={"type": "object"})
         return types.ListToolsResult(tools=[tool], next_cursor=str(page + 1) if page < 2 else None)
 

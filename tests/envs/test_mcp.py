@@ -102,6 +102,21 @@ async def test_a_forked_sdk_server_has_its_own_state_and_lifespan_in_each_rollou
     assert (template.children(), worker.rollout_folders()) == ([], [])
 
 
+async def test_a_stdio_server_that_refuses_the_old_handshake(worker):
+    gate = """
+import json, subprocess, sys
+server = subprocess.Popen(sys.argv[1:], stdin=subprocess.PIPE, bufsize=0)
+for line in sys.stdin.buffer:
+    if (request := json.loads(line))["method"] == "initialize":
+        error = {"code": -32601, "message": "Method not found"}
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "error": error}), flush=True)
+    else:
+        server.stdin.write(line)
+server.communicate()
+"""
+    assert await worker.told([MCPTools([sys.executable, "-c", gate, *COMMAND])], ("add", {"text": "a"})) == ["1"]
+
+
 async def test_a_low_level_server_with_pages_of_tools(worker):
     structured, bug = await worker.told([ToolServer(mcp_samples.paged)], ("t1", {}), ("t2", {}))
     assert structured == '{"called":"t1"}'
