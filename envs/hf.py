@@ -11,31 +11,27 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..protocol.errors import SetupError, missing_extra
-
-if TYPE_CHECKING:
-    from .taskfiles import Row
+from .tasks import Row
 
 BATCH = 1000
 
 
-def parquet_rows(name: str, data: bytes) -> Iterator["Row"]:
+def parquet_rows(name: str, data: bytes) -> Iterator[Row]:
     if not importlib.util.find_spec("pyarrow"):
         raise missing_extra("Reading Parquet", "datasets")
     return _rows_from_child(name, "parquet", data)
 
 
-def dataset_rows(source: str) -> Iterator["Row"]:
+def dataset_rows(source: str) -> Iterator[Row]:
     if not importlib.util.find_spec("datasets"):
         raise missing_extra(f"Reading {source} as a Hugging Face dataset", "datasets")
     return _rows_from_child(source, "dataset", os.fsencode(source))
 
 
-def _rows_from_child(name: str, kind: str, given: bytes) -> Iterator["Row"]:
-    from .taskfiles import Row
-
+def _rows_from_child(name: str, kind: str, given: bytes) -> Iterator[Row]:
     command = [sys.executable, "-P", "-m", __name__, kind]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         assert child.stdin and child.stdout

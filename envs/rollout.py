@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -9,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..protocol.errors import BadRequest, Failure
 from ..protocol.messages import ModelSpec
-from ..protocol.trace import Trace
-from ..runtimes import Sandbox, SandboxSpec
+from ..protocol.trace import Message, Trace
+from ..runtimes import RunResult, Sandbox, SandboxSpec
 from .chat import Chat
 
 if TYPE_CHECKING:
@@ -110,8 +111,33 @@ class Rollout:
         stack.callback(scope.boxes.remove, box)
         return box
 
-    async def run_agent(self, argv: Sequence[str], **options: Any) -> Any:
-        """Run an agent program in a sandbox. Its model calls become this rollout's turns."""
+    async def run_agent(
+        self,
+        argv: Sequence[str | os.PathLike[str]] | str,
+        *,
+        sandbox: Sandbox | None = None,
+        prompt: str | list[Message] | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        timeout: float | None = None,
+        check: bool = True,
+        tools: Iterable[ToolLike] = (),
+        hidden_calls: bool = False,
+        media_urls: bool = False,
+    ) -> RunResult:
+        """Run an agent program in a sandbox, a new one unless given one. Its model calls become the trace's turns."""
         from .agent import run_agent
 
-        return await run_agent(self, argv, **options)
+        return await run_agent(
+            self,
+            argv,
+            sandbox=sandbox,
+            prompt=prompt,
+            env=env,
+            cwd=cwd,
+            timeout=timeout,
+            check=check,
+            tools=tools,
+            hidden_calls=hidden_calls,
+            media_urls=media_urls,
+        )

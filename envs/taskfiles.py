@@ -1,52 +1,41 @@
 """Reads the rows of a task file, as people and their programs really save them."""
 
-import csv
 import gzip
 import io
-import itertools
 import json
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import structlog
 
 from ..protocol.errors import SetupError
 from .finding import suggest
-from .tasks import BadRow, TaskMaker, plain_name
+from .hf import dataset_rows, parquet_rows
+from .tables import table_rows
+from .tasks import BadRow, Row, TaskMaker
 
 log = structlog.get_logger()
 
 MAX_BYTES = 2**30  # After gunzip.
-HEADER_WITHIN = 30  # Rows. Titles and notes may stand above the header.
 FORMATS = "JSON Lines, JSON, CSV or TSV (plain or gzip), or Parquet"
-
-
-class Row(NamedTuple):
-    place: str  # For errors: the file and line.
-    value: Any  # A BadRow if it could not be read.
-    cells: bool = False
 
 
 def read_rows(source: str, maker: TaskMaker) -> Iterator[Row]:
     path = Path(source).expanduser()
     if source.startswith("hf:") or path.is_dir():
-        from .hf import dataset_rows
-
         return dataset_rows(source)
     data = _read_bytes(path)
     if data.startswith(b"PAR1"):
-        from .hf import parquet_rows
-
         return parquet_rows(source, data)
     text = _decode(source, data)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     looks_like_json = re.match(r'\s*(\{\s*"|\[\s*[{"])', text)
     if suffix in (".json", ".jsonl", ".ndjson") or looks_like_json:
         return _json_rows(source, text, maker)
-    return _table_rows(source, text, maker, "\t,;|" if suffix in (".tsv", ".tab") else ",;\t|")
+    return table_rows(source, text, maker, "\t,;|" if suffix in (".tsv", ".tab") else ",;\t|")
 
 
 def _read_bytes(path: Path) -> bytes:
@@ -95,7 +84,10 @@ def _decode(name: str, data: bytes) -> str:
         log.warning("the task file is not UTF-8, so it was read as Windows-1252", file=name)
     # Files that were joined with `cat` have a byte order mark at each seam.
     text = text.lstrip("\ufeff").replace("\n\ufeff", "\n").rstrip("\x1a\0")
-    return re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text
+    text = re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text
+    if fence := re.match(r"\s*```\w*(?=\n)", text):  # Pasted from a chat.
+        text = "\n" * fence[0].count("\n") + text[fence.end() :].rstrip().removesuffix("```")
+    return text
 
 
 def _decode_windows(data: bytes) -> str | None:
@@ -171,66 +163,3 @@ def _unwrap(document: dict[str, Any], maker: TaskMaker) -> list[Any] | None:
     if fitting or len(lists) == 1:
         return lists[(fitting or list(lists))[0]]
     return values if values and all(isinstance(row, dict) and maker.fits(row) for row in values) else None
-
-
-def _table_rows(name: str, text: str, maker: TaskMaker, delimiters: str) -> Iterator[Row]:
-    csv.field_size_limit(MAX_BYTES)
-    delimiter, header_line, header = _find_header(text, maker, delimiters)
-    names = [plain_name(cell) for cell in header]
-    for column in maker.layout(tuple(header)).values():
-        if names.count(plain_name(column)) > 1:
-            raise SetupError(f"{name}:{header_line}: two columns are called {column!r}. Rename one.")
-    width = max((index + 1 for index, cell in enumerate(header) if cell), default=0)
-    records = list(_records(text, delimiter, header_line))
-    if delimiter == "\t" and any(isinstance(cells, BadRow) for _, cells in records):
-        # Many programs write TSV with no quoting, so that a quote is an ordinary character.
-        unquoted = list(_records(text, delimiter, header_line, csv.QUOTE_NONE))
-        if all(isinstance(cells, list) and len(cells) == len(header) for _, cells in unquoted):
-            records = unquoted
-    for line, cells in records[1:]:
-        if isinstance(cells, BadRow):
-            yield Row(f"{name}:{line}", cells)
-        elif any(cells[len(header) :]) or (width == 1 and any(cells[1:])):
-            problem = (
-                f"{len(cells)} cells, but the header has {width}. Put quotes around text that holds {delimiter!r}."
-            )
-            yield Row(f"{name}:{line}", BadRow(problem))
-        elif [plain_name(cell[:200]) for cell in cells] != names:  # Joined files repeat the header.
-            yield Row(f"{name}:{line}", dict(itertools.zip_longest(header, cells[: len(header)], fillvalue="")), True)
-
-
-def _find_header(text: str, maker: TaskMaker, delimiters: str) -> tuple[str, int, list[str]]:
-    """The first row that names the task's fields, by whichever delimiter. Failing that, the likeliest."""
-    head = text[: 2**20]
-    found = [
-        (delimiter, line, cells)
-        for delimiter in delimiters
-        for line, cells in itertools.islice(_records(head, delimiter, 1), HEADER_WITHIN)
-        if isinstance(cells, list)
-    ]
-
-    def rank(candidate: tuple[str, int, list[str]]) -> tuple[int, ...]:
-        _, line, cells = candidate
-        return maker.fits(cells), len(maker.layout(tuple(cells))), -line, len(cells)
-
-    return max(found, key=rank, default=(delimiters[0], 1, []))
-
-
-def _records(
-    text: str, delimiter: str, first_line: int, quoting: Any = csv.QUOTE_MINIMAL
-) -> Iterator[tuple[int, list[str] | BadRow]]:
-    """The rows that are not blank, each with the line that it starts on."""
-    lines = itertools.islice(io.StringIO(text, newline="\n"), first_line - 1, None)
-    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
-    while True:
-        line = first_line + reader.line_num
-        try:
-            # Space around a one-line cell is padding. In a longer one it may be indentation.
-            cells = [cell if "\n" in cell else cell.strip() for cell in next(reader)]
-        except StopIteration:
-            return
-        except csv.Error:
-            yield line, BadRow('a quote is not closed where its cell ends. Inside quoted text, write a quote as "".')
-        else:
-            if any(cells):
-                yield line, cells

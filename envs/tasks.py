@@ -5,7 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -26,6 +26,12 @@ _THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 
 class BadRow(Exception):
     """A row makes no task. The reader adds where it stands."""
+
+
+class Row(NamedTuple):
+    place: str  # For errors: the file and line.
+    value: Any  # A BadRow if it could not be read.
+    cells: bool = False
 
 
 class MissingColumn(BadRow):
@@ -111,7 +117,9 @@ class TaskMaker:
             if empty and name not in self._required:
                 if value is not None or not self._takes_none(name):
                     continue
-            elif (empty and cells and name in ("prompt", "answer")) or (name == "prompt" and _is_blank(value)):
+            elif (empty and name in ("prompt", "answer") and not self._takes_none(name)) or (
+                name == "prompt" and _is_blank(value)
+            ):
                 raise BadRow(f"{name} is empty")
             values[self._keys[name]] = _final_answer(value) if name == "answer" else value
         try:

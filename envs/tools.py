@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
+from bdb import BdbQuit
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -114,6 +115,10 @@ async def run_tool(tool: Tool, arguments: Any, r: Rollout) -> tuple[str, bool]:
             result = await tool.call(_parse_arguments(arguments))
     except ToolError as error:
         return f"Error: {error}", True
+    except (SystemExit, KeyboardInterrupt, BdbQuit) as error:
+        failure = Failure(f"tool {tool.name} raised {describe(error)}", phase="rollout", code="exception")
+        r.scope.failure = r.scope.failure or failure
+        raise failure from error
     except Exception as error:
         if failure := find_failure(error):
             r.scope.failure = r.scope.failure or failure
@@ -121,11 +126,7 @@ async def run_tool(tool: Tool, arguments: Any, r: Rollout) -> tuple[str, bool]:
         if timeout.expired():
             return f"Error: {tool.name} did not finish in {seconds:g} s.", True
         return f"Error: {describe(error)}", True
-    except (SystemExit, KeyboardInterrupt) as error:
-        failure = Failure(f"tool {tool.name} raised {describe(error)}", phase="rollout", code="exception")
-        r.scope.failure = r.scope.failure or failure
-        raise failure from error
-    return clip(_as_text(result), MAX_RESULT), False
+    return clip(as_text(result), MAX_RESULT), False
 
 
 def _parse_arguments(arguments: Any) -> dict[str, Any]:
@@ -139,7 +140,7 @@ def _parse_arguments(arguments: Any) -> dict[str, Any]:
     return arguments or {}
 
 
-def _as_text(result: Any) -> str:
+def as_text(result: Any) -> str:
     if isinstance(result, str):
         return result
     if result is None:

@@ -1,0 +1,158 @@
+"""Load an environment, validate its tasks, and run a few rollouts in this process."""
+
+import argparse
+import asyncio
+import os
+import traceback
+from typing import Any
+
+from ..envs.faults import clip
+from ..envs.loading import LoadedEnv, load_env
+from ..envs.local import local_runner
+from ..inference.engine import TOY, Inference
+from ..inference.messages import text_of
+from ..protocol.codec import EncodeError, pack
+from ..protocol.errors import Refused, SetupError
+from ..protocol.job import Job
+from ..protocol.messages import ModelSpec, RunRequest
+from ..protocol.trace import Message, Trace, TraceError
+from ..server.config import Config
+from .eval_flags import count, json_object, seconds
+from .eval_report import TOY_NOTICE, note, say
+from .options import add_daemon_arguments, daemon_config
+
+SHOWN = 2_000  # Characters of one message.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exit status: 0 clean, 1 a rollout failed, 2 the environment did not load."
+    add = parser.add_argument
+    add("environment", metavar="ENV", help="a built-in name, file.py or module:Class")
+    add(
+        "-n", "--num-tasks", metavar="TASKS", type=int, default=3, help="run the first TASKS (default: 3; 0 only loads)"
+    )
+    add("--task", metavar="INDEX", type=int, action="append", help="run this task instead; may be repeated")
+    add("-r", "--rollouts-per-task", metavar="N", type=count, help="default: 1, or 2 with a group reward")
+    add("--model", metavar="NAME", default=TOY, help="the model's name at the endpoint (default: toy)")
+    add("--base-url", metavar="URL", help="an OpenAI-compatible endpoint, such as http://127.0.0.1:8000/v1")
+    add("--api-key-var", metavar="NAME", help="the variable that holds the endpoint's key (default: no key)")
+    add("--sampling", metavar="JSON", type=json_object, help="fields for each model call, such as temperature")
+    add("--timeout", metavar="SECONDS", type=seconds, help="the limit for one task (default: none, for debuggers)")
+    add("--full", action="store_true", help="print long messages whole")
+    add_daemon_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.num_tasks < 0:
+        raise SetupError(f"-n needs 0 or more, not {args.num_tasks}")
+    if args.environment.startswith("verifiers:"):
+        raise SetupError(
+            f"check runs rolloutd's own environments. Try: rolloutd eval {args.environment} -n 3 --model toy"
+        )
+    model = _model(args)
+    config = daemon_config(args, [args.environment])
+    name, settings = next(iter(config.envs.items()))
+    try:
+        loaded = load_env(name, settings, config.sandbox)
+        _print_env(loaded)
+        indexes = args.task or list(range(min(args.num_tasks, loaded.info.num_tasks)))
+        if not indexes and args.num_tasks:
+            raise SetupError(f"{name} has no tasks to run. Give it some with --tasks FILE, or only load it with -n 0.")
+        traces = asyncio.run(_run_tasks(loaded, config, indexes, model, args))
+    except SetupError:
+        raise
+    except Refused as error:
+        raise SetupError(str(error)) from None
+    except (Exception, SystemExit):
+        note(traceback.format_exc())
+        raise SetupError(f"{name} raised the error above while it was loaded or set up") from None
+    if not traces:
+        return 0
+    rewards = [trace.reward for trace in traces if trace.reward is not None]
+    mean = f", mean reward {sum(rewards) / len(rewards):.3g}" if rewards else ""
+    say(f"\n{len(rewards)} scored, {len(traces) - len(rewards)} failed{mean}.")
+    if model.name == TOY and not model.base_url:
+        say(TOY_NOTICE)
+    return int(len(rewards) < len(traces))
+
+
+def _model(args: argparse.Namespace) -> ModelSpec:
+    if args.model != TOY and not args.base_url:
+        raise SetupError(f"--model {args.model} needs --base-url, as in http://127.0.0.1:8000/v1")
+    key = os.environ.get(args.api_key_var) if args.api_key_var else None
+    if args.api_key_var and not key:
+        raise SetupError("the variable that --api-key-var names is not set")  # Its value may be the key, by mistake.
+    return ModelSpec(args.model, args.base_url, key)
+
+
+async def _run_tasks(
+    loaded: LoadedEnv, config: Config, indexes: list[int], model: ModelSpec, args: argparse.Namespace
+) -> list[Trace]:
+    n = args.rollouts_per_task or (2 if loaded.info.requires_group_scoring else 1)
+    traces: list[Trace] = []
+    async with local_runner(loaded, Inference(config.model), config.sandbox, debug=True) as runner:
+        for index in indexes:
+            deadline = args.timeout and asyncio.get_running_loop().time() + args.timeout
+            job = Job(f"check-{index}", RunRequest(model, args.sampling or {}), index, n, True, deadline)
+            for member, trace in enumerate(await runner.run(job)):
+                traces.append(trace)
+                if trace.error and "BdbQuit" in trace.error.cause:  # The author left the debugger.
+                    return traces
+                _check_encoding(trace)
+                say(f"\n-- task {index}" + (f", rollout {member + 1} of {n}" if n > 1 else ""))
+                _print_trace(trace, 2**40 if args.full else SHOWN)
+    return traces
+
+
+def _check_encoding(trace: Trace) -> None:
+    try:
+        pack(trace)
+    except EncodeError as error:
+        trace.fail(TraceError("encoding", f"a daemon could not send this trace: {error}"))
+
+
+def _print_env(loaded: LoadedEnv) -> None:
+    info = loaded.info
+    say(f"{info.name}: {info.num_tasks} valid tasks, fingerprint {info.fingerprint}")
+    rewards = [
+        f"{scorer.name} ({'group, ' if scorer.kind == 'group_reward' else ''}weight {scorer.weight:g})"
+        for scorer in loaded.scorers
+        if scorer.kind != "metric"
+    ]
+    say(f"rewards: {', '.join(rewards) or 'none. Mark a method with @reward.'}")
+
+
+def _print_trace(trace: Trace, limit: int) -> None:
+    def show(label: str, text: str) -> None:
+        say(f"{label:<10.20} " + clip(text, limit).expandtabs(4).replace("\n", "\n" + " " * 11))
+
+    def show_all(messages: list[Message]) -> None:
+        for message in messages:
+            if reasoning := message.get("reasoning_content") or message.get("reasoning"):
+                show("reasoning", str(reasoning))
+            if text_of(message) or not message.get("tool_calls"):
+                show(str(message.get("role")), text_of(message))
+            for call in message.get("tool_calls") or ():
+                function = call.get("function") or {}
+                show("call", f"{function.get('name')}({function.get('arguments')})")
+
+    show_all(trace.messages)
+    for number, branch in enumerate(trace.branches, 1):
+        say(f"- side conversation {number}" + (f", after {branch.shared} shared messages" if branch.shared else ""))
+        show_all(branch.messages)
+    if trace.error:
+        show("failed", f"in {trace.error.phase}: {trace.error.cause}")
+        if trace.error.traceback:
+            say(trace.error.traceback.rstrip())
+    else:
+        show("reward", f"{trace.reward:g}" + (f"  ({_pairs(trace.rewards, 'g')})" if trace.rewards else ""))
+    if trace.metrics:
+        show("metrics", _pairs(trace.metrics, "g"))
+    if trace.info:
+        show("info", _pairs(trace.info, ""))
+    if trace.stop_condition not in ("completed", "error") or trace.truncated:
+        show("stopped", trace.stop_condition + (", cut short" if trace.truncated else ""))
+
+
+def _pairs(values: dict[str, Any], form: str) -> str:
+    return ", ".join(f"{name} {value:{form}}" for name, value in values.items())
