@@ -6,6 +6,7 @@ import inspect
 import os
 import sys
 from collections.abc import Mapping
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from ..protocol import codec
 from ..protocol.errors import SetupError
 from .toolserver_fork import Fork, Template
-from .toolserver_session import ServedTools, Servers
+from .toolserver_session import ServedTools, Servers, fail
 from .toolserver_wire import Spec
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class ToolServer(ServedTools):
 
     def _link(self, servers: Servers, r: Rollout) -> Fork:
         template = servers.shared(self._key, lambda: Template(self._spec, self._env, r.scope.worker.owner.folder))
-        return Fork(template, self._timeout)
+        return Fork(template, self._timeout, partial(fail, r))
 
 
 def _find_by_name(text: str, beside: Path) -> Spec:

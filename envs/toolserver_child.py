@@ -18,8 +18,7 @@ from typing import Any
 from ..protocol import codec
 from .faults import clip, describe, find_failure, leaves
 from .functions import Signature, signature_of
-from .tools import MAX_RESULT, ToolError
-from .tools import _as_text as as_text
+from .tools import MAX_RESULT, ToolError, as_text
 from .toolserver_wire import MAX_MESSAGE_BYTES, Call, Listed, Message, Result, Spec, frame
 
 Caller = Callable[[Call], Awaitable[Result]]

@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -126,13 +127,15 @@ class Template:
 class Fork(asyncio.Protocol):
     """One rollout's child. It has a socket of its own, so no other rollout's fork or call can delay it."""
 
-    def __init__(self, template: Template, timeout: float) -> None:
+    def __init__(self, template: Template, timeout: float, on_failure: Callable[[Failure], None]) -> None:
         self.label = template.label
         self.folder = template.new_folder()
         self.tools: list[Listed] = []
         self.failure: Failure | None = None
         self._template = template
         self._timeout = timeout
+        self._on_failure = on_failure
+        self._closing = False
         self._ids = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[Message | None]] = {}
         self._buffer = bytearray()
@@ -176,6 +179,8 @@ class Fork(asyncio.Protocol):
 
     def _fail(self, failure: Failure) -> Failure:
         self.failure = self.failure or failure
+        if not self._closing:  # Even between calls: the folder goes too, and a reward would read that as a 0.
+            self._on_failure(self.failure)
         for reply in self._waiting.values():
             if not reply.done():
                 reply.set_result(None)
@@ -209,6 +214,7 @@ class Fork(asyncio.Protocol):
 
     async def aclose(self) -> None:
         """Hang up, and wait until the template has removed the child's processes and folder."""
+        self._closing = True
         if self._socket is None:
             return
         with self._socket, suppress(OSError):

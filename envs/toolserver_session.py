@@ -37,6 +37,23 @@ def timed_out(label: str, to_do: str, seconds: float) -> Failure:
     return broken(label, f"did not {to_do} in {seconds:g} s. If it needs longer, raise its `timeout`.")
 
 
+def fail(r: Rollout, failure: Failure) -> None:
+    """Fails the rollout, even if the environment catches the exception."""
+    r.scope.failure = r.scope.failure or failure
+
+
+def _check_live(r: Rollout) -> None:
+    """A new copy of the server would answer as if the model had done nothing."""
+    scope = r.scope
+    if scope.rescoring:
+        raise BadRequest(
+            "a reward needs the rollout's live tool server, which saved traces do not have. "
+            "Run the eval again, or have the rollout save what the reward needs in `r.info`."
+        )
+    if scope.phase == "done" or r.trace.timings.total:  # Group rewards run after the total is taken.
+        raise RuntimeError("this rollout's tool servers have ended. Save what a group reward needs in `r.info`.")
+
+
 class Link(Protocol):
     """A way to a server. Only a tool's own error is a result; any other fault is raised as a Failure."""
 
@@ -55,7 +72,8 @@ class OpenTools(Sequence[Tool]):
 
     def __init__(self, link: Link, r: Rollout) -> None:
         self._link = link
-        self._scope = r.scope
+        self._r = r
+        self._servers = r.scope.worker.shared(Servers, Servers)
         self._tools = [Tool(t.name, t.description, t.parameters, partial(self._send, t.name, True)) for t in link.tools]
 
     @property
@@ -70,13 +88,13 @@ class OpenTools(Sequence[Tool]):
         return await self._send(name, False, arguments)
 
     async def _send(self, name: str, by_model: bool, arguments: dict[str, Any]) -> Any:
-        if self._scope.phase == "done":
+        if self._link not in self._servers.links:
             raise RuntimeError(f"{self._link.label} was opened for a rollout that has ended")
-        seconds = self._scope.worker.env.tool_timeout if by_model else None
+        seconds = self._r.scope.worker.env.tool_timeout if by_model else None
         try:
             result = await self._link.call(Call(name, arguments, by_model, seconds and time.monotonic() + seconds))
         except Failure as failure:
-            self._scope.failure = self._scope.failure or failure
+            fail(self._r, failure)
             raise
         if result.late:
             raise ToolError(f"{name} did not finish in {seconds:g} s.")
@@ -155,20 +173,15 @@ class ServedTools(Toolset):
     async def open(self, r: Rollout) -> OpenTools:
         """The rollout's own view of the server, started on first use. It stays open while the rewards run."""
         scope = r.scope
-        if scope.rescoring and self._has_rollout_state:
-            raise BadRequest(
-                "a reward needs the rollout's live tool server, which saved traces do not have. "
-                "Run the eval again, or have the rollout save what the reward needs in `r.info`."
-            )
         async with scope.opened.setdefault((self, "lock"), asyncio.Lock()):
-            if scope.phase == "done":
-                raise RuntimeError("tools cannot be opened for a rollout that has ended")
+            if self._has_rollout_state or scope.phase == "done":
+                _check_live(r)
             if self not in scope.opened:
                 scope.job.phase = "tool"
                 try:
                     scope.opened[self] = OpenTools(await self._start(r), r)
                 except Failure as failure:
-                    scope.failure = scope.failure or failure
+                    fail(r, failure)
                     raise
                 finally:
                     scope.job.phase = scope.phase

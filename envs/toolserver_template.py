@@ -164,10 +164,10 @@ def _run_child(served: Served, link: socket.socket, folder: Path) -> NoReturn:
 
 
 def _finish(link: socket.socket, folder: Path, how: str) -> None:
-    remove_folder(folder)
-    with link, suppress(OSError):
-        # The newline ends whatever the child was halfway through writing.
-        link.send(b"\n" + frame(Message(ended=how)), socket.MSG_DONTWAIT)
+    with link:
+        with suppress(OSError):  # The newline ends whatever the child was halfway through writing.
+            link.send(b"\n" + frame(Message(ended=how)), socket.MSG_DONTWAIT)
+        remove_folder(folder)
 
 
 def _describe(status: int) -> str:

@@ -10,7 +10,8 @@ import pytest
 import uvloop
 from structlog.testing import capture_logs
 
-from rolloutd.envs import ToolError, ToolServer
+from rolloutd.envs import Env, Task, ToolError, ToolServer, group_reward
+from rolloutd.envs.testing import run_group, tool_call
 from rolloutd.envs.toolserver_wire import MAX_MESSAGE_BYTES
 from rolloutd.protocol.errors import BadRequest, Failure, SetupError
 from tests.envs import toolserver_samples as samples
@@ -168,6 +169,37 @@ async def test_a_crash_fails_the_rollout_even_if_the_environment_catches_it(work
         assert cause in trace.error.cause
     assert len(worker.endpoint.requests) == 3  # The model was never told.
     assert worker.rollout_folders() == []
+
+
+async def test_a_death_between_calls_is_not_scored_as_an_empty_folder(worker):
+    async def step(r):
+        tools = await notes.open(r)
+        await tools.call("add", text="a")
+        os.kill((await facts(r))["pid"], signal.SIGKILL)
+        await eventually(lambda: not tools.folder.exists())
+
+    async def score(r):
+        return ((await notes.open(r)).folder / "notes.txt").exists()
+
+    trace = await worker.run(step, score)
+    assert (trace.reward, trace.error.code) == (None, "tool_server")
+
+
+class Grouped(Env[Task]):
+    tools = [notes]
+
+    def tasks(self):
+        return [Task(prompt="Take a note.")]
+
+    @group_reward
+    async def count(self, task, traces, rollouts):
+        return [len((await facts(r))["notes"]) for r in rollouts]
+
+
+def test_a_group_reward_is_not_given_a_fresh_copy_in_place_of_the_one_that_ended():
+    [trace] = run_group(Grouped, replies=[[tool_call("add", text="a"), "done"]], allow_errors=True)
+    assert trace.reward is None
+    assert "Save what a group reward needs" in trace.error.cause
 
 
 async def test_processes_that_a_tool_left_end_with_their_own_rollout_only(worker):
