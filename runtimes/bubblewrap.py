@@ -96,10 +96,12 @@ def _plan(spec: SandboxSpec, options: BubblewrapOptions, sockets: Path | None) -
     bwrap += ["--unshare-user"] * (user is None) + ["--unshare-net"] * own_network
     bwrap += ["--as-pid-1", "--new-session", "--cap-drop", "ALL", *view_arguments(spec, options.venv, sockets)]
     bwrap += ["/usr/bin/env", "--ignore-signal=CHLD", "cat"]  # With SIGCHLD ignored, orphans leave no zombies.
+    above = {str(folder) for mount in spec.mounts for folder in Path(mount.target).parents}
     return {
         "bwrap": bwrap,
         "user": user,
         "own_network": own_network,
+        "above_mounts": [folder for folder in above if folder.startswith((f"{WORKDIR}/", "/tmp/"))],
         "mark": first_mark(),
         "memory": int(spec.memory or MEMORY),
         "disk": int(spec.disk or DISK),

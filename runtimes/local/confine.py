@@ -11,6 +11,7 @@ import fcntl
 import os
 import resource
 import socket
+from contextlib import suppress
 from typing import Any
 
 WORKDIR = "/workspace"
@@ -49,7 +50,7 @@ def confine(plan: dict[str, Any]) -> socket.socket:
     host_proc = os.open("/proc", os.O_PATH)
     _write("self/oom_score_adj", "1000", host_proc)  # A host that runs out of memory should lose a sandbox first.
     _join(pid, as_root=user is not None, network=plan["own_network"])
-    _lay_out_disk(plan["disk"], user)
+    _lay_out_disk(plan["disk"], user, plan["above_mounts"])
     if user is not None:
         _become(*user)
     _take_user_namespace(host_proc)
@@ -83,11 +84,9 @@ def _start_bwrap(argv: list[str]) -> tuple[socket.socket, int]:
 def _rest(lifeline: socket.socket) -> bytes:
     lifeline.shutdown(socket.SHUT_WR)
     said = b""
-    try:
+    with suppress(ConnectionResetError):
         while more := lifeline.recv(4096):
             said += more
-    except ConnectionResetError:
-        pass
     return said
 
 
@@ -101,7 +100,7 @@ def _join(pid: int, as_root: bool, network: bool) -> None:
         os.close(space)
 
 
-def _lay_out_disk(size: int, user: tuple[int, int] | None) -> None:
+def _lay_out_disk(size: int, user: tuple[int, int] | None, above_mounts: list[str]) -> None:
     """Every writable folder is a part of bwrap's root tmpfs, so that one size limits them all."""
     _mount(None, "/", _REMOUNT | _NOSUID | _NODEV, f"size={size},nr_inodes={max(size // 8192, 4096)}")
     for name, text in _ETC.items():
@@ -109,6 +108,9 @@ def _lay_out_disk(size: int, user: tuple[int, int] | None) -> None:
             _write(f"/etc/{name}", text)
     if user is not None:
         os.chown(WORKDIR, *user)
+        for folder in above_mounts:  # bwrap made them, as root.
+            with suppress(OSError):  # It is inside another mount.
+                os.chown(folder, *user)
     _mount(WORKDIR, WORKDIR, _BIND | _REC)
     _mount("/tmp", "/tmp", _BIND | _REC)
     _mount("/run/shm", "/dev/shm", _BIND)

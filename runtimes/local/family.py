@@ -50,16 +50,17 @@ def mark_of(member: Member) -> int | None:
     return int(fields[1]) if fields and fields[1].isdigit() else None
 
 
-def end(find: Callable[[], list[Member]]) -> None:
-    """Kill until `find` finds nothing alive."""
+def end(find: Callable[[], list[Member]]) -> bool:
+    """Kill until `find` finds nothing alive. False if what is left has gained rights that we lack."""
     while members := [member for member in find() if member.alive]:
         # Stopped first: killing one by one would free slots for the rest of a fork bomb to fill.
         stopped = [member for member in members if send_signal(member, signal.SIGSTOP)]
         if not stopped and not any(send_signal(member, signal.SIGKILL) for member in find() if member.alive):
-            return  # What is left has gained rights that we lack.
+            return False
         for member in {*stopped, *find()}:
             send_signal(member, signal.SIGKILL)
         time.sleep(0.001)
+    return True
 
 
 def send_signal(member: Member, number: int) -> bool:

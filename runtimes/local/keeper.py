@@ -130,8 +130,8 @@ class Keeper:
             self.kill_all()
 
     def kill_all(self) -> None:
-        if self.reap():
-            family.end(self.members)
+        while self.reap() and family.end(self.members):  # Orphans come to us, so no child means no descendant.
+            pass
 
     def open(self, path: str, write: bool) -> int:
         self.check_path(path)
