@@ -1,6 +1,6 @@
 """Runs a classic package: one with `load_environment()`, which verifiers supports up to 0.3."""
 
-# pyright: reportMissingImports=false
+# pyright: reportMissingImports=false, reportAttributeAccessIssue=false
 
 import asyncio
 import logging

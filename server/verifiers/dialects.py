@@ -1,6 +1,6 @@
 """The broker's side of each dialect. It reads of a body only what a native header would have said."""
 
-import time
+from time import monotonic, time
 from typing import Annotated, Any
 
 import msgspec
@@ -105,7 +105,7 @@ class StockDialect:
             # It takes a failed request as one failed episode.
             error = stock_error(failed.error)
             return self._frames(header.id, _failed(error["type"], error["message"]))
-        trace = Trace(timings=Timings(started=time.time()))
+        trace = Trace(timings=Timings(started=time()))
         trace.fail(failed.error)
         traces = [trace_02(trace, task_02(header.task or 0, {}), {}) for _ in range(header.n)]
         body = succeeded(traces=traces) if header.method == "run_group" else succeeded(trace=traces[0])
@@ -122,7 +122,7 @@ class StockDialect:
 
     def _watch_health(self) -> None:
         """A client that frames replies differently never gets past `health`, which looks the same in all dialects."""
-        now, times = time.monotonic(), self._health_times
+        now, times = monotonic(), self._health_times
         if self._heard or (times and now - times[-1] < 0.5):  # Those sent before we were up come in one burst.
             return
         times[:] = [*times[-3:], now]
@@ -199,7 +199,7 @@ _logged: dict[str, float] = {}  # Its keys are a few fixed sentences.
 
 
 def _log_seldom(advice: str) -> None:
-    now = time.monotonic()
+    now = monotonic()
     if now - _logged.get(advice, -LOG_INTERVAL) >= LOG_INTERVAL:
         _logged[advice] = now
         log.warning(advice)

@@ -75,9 +75,11 @@ def nest_options(options: Record, as_text: Container[str] = ()) -> Record:
         if isinstance(value, str) and key not in as_text:
             with suppress(ValueError):
                 value = json.loads(value)
-        for name in reversed(key.split(".")):
-            value = {name: value}
-        _merge(nested, copy.deepcopy(value))
+        *tables, last = key.split(".")
+        entry: Record = {last: copy.deepcopy(value)}
+        for name in reversed(tables):
+            entry = {name: entry}
+        _merge(nested, entry)
     return nested
 
 

@@ -19,4 +19,11 @@ peer() {
 
 peer 0.4.0 verifiers==0.4.0
 peer 0.2.0 verifiers==0.2.0 renderers==0.1.8  # Its `train` client fails with later renderers.
-peer 0.3.1 verifiers==0.3.1
+peer 0.3.1 verifiers==0.3.1 transformers  # Its `train` client needs them, and it does not say so.
+
+# verifiers' `null` harness installs these with uv at its first rollout, and the tests run it off the network.
+wheels="$root/.peers/verifiers-wheels"
+if [ ! -e "$wheels/.ready" ]; then
+    "$python" -m pip download --quiet --dest "$wheels" openai mcp==2.0.0 httpx httpx2 tenacity certifi
+    touch "$wheels/.ready"
+fi
