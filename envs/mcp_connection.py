@@ -21,6 +21,9 @@ from .toolserver_session import broken, start_seconds, timed_out
 from .toolserver_wire import MAX_MESSAGE_BYTES, Call, Listed, Result
 
 NO_HANDSHAKE = (types.UNSUPPORTED_PROTOCOL_VERSION, types.METHOD_NOT_FOUND)
+# The SDK gives a server a process group of its own, but kills it only if the server lingers. What a server leaves
+# behind would pile up, and by holding the pipes open would hide a crash until the time-out.
+KILL_GROUP_AFTER = 'trap : TERM; "$@"; kill -KILL 0'
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,8 +54,8 @@ async def _transport(address: Address, on_response: Callable[[httpx2.Response], 
             yield streams
     else:
         # The SDK adds only HOME, LOGNAME, PATH, SHELL, TERM and USER to `env`.
-        command, *args = address.server
-        parameters = StdioServerParameters(command=command, args=args, env=dict(address.env), cwd=address.cwd)
+        args = ["-c", KILL_GROUP_AFTER, "mcp-server", *address.server]
+        parameters = StdioServerParameters(command="/bin/sh", args=args, env=dict(address.env), cwd=address.cwd)
         async with stdio_client(parameters, errlog=sys.__stderr__ or sys.stderr) as streams:
             yield streams
 

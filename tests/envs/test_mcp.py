@@ -18,7 +18,7 @@ from rolloutd.envs.mcp_offer import MAX_REQUEST_BYTES, offer_tools
 from rolloutd.protocol.errors import SetupError
 from tests.envs import mcp_samples
 from tests.envs.toolserver_samples import Notes
-from tests.envs.toolserver_worker import eventually, model_calls, tool_worker
+from tests.envs.toolserver_worker import eventually, model_calls, running, tool_worker
 
 COMMAND = [sys.executable, mcp_samples.__file__]
 KEY = {"Authorization": "Bearer right\n"}
@@ -140,6 +140,14 @@ async def test_a_stdio_server_lacks_the_daemons_secrets_and_ends_with_a_cancelle
     await eventually(lambda: not psutil.pid_exists(fact["pid"]))
     assert (fact["env"]["GIVEN"], fact["cwd"]) == ("yes", str(tmp_path))
     assert "OPENAI_API_KEY" not in fact["env"]
+
+
+async def test_what_a_stdio_server_started_ends_with_it_and_does_not_hide_its_crash(worker, tmp_path):
+    pid = tmp_path / "pid"
+    server = MCPTools(["sh", "-c", f'sleep 600 & echo $! >{pid}; exec "$@"', "sh", *COMMAND])
+    trace = await worker.run(lambda r: model_calls(r, [server], ("crash", {})))
+    assert "broke in a call of crash" in trace.error.cause
+    await eventually(lambda: not running(int(pid.read_text())))
 
 
 async def test_a_stdio_server_that_never_answers_ends_with_its_worker(tmp_path):
