@@ -1,0 +1,1 @@
+"""The proxy through which an agent program's model calls become a rollout's turns."""

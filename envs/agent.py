@@ -1,0 +1,154 @@
+"""Runs an agent program in a sandbox, and decides what the way it ended means for the rollout."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from aiohttp import web
+
+from ..inference.proxy.link import Handler, Link
+from ..inference.proxy.server import Proxy
+from ..protocol.codec import to_json
+from ..protocol.errors import Failure
+from ..protocol.trace import Message
+from ..runtimes.sandbox import Process, RunResult, Sandbox
+from .agent_route import proxy_url
+from .scope import current_scope
+
+if TYPE_CHECKING:
+    from .rollout import Rollout
+    from .tools import ToolLike
+
+_OUTPUT_IN_CAUSE = 1200
+
+# Saves stdin as a file outside the working folder, which may be a repository, and gives the agent both.
+_LAUNCH = """
+export ROLLOUTD_PROMPT_FILE="${TMPDIR:-/tmp}/$1"; shift
+cat >"$ROLLOUTD_PROMPT_FILE" && exec "$@" <"$ROLLOUTD_PROMPT_FILE"
+"""
+
+
+async def run_agent(
+    r: Rollout,
+    argv: Sequence[str | os.PathLike[str]] | str,
+    *,
+    sandbox: Sandbox | None = None,
+    prompt: str | list[Message] | None = None,
+    env: Mapping[str, str] | None = None,
+    cwd: str | None = None,
+    timeout: float | None = None,
+    check: bool = True,
+    tools: Iterable[ToolLike] = (),
+    hidden_calls: bool = False,
+    media_urls: bool = False,
+) -> RunResult:
+    """See docs/agents.md for the options."""
+    scope, worker = r.scope, r.scope.worker
+    words = ["sh", "-c", argv] if isinstance(argv, str) else [os.fspath(word) for word in argv]
+    if not words:
+        raise ValueError("run_agent needs a program to run")
+    if scope.phase != "rollout":
+        raise ValueError("a reward cannot add trained turns. Run the agent in `rollout`.")
+    prompt = r.task.prompt if prompt is None else prompt
+    proxy = worker.shared(Proxy, lambda: Proxy(scope.session.settings.max_agent_body_bytes))
+    link = Link(scope.session, hidden_calls=hidden_calls, media_urls=media_urls)
+    try:
+        async with AsyncExitStack() as stack:
+            box = sandbox or await stack.enter_async_context(r.sandbox(keep=True))  # Rewards read the agent's work.
+            url = await stack.enter_async_context(proxy_url(proxy, box, worker.sandboxes.sockets))
+            variables = {**(env or {}), **_variables(url, link.secret)}
+            if tools := list(tools):
+                from .mcp_offer import offer_tools
+
+                link.mcp = _in_rollout(r, await stack.enter_async_context(offer_tools(r, tools)))
+                variables["ROLLOUTD_MCP_URL"] = f"{url}/mcp"
+            await stack.enter_async_context(proxy.admit(link))
+            scope.job.phase = "agent"
+            process = await box.start(
+                ["sh", "-c", _LAUNCH, "run_agent", f"prompt-{secrets.token_hex(8)}", *words],
+                env=variables,
+                cwd=cwd,
+                stdin=prompt if isinstance(prompt, str) else to_json(prompt),
+            )
+            result = await _wait(process, link, timeout)
+        _conclude(r, link, result, words[0], check=check, tunnelled=box.host.route == "tunnel")
+    except Failure as failure:
+        scope.failure = scope.failure or failure  # Catching it must not turn it into a 0.
+        raise
+    finally:
+        scope.job.phase = scope.phase
+    return result
+
+
+def _variables(url: str, secret: str) -> dict[str, str]:
+    return {
+        "OPENAI_BASE_URL": f"{url}/v1",
+        "OPENAI_API_BASE": f"{url}/v1",  # The older name, which some agents still read.
+        "OPENAI_API_KEY": secret,
+        "ANTHROPIC_BASE_URL": url,
+        "ANTHROPIC_API_KEY": secret,
+    }
+
+
+def _in_rollout(r: Rollout, handler: Handler) -> Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        current_scope.set(r.scope)  # Tasks that a tool starts then end with its rollout.
+        return await handler(request)
+
+    return handle
+
+
+async def _wait(process: Process, link: Link, timeout: float | None) -> RunResult:
+    ended, stop = asyncio.create_task(process.wait()), asyncio.create_task(link.stop.wait())
+    try:
+        await asyncio.wait([ended, stop], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        if ended.done():
+            return ended.result()
+        timed_out = not stop.done()
+        link.revoked = True  # Before the kill, so that the streams it breaks are not taken for faults.
+        await process.kill()
+        return replace(await ended, timed_out=timed_out)
+    except asyncio.CancelledError:
+        await process.kill()  # The sandbox may be the environment's, and stay open.
+        raise
+    finally:
+        ended.cancel()
+        stop.cancel()
+
+
+def _conclude(r: Rollout, link: Link, result: RunResult, program: str, *, check: bool, tunnelled: bool) -> None:
+    """Raise unless the rollout can be scored. A false 0 harms training more than a lost rollout does."""
+    if failure := link.fault or r.scope.session.failure:
+        raise failure
+    if link.dropped:
+        if tunnelled:
+            cause = "a stream to the agent broke off midway, perhaps in the tunnel, and the agent did not ask again"
+            raise Failure(cause, phase="agent", code="agent_stream_cut", retryable=True)
+        r.metrics["agent_dropped_streams"] = r.metrics.get("agent_dropped_streams", 0) + len(link.dropped)
+    if link.refused:
+        return  # Agents often crash on the empty reply.
+    if link.stop.is_set():
+        raise _failure(f"{program} was stopped, as it kept leaving calls unfinished", "agent_exit", link, result)
+    if not link.answered and (result.timed_out or result.exit_code):
+        ending = "timed out" if result.timed_out else f"exited with status {result.exit_code}"
+        hint = " Is it in the sandbox's image or mounts, and executable?" if result.exit_code in (126, 127) else ""
+        raise _failure(f"{program} {ending} before any model call was answered.{hint}", "agent_start", link, result)
+    if result.timed_out:
+        r.trace.stop_condition, r.trace.truncated = "agent_timeout", True
+    elif result.exit_code and check:
+        cause = f"{program} exited with status {result.exit_code}. To score such rollouts, pass check=False."
+        raise _failure(cause, "agent_exit", link, result)
+
+
+def _failure(cause: str, code: str, link: Link, result: RunResult) -> Failure:
+    if link.last_rejection:
+        cause += f"\nIts last rejected request: {link.last_rejection[:400]}"
+    if output := result.stderr.strip() or result.stdout.strip():
+        cause += "\nIts last output:\n" + output.replace(link.secret, "[key]")[-_OUTPUT_IN_CAUSE:]
+    return Failure(cause, phase="agent", code=code)

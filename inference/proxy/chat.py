@@ -1,0 +1,135 @@
+"""OpenAI's Chat Completions, which is also what the engine speaks."""
+
+import time
+
+from ...protocol.trace import Message
+from ..messages import reasoning_of
+from .api import (
+    Answer,
+    Call,
+    Exchange,
+    Json,
+    Rejected,
+    content_of,
+    get,
+    new_id,
+    openai_error,
+    present,
+    sse,
+    text_part,
+    tool_call,
+)
+
+# Engines take many more, and some pick another adapter, template or prompt. Those are the trainer's to send.
+_PASSED_ON = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "stop",
+    "seed",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "tool_choice",
+    "parallel_tool_calls",
+    "response_format",
+    "reasoning_effort",
+)
+
+
+class ChatExchange(Exchange):
+    def __init__(self, body: Json) -> None:
+        super().__init__(body)
+        if get(body, "n", int, 1) != 1:
+            raise Rejected("`n` must be 1, since a turn has one reply. Make one call for each reply.")
+        if body.get("functions"):
+            raise Rejected("`functions` is not supported. Send `tools`.")
+        extra = present(**{name: body.get(name) for name in _PASSED_ON})
+        extra |= present(max_tokens=get(body, "max_completion_tokens", int, get(body, "max_tokens", int, None)))
+        messages = [_message(message) for message in get(body, "messages", list)]
+        self.call = Call(messages, [_tool(tool) for tool in get(body, "tools", list, [])], extra)
+        self._wants_usage = get(get(body, "stream_options", dict, {}), "include_usage", bool, False)
+        self._head = {"id": new_id("chatcmpl-"), "created": int(time.time()), "model": self.model}
+
+    def whole(self, answer: Answer) -> Json:
+        message = {"role": "assistant", "content": answer.text, **_reasoning_fields(answer.reasoning)}
+        if answer.tool_calls:
+            message |= {"content": answer.text or None, "tool_calls": answer.tool_calls}
+        choice = {"index": 0, "message": message, "finish_reason": answer.finish_reason, "logprobs": None}
+        return {**self._head, "object": "chat.completion", "choices": [choice], "usage": _usage(answer)}
+
+    def begin(self) -> bytes:
+        return self._chunk({"role": "assistant", "content": ""})
+
+    def delta(self, reasoning: str, text: str) -> bytes:
+        return self._chunk(_reasoning_fields(reasoning) | present(content=text or None))
+
+    def end(self, answer: Answer) -> bytes:
+        calls = [{"index": index, **call} for index, call in enumerate(answer.tool_calls)]
+        events = [self._chunk({"tool_calls": [call]}) for call in calls]
+        events.append(self._chunk({}, answer.finish_reason))
+        if self._wants_usage:
+            events.append(self._event(choices=[], usage=_usage(answer)))
+        return b"".join(events) + b"data: [DONE]\n\n"
+
+    def abort(self, error: Rejected) -> bytes:
+        return sse(openai_error(error), named=False)
+
+    def _chunk(self, delta: Json, finish_reason: str | None = None) -> bytes:
+        return self._event(choices=[{"index": 0, "delta": delta, "finish_reason": finish_reason}])
+
+    def _event(self, **fields: object) -> bytes:
+        return sse({**self._head, "object": "chat.completion.chunk", **fields}, named=False)
+
+
+def _message(source: Json) -> Message:
+    """Keep what the model sees. Client libraries add fields of their own, which strict engines refuse."""
+    role = get(source, "role", str)
+    if role not in ("system", "developer", "user", "assistant", "tool"):
+        raise Rejected(f"unknown role {role!r}")
+    content = get(source, "content", (str, list), "")
+    if isinstance(content, list):
+        content = content_of([_part(part) for part in content])
+    # Few chat templates know the developer role.
+    message: Message = {"role": "system" if role == "developer" else role, "content": content}
+    if role == "tool":
+        message["tool_call_id"] = get(source, "tool_call_id", str)
+    if name := get(source, "name", str, ""):
+        message["name"] = name
+    if reasoning := reasoning_of(source):
+        message["reasoning_content"] = reasoning
+    if calls := get(source, "tool_calls", list, []):
+        message["tool_calls"] = [_tool_call(call) for call in calls]
+    return message
+
+
+def _part(part: Json) -> Json:
+    kind = get(part, "type", str)
+    if kind in ("text", "refusal"):
+        return text_part(get(part, kind, str))
+    return {"type": kind, kind: get(part, kind, (dict, str))}
+
+
+def _tool_call(call: Json) -> Json:
+    function = get(call, "function", dict)
+    return tool_call(get(call, "id", str), get(function, "name", str), get(function, "arguments", str, ""))
+
+
+def _tool(tool: Json) -> Json:
+    function = get(tool, "function", dict)
+    get(function, "name", str)
+    return {"type": "function", "function": function}
+
+
+def _reasoning_fields(reasoning: str) -> Json:
+    """Under both names, so that an agent works the same on every engine."""
+    return {"reasoning_content": reasoning, "reasoning": reasoning} if reasoning else {}
+
+
+def _usage(answer: Answer) -> Json:
+    return {
+        "prompt_tokens": answer.input_tokens,
+        "completion_tokens": answer.output_tokens,
+        "total_tokens": answer.input_tokens + answer.output_tokens,
+    }

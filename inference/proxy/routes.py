@@ -1,0 +1,113 @@
+"""What each path does, for a request whose secret has been checked."""
+
+import hashlib
+from functools import partial
+
+from aiohttp import web
+
+from ...protocol.codec import DecodeError, from_json, to_json
+from .anthropic import AnthropicExchange
+from .api import Call, Exchange, Json, Rejected
+from .chat import ChatExchange
+from .link import Link
+from .responses import ResponsesExchange
+from .streaming import Stream
+
+HIDDEN_HEADER = "X-Rolloutd-Hidden"
+
+_MODEL_PATHS = ("/chat/completions", "/responses", "/messages")
+_COUNT_PATHS = ("/responses/input_tokens", "/messages/count_tokens")
+_BYTES_PER_TOKEN = 4
+_TOKENS_PER_MEDIUM = 1000
+
+
+async def route(request: web.Request, link: Link) -> web.StreamResponse:
+    # OpenAI's base URL ends in /v1 and Anthropic's does not, and clients differ on who adds it.
+    path = request.path.rstrip("/").removeprefix("/v1").removeprefix("/v1")
+    if request.method == "POST" and path in _MODEL_PATHS:
+        return await _complete(request, path, link)
+    if request.method == "POST" and path in _COUNT_PATHS:
+        call = _read(path, await request.read(), link).call
+        return _json({"object": "response.input_tokens", "input_tokens": _estimate_tokens(call)})
+    if request.method == "GET" and path == "/models":
+        name = link.model_name
+        return _json({"object": "list", "data": [_model(name)], "has_more": False, "first_id": name, "last_id": name})
+    if request.method == "GET" and path.startswith("/models/"):
+        return _json(_model(path.removeprefix("/models/")))  # Every name leads to the trainer's model.
+    if path == "/mcp":
+        if link.mcp is None:
+            raise Rejected("this rollout offers no tools. Pass tools=[...] to run_agent.", 404)
+        return await link.mcp(request)
+    served = ", ".join(f"/v1{each}" for each in _MODEL_PATHS)
+    raise Rejected(f"the proxy does not serve this. Model calls are POSTs to {served}.", 404)
+
+
+async def _complete(request: web.Request, path: str, link: Link) -> web.StreamResponse:
+    body = await request.read()
+    exchange = _read(path, body, link)
+    hidden = link.hidden_calls and request.headers.get(HIDDEN_HEADER, "").lower() in ("1", "true")
+    digest = hashlib.sha256(body).digest()
+    retry = True if digest in link.dropped else _says_retry(request)
+    ask = partial(link.answer, exchange.call, hidden=hidden, retry=retry)
+    if not exchange.streamed:
+        return _json(exchange.whole(await ask()))
+    link.dropped.discard(digest)
+    stream = Stream(request, exchange)
+    try:
+        return await stream.relay(lambda emit: ask(emit=emit))
+    finally:
+        if stream.midway and not hidden and not link.revoked:
+            link.dropped.add(digest)
+
+
+def _says_retry(request: web.Request) -> bool | None:
+    """The openai and anthropic SDKs number their attempts. With other clients, nobody knows."""
+    attempt = request.headers.get("X-Stainless-Retry-Count")
+    return None if attempt is None else attempt != "0"
+
+
+def _read(path: str, data: bytes, link: Link) -> Exchange:
+    try:
+        body = from_json(data, Json)
+    except DecodeError as error:
+        raise Rejected(f"the body is not a JSON object: {error}") from None
+    if path.startswith("/responses"):
+        exchange = ResponsesExchange(body, link.stored)
+    else:
+        exchange = AnthropicExchange(body) if path.startswith("/messages") else ChatExchange(body)
+    if not exchange.call.messages:
+        raise Rejected("the call has no messages")
+    if not link.media_urls:
+        _refuse_remote_media(exchange.call)
+    return exchange
+
+
+def _media(call: Call) -> list[Json]:
+    lists = (message["content"] for message in call.messages if isinstance(message["content"], list))
+    return [part for parts in lists for part in parts if part["type"] != "text"]
+
+
+def _refuse_remote_media(call: Call) -> None:
+    """The engine would fetch the URL, which would give a closed sandbox the engine's network."""
+    for part in _media(call):
+        source = part[part["type"]]
+        url = source.get("url", source.get("file_url", "data:")) if isinstance(source, dict) else source
+        if not (isinstance(url, str) and url.startswith("data:")):
+            raise Rejected("media must come as data: URLs, unless the environment passes media_urls=True")
+
+
+def _estimate_tokens(call: Call) -> int:
+    """Agents count tokens to decide when to compact. A chat engine has no standard route for it."""
+    media = _media(call)
+    text_bytes = len(to_json([call.messages, call.tools])) - len(to_json(media))
+    return text_bytes // _BYTES_PER_TOKEN + len(media) * _TOKENS_PER_MEDIUM
+
+
+def _model(name: str) -> Json:
+    openai = {"object": "model", "created": 0, "owned_by": "rolloutd"}
+    anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
+    return {"id": name, **openai, **anthropic}
+
+
+def _json(body: Json) -> web.Response:
+    return web.Response(body=to_json(body), content_type="application/json")
