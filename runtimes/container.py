@@ -33,8 +33,8 @@ SWEEP_CONCURRENCY = 8
 class ContainerOptions(RuntimeOptions):
     url: str | None = None  # None: DOCKER_HOST, or the usual sockets
     image: str = "python:3.12-slim"  # This and the next two are for a spec that names none.
-    memory: Size = Field(default=4 * GIB, gt=0)
-    processes: int = Field(default=1024, gt=0)
+    memory: Size = Field(default=2 * GIB, gt=0)
+    processes: int = Field(default=256, gt=0)
     network: str = "bridge"  # what network="open" joins
     call_timeout: float = Field(default=120, gt=0)
     pull_timeout: float = Field(default=1800, gt=0)
@@ -65,6 +65,8 @@ class ContainerRuntime(Runtime):
         for mount in spec.mounts:
             if not os.path.exists(mount.source):
                 raise SetupError(f"the sandbox's mount {mount.source} does not exist")
+            if "," in mount.source + mount.target:
+                raise SetupError(f"Podman cannot mount {mount.source} at {mount.target}: take the comma out")
         if asked := [field for field in ("cpu", "processes", "disk", "gpu") if getattr(spec, field)]:
             can = abilities(find_engine(options.url))
             lacking = [field for field in asked if not getattr(can, field)]

@@ -4,9 +4,13 @@ from . import guest_shell as shell
 from .container_engine import engine_call
 from .container_exec import ContainerProcess, Link
 from .errors import SandboxError
-from .sandbox import MAX_FILE, Command, HostAccess, Process, Sandbox
+from .sandbox import MAX_FILE, Command, HostAccess, Process, Sandbox, too_large
 
 TRANSFER_TIMEOUT = 600
+
+# The engine closes a command's output when it ends, and a server left in the background would die at its next log
+# line. This holds both pipes open, and starts to empty them once the worker has hung up.
+DRAIN = "(exec 3< /dev/stdout 4< /dev/stderr 5<&0 > /dev/null 2>&1; { read _ <&5; cat <&4 & exec cat <&3; } &)"
 
 
 class ContainerSandbox(Sandbox):
@@ -17,23 +21,24 @@ class ContainerSandbox(Sandbox):
 
     async def _start(self, command: Command) -> Process:
         # The API has no end of file short of hanging up, so the input is counted into a file.
-        stdin = "exec < /dev/null"
+        setup = f"{DRAIN}; exec < /dev/null"
         if command.stdin:
-            stdin = (
+            setup = (
                 f'mkdir -p /tmp; file=/tmp/.stdin.$$; head -c {len(command.stdin)} > "$file" || exit 126; '
-                'exec < "$file"; rm "$file"'
+                f'{DRAIN}; exec < "$file"; rm "$file"'
             )
-        script = f"{stdin}; {self._limits}{shell.exec_text(command)}"
+        script = f"{setup}; {self._limits}{shell.exec_text(command)}"
         return await self._launch(script, command.stdin, command.max_output)
 
     async def _read(self, path: str) -> bytes:
-        script = f'{{ {shell.check_readable(path)}; }} && exec head -c "$size" "$file"'
+        script = f'{{ {shell.check_readable(path)}; }} && exec head -c {MAX_FILE + 1} "$file"'
         output = await self._transfer(path, script, b"", MAX_FILE + 32)
         end = output.index(b"\n")
         size = int(output[:end])
         del output[: end + 1]
-        # Files in /proc and /sys give a size that is not their length.
-        if len(output) != size and not path.startswith(("/proc/", "/sys/")):
+        if len(output) > MAX_FILE:
+            raise too_large(path)
+        if len(output) < size and not path.startswith("/sys/"):  # Files there overstate their size.
             raise SandboxError(f"{len(output)} of the {size} bytes of {path} arrived")
         return bytes(output)
 

@@ -31,7 +31,8 @@ async def prime_call(what: str, timeout: float) -> AsyncIterator[None]:
         raise
     except SandboxNotRunningError as error:
         reason = f"it is {error.status} ({error.error_type})" if error.command else error
-        raise SandboxGone(f"Prime could not {what}: {reason}") from None
+        retryable = error.error_type != "IMAGE_PULL_FAILED"
+        raise SandboxGone(f"Prime could not {what}: {reason}", retryable=retryable) from None
     except Exception as error:
         if deadline.expired() or isinstance(error, CommandTimeoutError):
             raise PrimeError(f"Prime did not {what} within {timeout:g} s") from None

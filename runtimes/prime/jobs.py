@@ -33,9 +33,10 @@ set -m
 (
     {mark}; echo $BASHPID > pid; [ ! -e killed ] || exit 137
     {command}
-) < {stdin} > out.pipe 2> err.pipe
-status=$?
+) < {stdin} > out.pipe 2> err.pipe &
 set +m
+wait $!
+status=$?
 for _ in {{1..50}}; do [ -e out.done -a -e err.done ] && break; sleep 0.005; done
 echo $status > status
 """

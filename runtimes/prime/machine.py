@@ -29,7 +29,10 @@ class Machine:
             while True:
                 try:
                     async with prime_call(what, timeout):
-                        return await self.client.sdk.execute_command(self.id, script, "/", timeout=int(timeout) + 1)
+                        reply = await self.client.sdk.execute_command(self.id, script, "/", timeout=int(timeout) + 1)
+                    if not 0 <= reply.exit_code <= 128:  # Model code runs beside it, as root.
+                        raise PrimeError(f"Prime could not {what}: something in the sandbox killed the attempt")
+                    return reply
                 except PrimeError as error:
                     if not error.retryable or (pause := next(pauses, None)) is None:
                         raise

@@ -31,14 +31,16 @@ TIME = "2100-01-01T00:00:00Z"
 SANDBOX = "/api/v1/sandbox"
 TUNNEL = "/api/v1/tunnel"
 
-# In place of frpc and its server: a Unix socket that leads to the local port. It is slow to stop, as frpc can be.
+# In place of frpc and its server: a Unix socket that leads to the local port.
 FRPC = """#!{python} -I
-import os, signal, subprocess, sys, time, tomllib
+import os, pathlib, signal, subprocess, sys, time, tomllib
 proxy = tomllib.load(open(sys.argv[2], "rb"))["proxies"][0]
-listen = f"UNIX-LISTEN:{folder}/{{proxy['name']}}.sock,fork,unlink-early,unlink-close=0"
+path = f"{folder}/{{proxy['name']}}.sock"
+pathlib.Path(path).unlink(missing_ok=True)
+listen = f"UNIX-LISTEN:{{path}},fork,unlink-close=0"
 relay = subprocess.Popen(["setpriv", "--pdeathsig", "KILL", "socat", listen, f"TCP:127.0.0.1:{{proxy['localPort']}}"])
-signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.5), relay.kill(), relay.wait(), sys.exit()))
-while not os.path.exists(f"{folder}/{{proxy['name']}}.sock"):
+signal.signal(signal.SIGTERM, lambda *_: relay.kill())
+while not os.path.exists(path):
     time.sleep(0.01)
 print("start proxy success", flush=True)
 relay.wait()
@@ -54,6 +56,7 @@ class PrimeService:
         self.machines = {}  # The deleted ones stay, with the status TERMINATED.
         self.tunnels = {}
         self.calls = collections.Counter()
+        self.batches = collections.defaultdict(list)  # the size of each batched request
         self.provisioning = False  # While true, new machines do not come up.
         self.applies_egress = True
         self._faults = collections.defaultdict(collections.deque)
@@ -69,11 +72,12 @@ class PrimeService:
         """A fault is a status, "stall" (before the work), "late" (after it), or None for a request that goes well."""
         self._faults[name].extend(faults)
 
+    @property
+    def unused_faults(self):
+        return [name for name, faults in self._faults.items() if faults]
+
     def resume(self):
         self._loop.call_soon_threadsafe(self._resumed.set)
-
-    def heal(self):
-        self._faults.clear()
 
     def call(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
@@ -144,7 +148,10 @@ class PrimeService:
         if fault == "stall":
             await request.read()
             await self._resumed.wait()
-        reply = await handler(request)
+        try:
+            reply = await handler(request)
+        except ConnectionResetError:  # The client was cancelled.
+            return web.Response(status=499)
         if fault == "late":
             await self._resumed.wait()
         return web.json_response(reply) if isinstance(reply, dict) else reply
@@ -160,10 +167,19 @@ class PrimeService:
     def _record(self, machine):
         asked = machine.request
         return {
-            "id": machine.id, "name": asked["name"], "labels": asked["labels"], "status": self._status(machine),
-            "dockerImage": asked.get("docker_image", "restored"), "timeoutMinutes": asked["timeout_minutes"],
-            "cpuCores": 1, "memoryGB": 1, "diskSizeGB": 5, "diskMountPath": "/", "gpuCount": 0,
-            "createdAt": TIME, "updatedAt": TIME,
+            "id": machine.id,
+            "name": asked["name"],
+            "labels": asked["labels"],
+            "status": self._status(machine),
+            "dockerImage": asked.get("docker_image", "restored"),
+            "timeoutMinutes": asked["timeout_minutes"],
+            "cpuCores": 1,
+            "memoryGB": 1,
+            "diskSizeGB": 5,
+            "diskMountPath": "/",
+            "gpuCount": 0,
+            "createdAt": TIME,
+            "updatedAt": TIME,
         }
 
     async def create(self, request):
@@ -194,12 +210,15 @@ class PrimeService:
 
     async def statuses(self, request):
         machines = [self.machines[each] for each in (await request.json())["sandbox_ids"]]
+        self.batches["statuses"].append(len(machines))
         statuses = [{"sandbox_id": each.id, "status": self._status(each), **each.error} for each in machines]
         return {"statuses": statuses, "errors": []}
 
     async def job_statuses(self, request):
         reply = {"statuses": [], "errors": []}
-        for job in (await request.json())["jobs"]:
+        jobs = (await request.json())["jobs"]
+        self.batches["job_statuses"].append(len(jobs))
+        for job in jobs:
             machine = self.machines[job["sandbox_id"]]
             if machine.status != "RUNNING":
                 reply["errors"].append({**job, "code": "NOT_RUNNING", "message": "not running"})
@@ -275,8 +294,13 @@ class PrimeService:
         name = f"t-{next(self._numbers)}"
         self.tunnels[name] = {
             **await request.json(),
-            "tunnel_id": name, "hostname": f"{name}.tunnel.test", "url": f"http://{name}.tunnel.test",
-            "frp_token": "frp", "server_host": "127.0.0.1", "expires_at": TIME, "status": "connected",
+            "tunnel_id": name,
+            "hostname": f"{name}.tunnel.test",
+            "url": f"http://{name}.tunnel.test",
+            "frp_token": "frp",
+            "server_host": "127.0.0.1",
+            "expires_at": TIME,
+            "status": "connected",
             "socket": f"{self.folder}/{name}.sock",
         }
         return self.tunnels[name]

@@ -1,17 +1,118 @@
-# ruff: noqa: F811
+# ruff: noqa: F401, F811
+"""The container runtime, against a real Podman service."""
+
+import asyncio
+import dataclasses
+import json
+
 import pytest
 
-from rolloutd.runtimes.conformance import RuntimeConformance
+from rolloutd.protocol.errors import SetupError
+from rolloutd.runtimes import Owner, RunResult, SandboxError, SandboxGone, SandboxSpec, SandboxStartError
+from rolloutd.runtimes.conformance import until
+from rolloutd.runtimes.manager import Sandboxes, check_spec
 from rolloutd.runtimes.settings import RuntimeSettings
-from tests.rigs.podman import podman  # noqa: F401
+from rolloutd.runtimes.sweep import sweep
+from tests.rigs.podman import podman
+from tests.runtimes.remote import GuestShellConformance, eventually, owner, sandboxes
 
 pytestmark = pytest.mark.rig
 
 
 @pytest.fixture
 def settings(podman):
-    return RuntimeSettings(runtime="container", options={"container": {"url": podman.url, "image": podman.image}})
+    yield RuntimeSettings(runtime="container", options={"container": {"url": podman.url, "image": podman.image}})
+    assert podman.containers() == []
 
 
-class TestConformance(RuntimeConformance):
+class TestConformance(GuestShellConformance):
     pass
+
+
+@pytest.mark.parametrize(
+    "field",
+    [{"network": ["example.test"]}, {"checkpoint": "c"}, {"gpu": "A100"}, {"gpu": 1}, {"cpu": 4096}, {"cpu": 0.001}],
+)
+def test_a_spec_that_it_cannot_enforce_is_refused_at_start(settings, field):
+    with pytest.raises(SetupError, match=f"cannot enforce {next(iter(field))}="):
+        check_spec(settings, SandboxSpec(**field))
+
+
+async def test_the_spec_reaches_the_engine(sandboxes, podman, owner, tmp_path):
+    (tmp_path / "a:b c").write_text("mounted")
+    mount = {"source": tmp_path / "a:b c", "target": "/data/file"}
+    async with sandboxes.open(SandboxSpec(cpu=0.5, processes=40, labels={"team": "x"}, mounts=[mount])) as box:
+        [state] = json.loads(podman.run("inspect", box.name))
+        assert state["Config"]["Labels"].items() >= ({"team": "x"} | owner.labels).items()
+        assert [state["HostConfig"][key] for key in ("CpuQuota", "CpuPeriod", "PidsLimit")] == [50_000, 100_000, 40]
+        assert await box.read("/data/file") == b"mounted"
+        with pytest.raises(OSError, match="Read-only"):
+            await box.write("/data/file", "changed")
+        assert (await box.run("ls /sys/class/net")).stdout == "lo\n"
+        status = (await box.read("/proc/self/status")).decode()
+        assert "NoNewPrivs:\t1" in status and "CapBnd:\t00000000000004fb" in status
+
+
+async def test_a_memory_hog_fails_and_the_sandbox_lives(sandboxes):
+    async with sandboxes.open(SandboxSpec(memory="128MiB")) as box:
+        assert (await box.run(["python3", "-c", "b'x' * (32 << 20)"])).exit_code == 0
+        assert (await box.run(["python3", "-c", "b'x' * (512 << 20)"])).exit_code in (1, 137)
+        assert await box.run("true") == RunResult(0)
+
+
+async def test_a_command_that_uses_up_the_processes_can_still_be_killed(sandboxes):
+    fill = "import os, time\nwhile True:\n  try: os.fork()\n  except OSError: os.write(1, b'.'); time.sleep(0.05)"
+    async with sandboxes.open(SandboxSpec(processes=32)) as box:
+        result = await box.run(["python3", "-c", fill], timeout=2)
+        assert result.timed_out and "." in result.stdout
+        await until(box, "! grep -qs '^Name:.python' /proc/[0-9]*/status")  # Not even as zombies.
+
+
+async def test_it_reaches_the_workers_socket_and_cannot_replace_it(sandboxes):
+    def greet(reader, writer):
+        writer.write(b"hello")
+        writer.close()
+
+    call = "import socket, sys; s = socket.socket(socket.AF_UNIX); s.connect(sys.argv[1]); print(s.recv(9))"
+    async with sandboxes.open() as box, await asyncio.start_unix_server(greet, sandboxes.sockets / "s"):
+        assert box.host.route == "socket"
+        assert (await box.run(["python3", "-c", call, f"{box.host.sockets}/s"])).stdout == "b'hello'\n"
+        assert (await box.run(["rm", f"{box.host.sockets}/s"])).exit_code == 1
+
+
+async def test_a_container_killed_from_outside_is_an_error_and_no_result(sandboxes, podman):
+    async with sandboxes.open() as box:
+        process = await box.start(["sleep", "600"])
+        await asyncio.to_thread(podman.run, "kill", box.name)
+        for call in (process.wait(), box.run("true"), box.read("/etc/passwd"), box.kill_all()):
+            with pytest.raises(SandboxGone):
+                await call
+
+
+async def test_a_missing_image_is_named(sandboxes):
+    with pytest.raises(SandboxStartError, match="pull localhost/missing"):
+        async with sandboxes.open(SandboxSpec(image="localhost/missing")):
+            pass
+
+
+async def test_an_image_with_no_shell_fails_its_start(sandboxes, podman):
+    podman.run("import", "--quiet", "-", "localhost/empty", input="\0" * 1024)
+    try:
+        with pytest.raises(SandboxStartError, match=r"localhost/empty.*sh"):
+            async with sandboxes.open(SandboxSpec(image="localhost/empty")):
+                pass
+    finally:
+        podman.run("rmi", "localhost/empty")
+
+
+async def test_a_sweep_takes_one_workers_containers_and_no_others(settings, sandboxes, podman, owner, tmp_path):
+    (tmp_path / "neighbour").mkdir()
+    sibling = Sandboxes(settings, dataclasses.replace(owner, worker="w10"))
+    neighbour = Sandboxes(settings, Owner(f"{owner.daemon}0", "w1", tmp_path / "neighbour"))
+    async with sandboxes.open(), sandboxes.open(), sibling.open() as second, neighbour.open() as third:
+        assert await sweep(owner.run_dir, "w1") == 2
+        assert {each["Names"][0] for each in podman.containers()} == {second.name, third.name}
+        assert await sweep(owner.run_dir) == 1
+        assert await third.run("true") == RunResult(0)
+    await sibling.aclose()
+    await neighbour.aclose()

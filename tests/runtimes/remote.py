@@ -1,0 +1,88 @@
+"""What the container and prime tests share."""
+
+import asyncio
+import hashlib
+import random
+import uuid
+
+import pytest
+
+from rolloutd.runtimes import Owner, RunResult
+from rolloutd.runtimes.conformance import RuntimeConformance, until
+from rolloutd.runtimes.manager import Sandboxes
+
+
+@pytest.fixture
+def owner(tmp_path):
+    return Owner(uuid.uuid4().hex, "w1", tmp_path)
+
+
+@pytest.fixture
+async def sandboxes(settings, owner):
+    sandboxes = Sandboxes(settings, owner)
+    yield sandboxes
+    await sandboxes.aclose()
+
+
+async def eventually(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.02)
+
+
+class GuestShellConformance(RuntimeConformance):
+    """The suite, and the cases that a runtime made of shell text could get wrong."""
+
+    async def test_long_arguments_pass_and_one_past_the_kernels_limit_is_a_result(self, box):
+        word = "'\n\\" * 20_000
+        assert (await box.run(["printf", "%s", word])).stdout == word
+        refused = await box.run(["echo", "x" * 200_000])
+        assert refused.exit_code == 126 and "too long" in refused.stderr
+
+    async def test_odd_names_are_not_taken_for_shell_syntax(self, box):
+        await box.write("a=b\n{x}", "#!/usr/bin/python3\nimport os; print(os.environ['a.b'])")
+        await box.run(["chmod", "+x", "a=b\n{x}"])
+        assert await box.run(["./a=b\n{x}"], env={"a.b": "{c}"}) == RunResult(0, "{c}\n")
+        assert await box.run(["/bin/cat"], env={"PATH": "/nowhere"}, stdin="in") == RunResult(0, "in")
+
+    async def test_a_command_that_kills_all_around_it_is_a_result(self, box):
+        assert (await box.run("kill -TERM 0", timeout=30)).exit_code == 143
+        assert not (await box.run("rm -rf /tmp/* /tmp/.[!.]*", timeout=30)).timed_out
+        await box.run("kill -KILL -1; kill -INT 1; kill -KILL 1", timeout=30)
+        assert await box.run(["cat"], stdin="well") == RunResult(0, "well")
+
+    async def test_reopening_a_stream_keeps_what_was_written(self, box):
+        assert await box.run("echo 1 >&2; echo 2 > /dev/stderr") == RunResult(0, "", "1\n2\n")
+
+    async def test_a_background_process_may_write_after_its_command_ended(self, box):
+        await box.run("(until [ -e go ]; do sleep 0.02; done; seq 99999 && seq 99999 >&2 && touch survived) &")
+        await box.write("go", "")
+        await until(box, "[ -e survived ]")
+
+    async def test_an_endless_flood_is_cut_and_timed_out(self, box):
+        box.max_output = 1000
+        result = await box.run(["yes"], timeout=1.5)
+        assert result == RunResult(137, "y\n" * 500, timed_out=True, truncated=True)
+
+    async def test_a_timeout_shorter_than_the_start_leaves_nothing_running(self, box):
+        assert (await box.run(["sleep", "607"], timeout=0.001)).timed_out
+        assert (await box.run("cat /proc/[0-9]*/cmdline | grep -ac 'sleep.60[7]'")).stdout == "0\n"
+
+    async def test_a_file_error_names_its_kind(self, box):
+        await box.run("mkdir folder; touch file; mkfifo fifo")
+        for call, kind in [
+            (box.read("folder"), IsADirectoryError),
+            (box.read("file/below"), NotADirectoryError),
+            (box.write("folder", bytes(3_000_000)), IsADirectoryError),
+            (box.write("fifo", b"x"), OSError),
+            (box.write("x" * 300, b"x"), OSError),
+        ]:
+            with pytest.raises(kind):
+                await call
+
+    @pytest.mark.slow
+    @pytest.mark.timeout(600)
+    async def test_a_file_of_one_gibibyte_goes_in_and_comes_out(self, box):
+        data = random.Random(0).randbytes(1 << 20) * 1024
+        await box.write("big", data)
+        assert hashlib.md5(await box.read("big")).digest() == hashlib.md5(data).digest()
