@@ -24,6 +24,7 @@ class Endpoint:
         self.url = parse_url(base_url)
         self._path = self.url.path.rstrip("/").removesuffix("/chat/completions")
         self.chat_url = self.api("chat/completions")
+        self.has_answered = False
         self.headers = {"content-type": "application/json"}
         # A key read from a file often ends in a newline.
         api_key = (api_key or "").strip()

@@ -74,12 +74,14 @@ class Link:
 
     async def retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
         settings = self.pool.settings
-        tries = 0
+        tries, retries = 0, settings.retries
         while True:
             try:
                 return await attempt()
             except NETWORK_FAULTS as error:
                 fault = self.network_fault(error)
+                if isinstance(error, aiohttp.ConnectionTimeoutError) and not self.endpoint.has_answered:
+                    retries = min(retries, 1)  # Most likely a wrong address, and each try is slow.
             except ModelFailure as error:
                 fault = error
             if not fault.retryable:
@@ -88,8 +90,8 @@ class Link:
             wait = fault.retry_after + backoff * _jitter.uniform(0.5, 1)
             tries += 1
             late = self.deadline is not None and asyncio.get_running_loop().time() + wait >= self.deadline
-            if late or tries > settings.retries:
-                why = f"a retry in {wait:.1f} s would miss the deadline" if late else f"model.retries is {tries - 1}"
+            if late or tries > retries:
+                why = f"a retry in {wait:.1f} s would miss the deadline" if late else "see model.retries"
                 raise ModelFailure(f"{fault} (attempt {tries}; {why})", fault.code, retryable=True)
             await asyncio.sleep(wait)
 
@@ -97,6 +99,7 @@ class Link:
         """Send once, and return a successful response whose body the caller must read or close."""
         method = "GET" if data is None else "POST"
         response = await self.pool.http.request(method, url, data=data, headers=self.headers, allow_redirects=False)
+        self.endpoint.has_answered = True
         if response.status >= 300:
             body = await _read_at_most(response, _ERROR_BYTES)
             raise status_fault(self.endpoint, response.status, body, response.headers.get("retry-after"))

@@ -16,6 +16,9 @@ from ...protocol.tokens import pack_ids, pack_logprobs
 from ..completion import Completion, Sampled, TokenCounts, check_finished, completion_of
 from ..faults import ModelFailure
 
+_NO_LOGPROB = -9999.0  # What vLLM sends in place of NaN and infinity.
+_LLAMA_HINT = ". llama.cpp gives no logprob for a token that is part of a stop string, or that ends inside a character"
+
 
 class _Entry(Struct, gc=False):
     logprob: float | None = None
@@ -59,6 +62,7 @@ class Generation:
     logprobs: list[Any] | None
     finish_reason: str | None
     usage: TokenCounts | None = None
+    hint: str = ""  # Why this engine's counts may disagree.
 
     def checked(self, prompt_ids: list[int]) -> Sampled:
         """Raises unless every count agrees. Padding or cutting would train on tokens that were never sampled."""
@@ -66,19 +70,24 @@ class Generation:
         if ids is None:
             raise _wrong("no token ids. Token-in needs vLLM, SGLang or llama.cpp; without a tokenizer, chat is used")
         if len(logprobs) != len(ids):
-            raise _wrong(f"{len(ids)} token ids but {len(logprobs)} logprobs")
+            raise _wrong(f"{len(ids)} token ids but {len(logprobs)} logprobs{self.hint}")
         if usage.completion_tokens not in (None, len(ids)):
-            raise _wrong(f"{len(ids)} token ids and logprobs, but its usage counts {usage.completion_tokens}")
+            raise _wrong(
+                f"{len(ids)} token ids and logprobs, but its usage counts {usage.completion_tokens}{self.hint}"
+            )
         if usage.prompt_tokens not in (None, len(prompt_ids)):
             raise _wrong(f"a usage of {usage.prompt_tokens} prompt tokens for {len(prompt_ids)} prompt ids")
         if self.prompt_ids not in (None, prompt_ids):
             raise _wrong("other prompt ids than it was sent")
         try:
-            if isfinite(sum(logprobs)):
-                return Sampled(pack_ids(prompt_ids), pack_ids(ids), pack_logprobs(logprobs))
+            packed = pack_logprobs(logprobs)
+            # Searching the bytes is far quicker than the list, but can match across two values.
+            missing = pack_logprobs([_NO_LOGPROB]) in packed and _NO_LOGPROB in logprobs
+            if isfinite(sum(logprobs)) and not missing:
+                return Sampled(pack_ids(prompt_ids), pack_ids(ids), packed)
         except (TypeError, OverflowError, struct.error):
             pass
-        raise _wrong("a logprob that is not a finite number, or a token id out of range")
+        raise _wrong("a logprob that is missing, infinite or -9999, or a token id out of range")
 
 
 def read_chat(body: bytes) -> tuple[Completion, Generation]:
@@ -97,7 +106,7 @@ def read_llama_generation(body: bytes) -> Generation:
     logprobs = [entry.logprob for entry in reply.completion_probabilities]
     finish_reason = "length" if reply.stop_type == "limit" else "stop"
     usage = TokenCounts(reply.tokens_evaluated, reply.tokens_predicted)
-    return Generation(None, reply.tokens, logprobs, finish_reason, usage)
+    return Generation(None, reply.tokens, logprobs, finish_reason, usage, _LLAMA_HINT)
 
 
 def _read(body: bytes) -> tuple[_Choice, Generation]:
@@ -108,12 +117,14 @@ def _read(body: bytes) -> tuple[_Choice, Generation]:
     check_finished(choice.finish_reason)
     ids = choice.response_token_ids if choice.token_ids is None else choice.token_ids
     logprobs = choice.logprobs.token_logprobs if choice.logprobs else None
+    hint = ""
     if choice.logprobs and (entries := choice.logprobs.content) is not None:
         logprobs = [entry.logprob for entry in entries]
         if ids is None and entries and entries[0].id is not None:
             ids = [-1 if entry.id is None else entry.id for entry in entries]
+            hint = _LLAMA_HINT
     prompt_ids = reply.prompt_token_ids or choice.prompt_token_ids
-    return choice, Generation(prompt_ids, ids, logprobs, choice.finish_reason, reply.usage)
+    return choice, Generation(prompt_ids, ids, logprobs, choice.finish_reason, reply.usage, hint)
 
 
 def _wrong(what: str) -> ModelFailure:

@@ -23,6 +23,7 @@ _OWNERS = {"vllm": VLLM, "sglang": SGLANG, "llamacpp": LLAMA_CPP}
 _PLAIN_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 _CHAT_ONLY = ("chat_template_kwargs", "reasoning_effort", "tool_choice", "parallel_tool_calls", "top_logprobs")
 _FALLBACK_MAX_TOKENS = 4096  # When nothing tells the context window. The engines' own default is 16.
+_SGLANG_RESERVE = 64  # With speculative decoding it keeps the window's end for drafts, and does not say how much.
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,15 +64,18 @@ async def probe(link: Link, model: ModelSpec) -> Engine:
         if fault.retryable or fault.code == "model_key":
             raise
         cards = []  # A gateway need not list its models.
-    named = [card for card in cards if card.id == model.name]
-    card = next(iter(named or cards), _Card())
-    return Engine(model.engine or _OWNERS.get(card.owned_by or ""), card.max_model_len if named else None)
+    # An adapter's card has no window, and SGLang answers to any name: both run on the engine's one base model.
+    cards.sort(key=lambda card: card.id != model.name)
+    kind = model.engine or (_OWNERS.get(cards[0].owned_by or "") if cards else None)
+    windows = (card.max_model_len for card in cards if kind or card.id == model.name)
+    return Engine(kind, next(filter(None, windows), None))
 
 
 async def chat_with_ids(link: Link, call: Call) -> Completion:
     """The engine renders the prompt, and tells its ids."""
     url = link.endpoint.chat_url
-    body = {**call.body(), **_PLAIN_SAMPLING, **call.sampling, "logprobs": True, "return_token_ids": True}
+    body = {**call.body(), **_PLAIN_SAMPLING, **call.sampling}
+    body |= {"logprobs": True, "top_logprobs": 0, "return_token_ids": True}  # llama.cpp would list the top 20.
     try:
         completion, generation = await link.fetch(url, body, read_chat)
     except ModelFailure as fault:
@@ -143,10 +147,12 @@ async def generate(link: Link, engine: Engine, model: str, prompt_ids: list[int]
 def _max_tokens(engine: Engine, prompt_length: int, wanted: Any) -> Any:
     """Given ids, engines refuse a prompt that fits if `max_tokens` would not."""
     if engine.window is None:
-        return wanted or _FALLBACK_MAX_TOKENS
-    room = engine.window - prompt_length - (engine.kind == SGLANG)  # SGLang keeps the last position free.
+        return wanted or (None if engine.kind in (VLLM, VLLM_NATIVE) else _FALLBACK_MAX_TOKENS)
+    room = engine.window - prompt_length
     if room < 1:
         raise ContextOverflow(f"the prompt has {prompt_length} tokens, and the context window {engine.window}")
+    if engine.kind == SGLANG:
+        room = max(room - _SGLANG_RESERVE, 1)
     return min(wanted, room) if isinstance(wanted, int) else wanted or room
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 from ...protocol.errors import missing_extra
@@ -19,6 +20,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 class Template:
     def __init__(self, tokenizer: Any, renderer: Any) -> None:
         self._renderer = renderer
+        self._tokenizer = tokenizer
         self._name = tokenizer.name_or_path
         self._appender = None
         self.stop_ids: list[int] = list(renderer.get_stop_token_ids())
@@ -37,7 +39,7 @@ class Template:
         messages, tools = [_for_template(message) for message in messages], _encodable(tools)
         try:
             extended = self._extend(earlier, messages, tools) if earlier else None
-            return extended or list(self._renderer.render_ids(messages, tools=tools, add_generation_prompt=True))
+            return extended or self._render(messages, tools)
         except Exception as error:  # A template raises what it likes, as when roles do not alternate.
             raise _unusable(f"the chat template of {self._name!r} refused the messages: {_brief(error)}") from error
 
@@ -58,14 +60,30 @@ class Template:
             content = content.partition(text)[0]
         return {"content": content, "reasoning_content": parsed.reasoning_content, "tool_calls": calls}
 
+    @cached_property
+    def _keeping(self) -> Any:
+        """The same renderer, but keeping all reasoning, if it can."""
+        config = self._renderer.config
+        try:
+            return type(self._renderer)(self._tokenizer, config.model_copy(update={"thinking_retention": "all"}))
+        except ValueError:
+            return None
+
+    def _render(self, messages: list[Message], tools: Tools) -> list[int]:
+        return list(self._renderer.render_ids(messages, tools=tools, add_generation_prompt=True))
+
     def _extend(self, earlier: Earlier, messages: list[Message], tools: Tools) -> list[int] | None:
         prompt, sampled = unpack_ids(earlier.prompt_ids), unpack_ids(earlier.token_ids)
         new = messages[earlier.depth :]
         if not new:
             return None
         if self._appender is None:
-            bridged = self._renderer.bridge_to_next_turn(prompt, sampled, new, tools=tools)
-            return bridged and list(bridged.token_ids)
+            if bridged := self._renderer.bridge_to_next_turn(prompt, sampled, new, tools=tools):
+                return list(bridged.token_ids)
+            # A renderer that drops old reasoning refuses at every user message, even with none to drop.
+            kept = self._keeping and self._keeping.bridge_to_next_turn(prompt, sampled, new, tools=tools)
+            rendered, decode = self._render(messages, tools), self._tokenizer.decode
+            return list(kept.token_ids) if kept and decode(kept.token_ids) == decode(rendered) else rendered
         # The reply as it was sampled: with an echo that lacks its reasoning, dropping it would look like appending.
         tail = self._appender.tail([*messages[: earlier.depth - 1], _for_template(earlier.reply)], new, tools)
         if tail is None:

@@ -1,0 +1,109 @@
+import asyncio
+import json
+
+import pytest
+from aiohttp import web
+from openai.types.chat import ChatCompletionChunk
+
+from rolloutd.protocol.errors import Failure
+from rolloutd.protocol.messages import Budgets
+from tests.endpoint import ScriptedEndpoint, tool_call
+from tests.inference.sessions import assistant, drain, eventually, rollout, user
+
+
+def event(**fields):
+    return f"data: {json.dumps(fields)}\n\n".encode()
+
+
+async def deltas(*items):
+    for item in items:
+        if isinstance(item, Exception):
+            raise item
+        yield await item() if callable(item) else item
+
+
+async def test_a_stream_is_recorded_as_the_plain_call_would_be():
+    message = {**tool_call("f", a=1), "content": "Two calls.", "reasoning": "Let me see."}
+    message["tool_calls"] += tool_call("g", "call_2", b="é")["tool_calls"]
+    with ScriptedEndpoint(lambda body: message) as endpoint:
+        async with rollout(endpoint) as (session, streamed):
+            await drain(session, [user("hi")])
+        async with rollout(endpoint) as (session, plain):
+            await session.complete([user("hi")])
+    assert streamed.messages == plain.messages == [user("hi"), message]
+    assert streamed.turns == plain.turns
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [[OSError()], [], [event(error={"message": "out of memory"})], [{"finish_reason": "abort"}], [b"data: {no\n\n"]],
+    ids=["connection", "no-finish", "error", "abort", "garbage"],
+)
+async def test_a_stream_cut_midway_is_a_failure_until_its_retry_succeeds(ending):
+    replies = iter([deltas({"content": "ha"}, *ending), "whole"])
+    with ScriptedEndpoint(lambda body: next(replies)) as endpoint:
+        async with rollout(endpoint, budgets=Budgets(max_turns=1)) as (session, trace):
+            with pytest.raises(Failure):
+                await drain(session, [user("hi")])
+            assert (session.failure.code, len(endpoint.requests)) == ("model_stream_cut", 1)
+            await drain(session, [user("hi")], retry=True)
+    assert (session.failure, trace.messages, trace.branches) == (None, [user("hi"), assistant("whole")], [])
+
+
+async def test_a_fault_before_the_first_chunk_is_retried_unseen():
+    replies = iter([web.Response(status=503), deltas(OSError()), "whole"])
+    with ScriptedEndpoint(lambda body: next(replies)) as endpoint:
+        async with rollout(endpoint) as (session, trace):
+            await drain(session, [user("hi")])
+    assert (session.failure, trace.completion) == (None, "whole")
+
+
+async def test_an_overflow_reported_inside_a_stream_is_a_refusal():
+    error = event(error={"message": "The input is longer than the model's context length", "code": 400})
+    with ScriptedEndpoint(lambda body: deltas(error)) as endpoint:
+        async with rollout(endpoint) as (session, trace), session.stream([user("hi")]) as stream:
+            assert stream.refused == "context_overflow"
+            first, last, _ = [ChatCompletionChunk.model_validate(chunk) async for chunk in stream]
+    assert (first.choices[0].delta.content, last.choices[0].finish_reason) == ("", "stop")
+    assert (session.failure, trace.turns) == (None, [])
+
+
+async def test_leaving_early_closes_the_connection_and_still_costs_tokens():
+    with ScriptedEndpoint(lambda body: deltas({"content": "word " * 50}, asyncio.Event().wait)) as endpoint:
+        async with rollout(endpoint, budgets=Budgets(max_turns=1, max_output_tokens=20)) as (session, trace):
+            async with session.stream([user("hi")]) as stream:
+                await anext(stream)
+            await eventually(lambda: endpoint.disconnects == 1)
+            assert (await session.complete([user("hi")])).refused == "max_output_tokens"
+    assert (session.failure, trace.turns) == (None, [])
+
+
+async def test_a_reader_that_leaves_at_the_finish_reason_has_had_its_turn():
+    last = {"content": "all", "finish_reason": "length"}
+    with ScriptedEndpoint(lambda body: deltas(last, asyncio.Event().wait)) as endpoint:
+        async with rollout(endpoint) as (session, trace), session.stream([user("hi")]) as stream:
+            await anext(stream)
+    assert (trace.completion, trace.truncated) == ("all", True)
+
+
+async def test_events_may_have_comments_carriage_returns_and_any_framing():
+    raw = b': ping\r\n\r\nevent: x\r\ndata:{"choices": [{"delta":\r\ndata: {"content": "\xc3\xa9"}}]}\r\n\r\n'
+
+    async def bytewise():
+        for byte in raw:
+            yield bytes([byte])
+            await asyncio.sleep(0.001)
+        yield {"finish_reason": "stop"}
+
+    with ScriptedEndpoint(lambda body: bytewise()) as endpoint:
+        async with rollout(endpoint) as (session, trace):
+            await drain(session, [user("hi")])
+    assert trace.completion == "é"
+
+
+async def test_an_endpoint_that_does_not_stream_still_gives_chunks():
+    reply = {"choices": [{"message": assistant("plain")}]}
+    with ScriptedEndpoint(lambda body: web.json_response(reply)) as endpoint:
+        async with rollout(endpoint) as (session, trace):
+            chunks = await drain(session, [user("hi")])
+    assert chunks[0]["choices"][0]["delta"]["content"] == trace.completion == "plain"
