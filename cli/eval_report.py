@@ -1,6 +1,5 @@
 """What `eval` and `rescore` print: progress on stderr, and the summary on stdout."""
 
-import re
 import sys
 import time
 from contextlib import suppress
@@ -8,19 +7,14 @@ from typing import TextIO
 
 from tqdm import tqdm
 
-from ..evals.breaker import advice_for
+from ..evals.breaker import ADVICE
 from ..evals.summary import Mean, Summary
+from ..protocol.text import printable
 from ..protocol.trace import Trace
 
 PLAIN_SECONDS = 10.0
+CAUSES_SHOWN = 8
 TOY_NOTICE = "The model is a toy, a stand-in that is right some of the time. Its scores measure nothing real."
-
-# Controls but the newline, direction overrides, and lone surrogates, which no terminal can encode.
-_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
@@ -102,10 +96,12 @@ def print_summary(summary: Summary) -> None:
         rows.append(("tokens", f"{s.tokens['mean_input']:.0f} in and {s.tokens['mean_output']:.0f} out, on average"))
     if s.latency:
         rows.append(("latency", ", ".join(f"{name} {value:.3g} s" for name, value in s.latency.items())))
-    for error in s.errors_by_cause:
+    for error in s.errors_by_cause[:CAUSES_SHOWN]:
         rows.append((f"errors: {error.count}", f"{error.phase} ({error.code}): {error.cause}"))
-        if advice := advice_for(error.phase, error.code):
+        if advice := ADVICE.get(error.code):
             rows.append(("", advice))
+    if others := s.errors_by_cause[CAUSES_SHOWN:]:
+        rows.append((f"errors: {sum(error.count for error in others)}", "of other causes, listed in summary.json"))
     print_table(rows)
     if s.toy:
         say(TOY_NOTICE)

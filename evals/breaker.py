@@ -9,6 +9,7 @@ ADVICE = {  # By error code, for faults that are seldom a task's.
     "model_url": "The model's URL is wrong. Check --base-url.",
     "model_key": "The API key is wrong or missing. Check --api-key-var, and the variable that it names.",
     "model_name": "The model's name is wrong. Check --model.",
+    "model_tokenizer": "The tokenizer cannot be used. Check --tokenizer.",
 }
 # How long a streak of failures has to be.
 UNREACHABLE_ROLLOUTS = 3  # Each has already retried for seconds.

@@ -3,15 +3,15 @@
 import asyncio
 import os
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import closing
-from typing import Any, TypeVar
+from contextlib import closing, suppress
+from typing import Any, NoReturn, TypeVar
 
 from ..clients import AsyncClient, Model
-from ..protocol.errors import SetupError
+from ..protocol.errors import Refused, SetupError
 from ..protocol.trace import Trace
-from .breaker import Breaker
+from .breaker import Breaker, Stopped
 from .folder import Appender, Folder
-from .plan import PlannedModel
+from .plan import Plan, PlannedEnv, PlannedModel, env_differences
 from .redact import redact_text
 from .resume import Ledger
 from .rows import encode_row
@@ -19,6 +19,9 @@ from .rows import encode_row
 T = TypeVar("T")
 
 SYNC_SECONDS = 1.0  # The most that a power cut can take. A kill takes nothing.
+WATCH_SECONDS = 1.0
+SILENCE_SECONDS = 15  # From the run's own daemon.
+RESTART_SECONDS = 60  # From a running one, which its operator may be restarting.
 
 
 def read_key(model: PlannedModel) -> str | None:
@@ -76,6 +79,22 @@ async def run_owed(
             results.sync()
 
 
+async def watching(client: AsyncClient, plan: Plan, work: Coroutine[Any, Any, T]) -> T:
+    """Stop `work` if the daemon is lost, which the client would wait out, or if a reload changes the environment."""
+
+    async def watch() -> NoReturn:
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            with suppress(Refused):  # It is starting again.
+                info = await client.info(plan.env.name, timeout=RESTART_SECONDS if plan.connect else SILENCE_SECONDS)
+                if differences := env_differences(plan.env, PlannedEnv.of(info)):
+                    raise Stopped(
+                        f"{'; '.join(differences)} during the run. The last few rows may come from the change."
+                    )
+
+    return await first_of(work, watch())
+
+
 def redact_error(trace: Trace, key: str | None) -> None:
     if error := trace.error:
         error.cause = redact_text(error.cause, key)
@@ -94,12 +113,12 @@ async def for_each(items: Iterator[T], handle: Callable[[T], Coroutine[Any, Any,
         raise errors.exceptions[0] from None
 
 
-async def first_of(*work: Coroutine[Any, Any, None]) -> None:
+async def first_of(*work: Coroutine[Any, Any, T]) -> T:
     """Run these until one returns or raises."""
     tasks = [asyncio.create_task(each) for each in work]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        done.pop().result()
+        return done.pop().result()
     finally:
         for task in tasks:
             task.cancel()

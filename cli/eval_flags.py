@@ -1,0 +1,109 @@
+"""The flags that describe an eval, and the plan that they make with a stored one."""
+
+import argparse
+import json
+import math
+from pathlib import Path
+from typing import Any, NoReturn
+
+from msgspec.structs import replace
+
+from ..evals.plan import DEFAULT_CONCURRENCY, Plan, PlannedEnv, PlannedModel
+from ..evals.redact import WITHHELD, withheld
+from ..inference.urls import parse_url
+from ..protocol.errors import SetupError
+from .eval_daemon import Target
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"needs a whole number from 1 to {2**31 - 1}, not {text!r}")
+    return int(text)
+
+
+def number(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise argparse.ArgumentTypeError(f"needs a finite number, not {text!r}")
+    return value
+
+
+def seconds(text: str) -> float:
+    if (value := number(text)) <= 0:
+        raise argparse.ArgumentTypeError(f"needs more than 0 seconds, not {text!r}")
+    return value
+
+
+def json_object(text: str) -> dict[str, Any]:
+    def refuse(found: str) -> NoReturn:
+        raise ValueError(f"found {found}")
+
+    try:
+        value = json.loads(text, parse_constant=refuse)
+        return value if isinstance(value, dict) else refuse(f"a {type(value).__name__}")
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"""needs a JSON object, as in '{{"temperature": 0.7}}' ({error})""") from None
+
+
+def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
+    """Those that `rescore` takes too."""
+    add = parser.add_argument
+    add("--base-url", metavar="URL", help="an OpenAI-compatible endpoint, such as http://127.0.0.1:8000/v1")
+    add("--api-key-var", metavar="NAME", help="the variable that holds the endpoint's key (default: no key)")
+    add("--max-concurrent", metavar="N", type=count, help=f"rollouts at once (default: {DEFAULT_CONCURRENCY})")
+    add(
+        "--timeout", metavar="SECONDS", type=seconds, help="the limit for one rollout, or for one group (default: 3600)"
+    )
+    add("--pass-threshold", metavar="REWARD", type=number, help="the least reward that passes, for pass@k (default: 1)")
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", metavar="NAME", help="the model's name at the endpoint, or `toy` for a stand-in that needs none")
+    add("-n", "--num-tasks", metavar="TASKS", type=count, help="use the first TASKS tasks (default: all)")
+    add("-r", "--rollouts-per-task", metavar="ROLLOUTS", type=count, help="rollouts for each task (default: 1)")
+    add("--sampling", metavar="JSON", type=json_object, help="fields for each model call, such as temperature")
+    add("--tokens", action="store_true", default=None, help="record token ids and logprobs")
+    add("--tokenizer", metavar="NAME", help="a tokenizer's name or folder, to send token ids; implies --tokens")
+
+
+def plan_from_flags(args: argparse.Namespace, target: Target, stored: Plan | None) -> Plan:
+    """In a new plan, `env` and `num_tasks` stay provisional until the daemon describes the environment."""
+
+    def given(*names: str) -> dict[str, Any]:
+        return {name: value for name in names if (value := getattr(args, name, None)) is not None}
+
+    if stored is None and not args.model:
+        raise SetupError("give --model NAME with --base-url URL, or --model toy for a first run.")
+    base = stored or Plan(num_tasks=1, rollouts_per_task=1, model=PlannedModel(""), env=PlannedEnv("", False, {}))
+    model = replace(base.model, **given("base_url", "api_key_var", "tokens", "tokenizer"))
+    model.name = given("model").get("model", model.name)
+    if tokenizer := given("tokenizer").get("tokenizer"):
+        model.tokens = True
+        if target.config and Path(tokenizer).exists():
+            model.tokenizer = str(Path(tokenizer).resolve())
+    plan = replace(
+        base,
+        **given("num_tasks", "rollouts_per_task", "max_concurrent", "timeout", "pass_threshold", "sampling"),
+        model=model,
+        budgets=target.budgets,
+        workdir=target.config and str(target.workdir),
+        daemon=target.stored_settings(),
+        connect=target.connect,
+    )
+    _check_model(plan.model)
+    if hasattr(args, "sampling") and list(withheld(plan.sampling)):
+        raise SetupError("--sampling held a secret, which config.toml does not keep. Give --sampling again.")
+    return plan
+
+
+def _check_model(model: PlannedModel) -> None:
+    if model.is_toy:
+        return
+    if model.base_url is None:
+        raise SetupError(f"--model {model.name} needs --base-url, as in http://127.0.0.1:8000/v1. There is no default.")
+    if WITHHELD in model.base_url:
+        raise SetupError("--base-url held a secret, which config.toml does not keep. Give --base-url again.")
+    try:
+        parse_url(model.base_url)
+    except ValueError as error:
+        raise SetupError(f"--base-url: {error}.") from None
