@@ -1,0 +1,3 @@
+"""Arguments and printing."""
+
+__all__: list[str] = []

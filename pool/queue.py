@@ -108,7 +108,9 @@ class FairQueue:
         if self._front or not self._turns:
             return
         top = self._turns[0][3].priority
-        starved = [lane for *_, lane in self._turns if lane.priority < top and now - lane.served_at > STARVATION_SECONDS]
+        starved = [
+            lane for *_, lane in self._turns if lane.priority < top and now - lane.served_at > STARVATION_SECONDS
+        ]
         for lane in starved:
             lane.served_at = now
             request = next(iter(lane.requests))

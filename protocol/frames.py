@@ -37,12 +37,12 @@ class Header(Struct, omit_defaults=True, gc=False):
     tags: Annotated[tuple[Name, ...], Meta(max_length=16)] = ()
     policy_version: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     grouped: bool = False  # For score: the traces are one group.
-    resent: int = 0  # How often it was sent before, on connections that were lost.
+    resent: Annotated[int, Meta(ge=0, le=2**31)] = 0  # How often it was sent before, on connections that were lost.
 
 
 class ReplyHeader(Struct, gc=False):
     id: str
-    kind: Kind | str
+    kind: str  # A Kind, or one from a later release.
 
 
 class _Addressed(Struct):

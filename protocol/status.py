@@ -65,5 +65,6 @@ class Status(Struct, kw_only=True):
     oldest: list[RunningRequest]
     pid: int
     boot: str
+    control: str  # The local socket, which only the daemon's user can open.
     uptime: float
     version: str

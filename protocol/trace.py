@@ -13,7 +13,7 @@ Message = dict[str, Any]  # In the OpenAI chat format.
 class TraceError(Struct):
     """Why a rollout has no reward."""
 
-    phase: str  # queue, worker, setup, rollout, model, sandbox, agent, scoring or encoding
+    phase: str  # queue, worker, setup, rollout, model, tool, sandbox, agent, scoring or encoding
     cause: str  # For people.
     retryable: bool = False  # Whether the same request could succeed later.
     code: str = "error"  # For programs and metrics: one of a small fixed set.

@@ -59,3 +59,11 @@ class Native:
 
 
 NATIVE = Native()
+
+
+def dialect_named(name: str | None) -> Dialect:
+    if name is None:
+        return NATIVE
+    from .verifiers.dialects import DIALECTS
+
+    return DIALECTS[name]

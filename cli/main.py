@@ -1,0 +1,65 @@
+"""The `rolloutd` command. Each subcommand is a module, imported only when it is the one that runs."""
+
+import argparse
+import importlib
+import os
+import sys
+
+from ..protocol.errors import RolloutdError, SetupError
+from ..protocol.text import printable
+
+COMMANDS = {
+    "serve": "serve environments to trainers",
+    "eval": "run a model on an environment and save the results",
+    "rescore": "apply today's rewards to a saved eval",
+    "view": "write a saved eval as one HTML page",
+    "init": "write a new environment to start from",
+    "check": "load an environment and run a few rollouts in this process",
+    "status": "show a daemon's queue and workers",
+    "top": "watch a daemon live",
+    "reload": "roll a daemon's workers onto new environment code",
+    "drain": "stop a daemon once its accepted work is done",
+    "keygen": "make the keys for a daemon that other machines can reach",
+    "worker": "join workers on this machine to a daemon on another",
+}
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print("rolloutd", version("rolloutd"))
+        parser.exit()
+
+
+def build_parser(chosen: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="rolloutd",
+        description="Serves reinforcement-learning environments to LLM trainers.",
+        epilog="For a first run, with no GPU or key: rolloutd eval arithmetic --model toy",
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        # No abbreviations: each would have to keep its meaning when a flag is added.
+        command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".", allow_abbrev=False)
+        if name == chosen:
+            module = importlib.import_module(f".{name}", __package__)
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser
+
+
+def main() -> int:
+    arguments = sys.argv[1:] or ["--help"]
+    try:
+        args = build_parser(arguments[0]).parse_args(arguments)
+        return args.run(args)
+    except RolloutdError as error:
+        print(f"rolloutd: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, SetupError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # As in `rolloutd status | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

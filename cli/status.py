@@ -1,0 +1,73 @@
+"""`rolloutd status`."""
+
+import argparse
+
+from ..clients import Client
+from ..protocol.codec import to_json
+from ..protocol.status import Status
+from ..protocol.text import printable
+from .connect import add_connect_arguments, connect_options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_connect_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print all of it as one JSON object")
+    parser.add_argument("--timeout", type=float, default=5.0, metavar="SECONDS", help="for the answer (default 5)")
+
+
+def run(args: argparse.Namespace) -> int:
+    with Client(**connect_options(args)) as client:
+        status = client.status(timeout=args.timeout)
+    print(to_json(status).decode() if args.json else printable("\n".join(describe(status))))
+    return 0
+
+
+def describe(status: Status) -> list[str]:
+    envs = [
+        (
+            env.name,
+            "yes" if env.ready else "no",
+            env.running,
+            env.queued,
+            env.completed,
+            env.failed,
+            env.cancelled,
+            env.restarts,
+        )
+        for env in status.envs
+    ]
+    workers = [
+        (
+            w.id,
+            w.env,
+            w.state,
+            w.pid or "-",
+            w.slots,
+            w.served,
+            w.sandboxes,
+            f"{w.memory / 2**20:.0f} MiB",
+            f"{w.lag:.2f} s",
+        )
+        for w in status.workers
+    ]
+    return [
+        f"{'ready' if status.ready else f'not ready: {status.problem}'}",
+        f"rolloutd {status.version}, pid {status.pid}, up {duration(status.uptime)}",
+        "",
+        *table(("ENV", "READY", "RUNNING", "QUEUED", "COMPLETED", "FAILED", "CANCELLED", "RESTARTS"), envs),
+        "",
+        *table(("WORKER", "ENV", "STATE", "PID", "SLOTS", "SERVED", "SANDBOXES", "MEMORY", "LAG"), workers),
+    ]
+
+
+def table(titles: tuple[str, ...], rows: list[tuple[object, ...]]) -> list[str]:
+    cells = [[" ".join(str(cell).split()) for cell in row] for row in (titles, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f}s"
+    minutes, seconds = divmod(int(seconds), 60)
+    return f"{minutes}m{seconds:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"

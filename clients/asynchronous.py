@@ -1,0 +1,278 @@
+"""The client for trainers that use asyncio."""
+
+import asyncio
+import contextlib
+import operator
+import os
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Self, SupportsIndex, TypedDict, Unpack
+
+import msgspec
+
+from ..protocol.addresses import normal_address
+from ..protocol.codec import EncodeError, pack, unpack
+from ..protocol.errors import BadRequest, Cancelled, NotReady, SetupError, Unreachable
+from ..protocol.frames import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, MAX_GROUP, Header
+from ..protocol.keys import ClientKey, parse_client_key
+from ..protocol.messages import Budgets, CancelRequest, EnvInfo, Failed, Health, RunRequest, TasksRequest
+from ..protocol.status import Status
+from ..protocol.trace import Trace
+from .connection import Connection
+from .generation import Batcher
+from .model import Model
+from .streaming import stream_groups
+
+TaskRef = SupportsIndex | Mapping[str, Any]  # An index, or a task's fields.
+_Traces = list[Trace]
+
+
+class RunOptions(TypedDict, total=False):
+    sampling: Mapping[str, Any] | None  # Passed to the engine as it is.
+    env: str | None  # Needed when the daemon has several.
+    timeout: float | None  # One deadline for queueing, retries, rollout and scoring. An hour by default.
+    priority: int  # Higher goes first, from -1000 to 1000.
+    tags: Iterable[str]
+    policy_version: int | Callable[[], int] | None  # A function is asked as each request is sent.
+    budgets: Budgets | Mapping[str, int] | None
+
+
+class AsyncClient:
+    """Thousands of requests at once on one socket. It reconnects, and resends what a lost daemon had."""
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        key: str | os.PathLike[str] | None = None,
+        retry_overloaded: bool = True,
+    ) -> None:
+        try:
+            self.address = normal_address(address)
+        except ValueError as error:
+            raise SetupError(str(error)) from None
+        if "*" in self.address:
+            raise SetupError(f"{address} is an address to bind. To connect, name the machine, such as 127.0.0.1.")
+        self._key = read_key(key) if key and self.address.startswith("tcp://") else None
+        self._retry_overloaded = retry_overloaded
+        self._open: tuple[Connection, Batcher] | None = None
+        self._closed = False
+
+    async def __aenter__(self) -> Self:
+        self._closed = False
+        self._connect()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Cancels what is outstanding."""
+        self._closed = True
+        self._disconnect()
+
+    async def health(self, env: str | None = None, *, timeout: float = 10) -> Health:
+        return await self._ask("health", Health, timeout, env)
+
+    async def wait_ready(self, timeout: float = 60, env: str | None = None) -> None:
+        """Raises NotReady with the daemon's reason, or Unreachable if there was no daemon."""
+        loop = asyncio.get_running_loop()
+        deadline, problem, pause = loop.time() + timeout, None, 0.005
+        with contextlib.suppress(Unreachable):
+            while not (health := await self.health(env, timeout=max(0.2, deadline - loop.time()))).ready:
+                problem = health.problem
+                if loop.time() >= deadline:
+                    break
+                await asyncio.sleep(pause := min(0.1, 2 * pause))
+            else:
+                return
+        if problem:
+            raise NotReady(f"the daemon at {self.address} was not ready after {timeout:g} s: {problem}")
+        raise Unreachable(
+            f"no answer from {self.address} in {timeout:g} s. Is `rolloutd serve` running at that address?"
+        )
+
+    async def info(self, env: str | None = None, *, timeout: float = 60) -> EnvInfo:
+        return await self._ask("info", EnvInfo, timeout, env)
+
+    async def status(self, *, timeout: float = 10) -> Status:
+        return await self._ask("status", Status, timeout)
+
+    async def tasks(
+        self, start: int = 0, count: int = 1000, env: str | None = None, *, timeout: float = 600
+    ) -> list[dict[str, Any]]:
+        """The fields of up to 10,000 tasks."""
+        connection, _ = self._connect()
+        header = Header(connection.new_id(), "tasks", env, timeout=timeout, priority=1000)
+        kind, reply = await connection.request(header, pack(TasksRequest(start, count)), timeout)
+        if kind == "failed":
+            raise NotReady(unpack(reply, Failed).error.cause)
+        return unpack(reply)
+
+    async def run_rollout(self, task: TaskRef, *, model: Model, **options: Unpack[RunOptions]) -> Trace:
+        """A rollout that ran and failed is a trace with `error`. A request that did not run raises."""
+        return (await self._run("run_rollout", task, 1, model, options))[0]
+
+    async def run_group(self, task: TaskRef, n: int, *, model: Model, **options: Unpack[RunOptions]) -> list[Trace]:
+        """`n` attempts at one task, run by one worker and scored together."""
+        return await self._run("run_group", task, n, model, options)
+
+    async def score(
+        self, traces: Sequence[Trace], *, model: Model, grouped: bool = False, **options: Unpack[RunOptions]
+    ) -> list[Trace]:
+        """Apply today's rewards to saved traces of one task. Only a judge calls `model`."""
+        if not traces:
+            return []
+        task = (traces[0].task or {}) if traces[0].task_idx is None else traces[0].task_idx
+        return await self._run("score", task, len(traces), model, options, list(traces), grouped)
+
+    def stream(
+        self,
+        tasks: Iterable[TaskRef] | AsyncIterable[TaskRef],
+        n: int = 8,
+        *,
+        model: Model,
+        max_slots: int = 512,
+        **options: Unpack[RunOptions],
+    ) -> AsyncGenerator[list[Trace], None]:
+        """Groups as they finish, with up to `max_slots` rollouts in flight. Leaving the loop cancels the rest."""
+        if "tags" in options:
+            options["tags"] = _tags(options["tags"])
+        return stream_groups(
+            tasks, partial(self.run_group, n=n, model=model, **options), max(1, max_slots // max(1, n))
+        )
+
+    async def cancel(self, *, tag: str | None = None, older_than: int | None = None) -> int:
+        """End this client's requests with that tag, or an earlier policy version. Their callers get Cancelled."""
+        if tag is None and older_than is None:
+            raise BadRequest("say what to cancel: give tag, older_than or both")
+        connection, _ = self._connect()
+        wanted = CancelRequest(tag=tag, older_than=older_than)
+        connection.notify(Header(connection.new_id(), "cancel"), pack(wanted))
+        return connection.cancel_locally(wanted)
+
+    async def _operate(self, method: str, timeout: float) -> None:
+        await self._ask(method, Any, timeout)
+
+    async def _ask(self, method: str, kind: Any, timeout: float, env: str | None = None) -> Any:
+        connection, _ = self._connect()
+        _, reply = await connection.request(Header(connection.new_id(), method, env), b"", timeout)
+        return unpack(reply, kind)
+
+    async def _run(
+        self,
+        method: str,
+        task: TaskRef,
+        n: int,
+        model: Model,
+        options: RunOptions,
+        traces: list[Trace] | None = None,
+        grouped: bool = False,
+    ) -> list[Trace]:
+        if unknown := options.keys() - RunOptions.__optional_keys__:
+            known = ", ".join(RunOptions.__annotations__)
+            raise TypeError(f"{method} has no option {unknown.pop()!r}. It takes {known}; the engine's go in sampling.")
+        if not isinstance(model, Model):
+            raise TypeError('model must be a Model, such as Model("my-policy", base_url="http://127.0.0.1:8000/v1")')
+        connection, batcher = self._connect()
+        index, fields = _index_or_fields(task)
+        header = _header(connection.new_id(), method, index, n, grouped, options)
+        try:
+            request = RunRequest(
+                model._spec, dict(options.get("sampling") or {}), fields, _budgets(options), traces or []
+            )
+            payload = pack(request)
+        except EncodeError as error:
+            raise BadRequest(f"the request cannot be encoded: {error}") from None
+        on_generate = partial(batcher.add, model.generate) if model.generate else None
+        kind, reply = await connection.request(header, payload, header.timeout or DEFAULT_TIMEOUT, on_generate)
+        return unpack(reply, _Traces) if kind == "ok" else _failed_traces(unpack(reply, Failed), header, request)
+
+    def _connect(self) -> tuple[Connection, Batcher]:
+        if self._closed:
+            raise Cancelled("the client was closed")
+        if self._open and self._open[0].loop is not asyncio.get_running_loop():
+            if self._open[0].loop.is_running():
+                raise RuntimeError("an AsyncClient belongs to one event loop at a time. From threads, use Client.")
+            self._disconnect()  # As after each of several calls to asyncio.run.
+        if self._open is None:
+            connection = Connection(self.address, self._key, self._retry_overloaded)
+            self._open = connection, Batcher(connection)
+        return self._open
+
+    def _disconnect(self) -> None:
+        if self._open:
+            (connection, batcher), self._open = self._open, None
+            batcher.close()
+            connection.close()
+
+
+def read_key(path: str | os.PathLike[str]) -> ClientKey:
+    file = os.path.join(path, "client.key") if os.path.isdir(path) else path
+    try:
+        with open(file, "rb") as opened:
+            return parse_client_key(opened.read(2**16), file)
+    except OSError as error:
+        raise SetupError(f"cannot read the key {file}: {error.strerror}. `rolloutd keygen` makes keys.") from None
+
+
+def _index_or_fields(task: Any) -> tuple[int | None, Any]:
+    if isinstance(task, SupportsIndex) and not isinstance(task, bool):
+        if (index := operator.index(task)) < 0:
+            raise BadRequest(f"task {index} is out of range: tasks are counted from 0")
+        return index, None
+    if isinstance(task, Mapping):
+        return None, dict(task)
+    if hasattr(task, "model_dump"):
+        return None, task
+    raise BadRequest(f'a task is an index or a dict of fields, such as {{"prompt": ...}}, not a {type(task).__name__}')
+
+
+def _header(request_id: str, method: str, index: int | None, n: int, grouped: bool, options: RunOptions) -> Header:
+    timeout, version = options.get("timeout"), options.get("policy_version")
+    if timeout is not None and not timeout > 0:
+        raise BadRequest(f"timeout is {timeout}; it must be a number of seconds above 0")
+    if not isinstance(n, int | SupportsIndex) or not 1 <= operator.index(n) <= MAX_GROUP:
+        raise BadRequest(f"n is {n!r}; a group has from 1 to {MAX_GROUP:,} rollouts")
+    return Header(
+        request_id,
+        method,
+        options.get("env"),
+        index,
+        n,
+        options.get("priority", 0),
+        DEFAULT_TIMEOUT if timeout is None else min(float(timeout), 1e9),
+        _tags(options.get("tags", ())),
+        version() if callable(version) else version,
+        grouped,
+    )
+
+
+def _tags(tags: Iterable[str] | None) -> tuple[str, ...]:
+    if isinstance(tags, Mapping):
+        raise BadRequest('tags are a list of strings, such as ["eval", "step-12"]')
+    return (tags,) if isinstance(tags, str) else tuple(tags or ())
+
+
+def _budgets(options: RunOptions) -> Budgets | None:
+    budgets = options.get("budgets")
+    return Budgets(**budgets) if isinstance(budgets, Mapping) else budgets
+
+
+def _failed_traces(failed: Failed, header: Header, request: RunRequest) -> list[Trace]:
+    """The broker never reads a payload, so it sends the cause alone."""
+    traces = [msgspec.structs.replace(trace, rewards={}) for trace in request.traces] or [
+        Trace(
+            id=f"{header.id}-{member}",
+            env=failed.env,
+            task_idx=header.task,
+            task=unpack(pack(request.task)),
+            attempts=failed.attempts,
+            policy_version=header.policy_version,
+            tags=header.tags,
+        )
+        for member in range(header.n)
+    ]
+    for trace in traces:
+        trace.fail(failed.error)
+    return traces

@@ -1,0 +1,121 @@
+"""The client for trainers that do not use asyncio."""
+
+import asyncio
+import functools
+import os
+import threading
+from collections.abc import Callable, Coroutine, Generator, Iterable
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+
+from ..protocol.errors import Cancelled
+from ..protocol.frames import DEFAULT_ADDRESS
+from ..protocol.trace import Trace
+from .asynchronous import AsyncClient, RunOptions, TaskRef
+from .model import Model
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _blocking(
+    method: Callable[Concatenate[AsyncClient, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["Client", P], T]:
+    @functools.wraps(method)
+    def call(self: "Client", *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._wait(method(self._client, *args, **kwargs))
+
+    return call
+
+
+class Client:
+    """AsyncClient's methods, blocking. It has a thread of its own, so any thread or notebook can call it."""
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        key: str | os.PathLike[str] | None = None,
+        retry_overloaded: bool = True,
+    ) -> None:
+        self._client = AsyncClient(address, key=key, retry_overloaded=retry_overloaded)
+        self.address = self._client.address
+        self._lock = threading.RLock()
+        self._closed = False
+        self._pid = os.getpid()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="rolloutd-client", daemon=True)
+        self._thread.start()
+
+    health = _blocking(AsyncClient.health)
+    wait_ready = _blocking(AsyncClient.wait_ready)
+    info = _blocking(AsyncClient.info)
+    status = _blocking(AsyncClient.status)
+    tasks = _blocking(AsyncClient.tasks)
+    run_rollout = _blocking(AsyncClient.run_rollout)
+    run_group = _blocking(AsyncClient.run_group)
+    score = _blocking(AsyncClient.score)
+    cancel = _blocking(AsyncClient.cancel)
+
+    def stream(
+        self, tasks: Iterable[TaskRef], n: int = 8, *, model: Model, max_slots: int = 512, **options: Unpack[RunOptions]
+    ) -> Generator[list[Trace], None, None]:
+        """Groups as they finish, with up to `max_slots` rollouts in flight. Leaving the loop cancels the rest."""
+        groups = self._client.stream(_off_the_loop(tasks), n, model=model, max_slots=max_slots, **options)
+        stepping = asyncio.Lock()  # After Ctrl-C, the close must wait for the cancelled step to unwind.
+
+        async def step(close: bool) -> list[Trace] | None:
+            async with stepping:
+                return await (groups.aclose() if close else anext(groups, None))
+
+        try:
+            while (group := self._wait(step(close=False))) is not None:
+                yield group
+        finally:
+            with self._lock:
+                if not self._closed:  # Not awaited: a collector may run this on any thread, ours too.
+                    asyncio.run_coroutine_threadsafe(step(close=True), self._loop)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancels what is outstanding."""
+        with self._lock:
+            if self._closed or self._pid != os.getpid():
+                return
+            self._closed = True
+        asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def _shut_down(self) -> None:
+        await self._client.close()
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            _, left = await asyncio.wait(others, timeout=0.2)
+            for task in left:
+                task.cancel()
+            await asyncio.gather(*left, return_exceptions=True)
+
+    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        with self._lock:
+            if self._closed or self._pid != os.getpid():
+                work.close()
+                if self._closed:
+                    raise Cancelled("the client was closed")
+                raise RuntimeError("this Client was made before a fork. Make a new one in each process.")
+            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After Ctrl-C, this cancels the rollout.
+
+
+async def _off_the_loop(tasks: Iterable[TaskRef]) -> Any:
+    """A trainer's iterator may block, or call this client."""
+    iterator, end = iter(tasks), object()
+    while (task := await asyncio.to_thread(next, iterator, end)) is not end:
+        yield task

@@ -1,0 +1,178 @@
+"""Many requests on one socket: each ends exactly once, whatever happens to the daemon."""
+
+import asyncio
+import itertools
+import os
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import zmq
+
+from ..protocol.codec import DecodeError, pack, unpack
+from ..protocol.errors import REFUSALS, BadRequest, Cancelled, Forbidden, Overloaded, Refused, Unreachable
+from ..protocol.frames import MAX_HEADER_BYTES, MAX_REQUEST_BYTES, SIGNATURE, Header, ReplyHeader, too_large
+from ..protocol.keys import ClientKey
+from ..protocol.messages import CancelRequest, Refusal
+from .transport import Transport
+
+# A live daemon ends a late request itself, and says where the time went. This is how long we wait for that.
+ANSWER_GRACE = 3.0
+MAX_BACKOFF = 5.0
+
+
+@dataclass(slots=True, eq=False)
+class Pending:
+    header: Header
+    payload: bytes
+    timeout: float
+    deadline: float
+    outcome: asyncio.Future[tuple[str, Any]]  # A reply's kind and payload.
+    on_generate: Callable[["Pending", Any], None] | None
+    timer: asyncio.TimerHandle | None = None
+    retry: asyncio.TimerHandle | None = None
+    sent: bool = False  # A daemon may have it.
+    refusals: int = 0
+
+
+class Connection:
+    def __init__(self, address: str, key: ClientKey | None, retry_overloaded: bool) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._address, self._key = address, key
+        self._retry_overloaded = retry_overloaded
+        self._pending: dict[str, Pending] = {}
+        self._ids = map(f"{os.urandom(6).hex()}-{{}}".format, itertools.count())
+        self._transport: Transport | None = None
+        self._connect()
+
+    @property
+    def connected(self) -> bool:
+        return self._transport is not None and self._transport.connected
+
+    def new_id(self) -> str:
+        return next(self._ids)
+
+    async def request(
+        self, header: Header, payload: bytes, timeout: float, on_generate: Callable[[Pending, Any], None] | None = None
+    ) -> tuple[str, Any]:
+        """Gives the kind, `ok` or `failed`, and the payload of the reply. A header with a timeout marks work."""
+        if len(payload) > MAX_REQUEST_BYTES:
+            raise BadRequest(too_large(len(payload)))
+        if header.tags and len(pack(header)) > MAX_HEADER_BYTES:
+            raise BadRequest("the tags are too long: a request takes 16 tags of 256 characters")
+        pending = Pending(header, payload, timeout, self.loop.time() + timeout, self.loop.create_future(), on_generate)
+        self._pending[header.id] = pending
+        pending.timer = self.loop.call_later(timeout, self._expire, pending, False)
+        try:
+            self._connect()
+            self._send(pending)
+            return await pending.outcome
+        finally:
+            pending.timer.cancel()
+            if pending.retry:
+                pending.retry.cancel()
+            # Still here, so no reply ended it: the caller was cancelled, or the deadline passed.
+            if self._pending.pop(header.id, None) and pending.sent and header.timeout:
+                self.notify(Header(self.new_id(), "cancel"), pack(CancelRequest(header.id)))
+
+    def notify(self, header: Header, payload: bytes) -> None:
+        """Send a message whose answer does not matter."""
+        if self._transport:
+            self._transport.send(SIGNATURE, pack(header), payload)
+
+    def cancel_locally(self, wanted: CancelRequest) -> int:
+        chosen = [each for each in self._pending.values() if each.header.timeout and wanted.selects(each.header)]
+        for pending in chosen:
+            self._end(pending, Cancelled("the request was cancelled"))
+        return len(chosen)
+
+    def close(self) -> None:
+        if self._pending:
+            self.notify(Header(self.new_id(), "cancel"), pack(CancelRequest()))
+        self._disconnect(lambda: Cancelled("the client was closed"))
+
+    def _connect(self) -> None:
+        if self._transport is None:
+            self._transport = Transport(self._address, self._key, self._on_message, self._resend, self._on_denied)
+
+    def _disconnect(self, error: Callable[[], Exception]) -> None:
+        for pending in list(self._pending.values()):
+            self._end(pending, error())
+        if self._transport:
+            self._transport.close()
+            self._transport = None
+
+    def _on_denied(self, why: str) -> None:
+        self._disconnect(lambda: Forbidden(why))
+
+    def _send(self, pending: Pending) -> None:
+        pending.retry = None
+        # Left in libzmq's queue, it would run even after its caller had given up.
+        if not self.connected or pending.outcome.done():
+            return
+        header = pending.header
+        if header.timeout:
+            header.timeout = max(0.001, pending.deadline - self.loop.time())
+        header.resent += pending.sent
+        pending.sent = True
+        self.notify(header, pending.payload)
+
+    def _resend(self) -> None:
+        """A new daemon knows nothing of our requests, and the old one ignores those that it has."""
+        for pending in self._pending.values():
+            if pending.retry is None:
+                self._send(pending)
+
+    def _on_message(self, frames: list[zmq.Frame]) -> None:
+        if len(frames) != 3 or frames[0].bytes != SIGNATURE:
+            return
+        try:
+            header: ReplyHeader = unpack(frames[1].bytes, ReplyHeader)
+            pending = self._pending.get(header.id)
+            if pending is None:
+                return
+            if header.kind in ("ok", "failed"):
+                self._end(pending, (header.kind, frames[2].buffer))
+            elif header.kind == "refused":
+                self._on_refusal(pending, unpack(frames[2].bytes, Refusal))
+            elif header.kind == "cancelled":
+                self._end(pending, Cancelled("the request was cancelled"))
+            elif header.kind == "generate" and pending.on_generate:
+                pending.on_generate(pending, frames[2].buffer)
+        except DecodeError:
+            return  # Not from rolloutd. The request ends by its deadline.
+
+    def _on_refusal(self, pending: Pending, refusal: Refusal) -> None:
+        error = REFUSALS.get(refusal.code, Refused)(refusal.message, refusal.retry_after)
+        pending.sent = False
+        if isinstance(error, Overloaded) and self._retry_overloaded:
+            hint = refusal.retry_after or 1.0
+            # Backing off and spreading out keeps thousands of refused requests from coming back as one wave.
+            delay = random.uniform(hint, 2 * max(hint, min(MAX_BACKOFF, hint * 1.3 ** min(pending.refusals, 50))))
+            pending.refusals += 1
+            left = pending.deadline - self.loop.time()
+            if hint < left / 2:
+                pending.retry = pending.retry or self.loop.call_later(min(delay, left / 2), self._send, pending)
+                return
+        self._end(pending, error)
+
+    def _expire(self, pending: Pending, waited: bool) -> None:
+        if self._transport:
+            self._transport.read()  # If the caller blocked the loop, the reply may have been here for minutes.
+        if pending.outcome.done():
+            return
+        if self.connected and pending.header.timeout and not waited:
+            pending.timer = self.loop.call_later(ANSWER_GRACE, self._expire, pending, True)
+            return
+        advice = "It is connected, but silent." if self.connected else "Is `rolloutd serve` running at that address?"
+        pending.outcome.set_exception(Unreachable(f"no answer from {self._address} in {pending.timeout:g} s. {advice}"))
+
+    def _end(self, pending: Pending, outcome: tuple[str, Any] | Exception) -> None:
+        del self._pending[pending.header.id]
+        if pending.outcome.done() or self.loop.is_closed():
+            return
+        if isinstance(outcome, Exception):
+            pending.outcome.set_exception(outcome)
+        else:
+            pending.outcome.set_result(outcome)

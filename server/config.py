@@ -1,0 +1,133 @@
+"""The daemon's settings. docs/settings.md explains each."""
+
+import math
+import os
+from ipaddress import IPv4Network, IPv6Network, ip_network
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from ..envs.settings import EnvSettings
+from ..inference.settings import InferenceSettings
+from ..pool.state import Limits
+from ..protocol.addresses import normal_address
+from ..protocol.frames import DEFAULT_ADDRESS, DEFAULT_TIMEOUT
+from ..runtimes.settings import RuntimeSettings
+
+DialectName = Literal["verifiers-0.2", "verifiers-0.3", "verifiers-0.4"]
+_DEFAULTS = Limits()
+
+
+def _worker_range(value: Any) -> Any:
+    parts = value if isinstance(value, list | tuple) else str(value).split(":")
+    try:
+        low, high = (int(part) for part in (parts * 2 if len(parts) == 1 else parts))
+    except (TypeError, ValueError):
+        raise ValueError("write MIN:MAX, such as 1:8, or one number for a fixed pool") from None
+    if not 0 <= low <= high <= 10_000:
+        raise ValueError("write MIN:MAX with 0 <= MIN <= MAX <= 10000")
+    if low == 0 < high:
+        raise ValueError("MIN must be at least 1, as ready means that a worker is. 0:0 leaves it all to joined workers")
+    return low, high
+
+
+def _networks(value: Any) -> Any:
+    return [ip_network(str(each).strip(), strict=False) for each in (value if isinstance(value, list) else [value])]
+
+
+Address = Annotated[str, AfterValidator(normal_address)]
+Size = Annotated[ByteSize, Field(gt=0)]
+
+
+class EnvConfig(EnvSettings):
+    """One environment's. At the top of a file, all but `env` and `bind` apply to every environment."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    bind: Address | None = None
+    dialect: DialectName | None = None
+    python: str | None = None
+    workers: Annotated[tuple[int, int], BeforeValidator(_worker_range)] = Field(default_factory=lambda: (1, cpus()))
+    slots: PositiveInt = Field(default=_DEFAULTS.slots, le=2**20)
+    max_slots: PositiveInt | None = None
+    max_queued: PositiveInt = _DEFAULTS.max_queued
+    max_queued_bytes: Size = ByteSize(_DEFAULTS.max_queued_bytes)
+    max_attempts: PositiveInt = _DEFAULTS.max_attempts
+    timeout: PositiveFloat = DEFAULT_TIMEOUT
+    stall_timeout: PositiveFloat = _DEFAULTS.stall_timeout
+    start_timeout: PositiveFloat = _DEFAULTS.start_timeout
+    shrink_after: NonNegativeFloat = _DEFAULTS.shrink_after
+    recycle_after: PositiveInt | None = None
+    max_memory: Size | None = None
+
+    @model_validator(mode="after")
+    def _cap_holds_target(self) -> Self:
+        if self.max_slots is not None and self.max_slots < self.slots:
+            if "slots" in self.model_fields_set:
+                raise ValueError(f"max_slots ({self.max_slots}) is below slots ({self.slots}). Raise it, or drop it")
+            self.slots = self.max_slots
+        return self
+
+    def limits(self) -> Limits:
+        shared = {name: getattr(self, name) for name in Limits.__dataclass_fields__.keys() & type(self).model_fields}
+        shared["max_slots"] = self.max_slots or 4 * self.slots
+        return Limits(min_workers=self.workers[0], max_workers=self.workers[1], **shared)
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    envs: dict[str, EnvConfig]
+    bind: Address = DEFAULT_ADDRESS
+    http: str | None = None
+    keys: str | None = None
+    allow: Annotated[list[IPv4Network | IPv6Network], BeforeValidator(_networks)] = []
+    secrets: dict[str, list[str]] = {}  # For verifiers' clients: a variable, and the URLs that it may be sent to.
+    launcher: Literal["local", "ray"] = "local"
+    ray: dict[str, Any] = {}
+    state_dir: str | None = None
+    drain_timeout: NonNegativeFloat = 60.0
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["auto", "console", "json"] = "auto"
+    model: InferenceSettings = Field(default_factory=InferenceSettings)
+    sandbox: RuntimeSettings = Field(default_factory=RuntimeSettings)
+
+
+def cpus(root: Path = Path("/")) -> int:
+    """The cores that this process may use: its affinity, or its cgroup's quota if that is less."""
+    return max(1, math.ceil(min([len(os.sched_getaffinity(0)), *_cgroup_quotas(root)])))
+
+
+def _cgroup_quotas(root: Path) -> list[float]:
+    quotas = []
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
+        own = Path(name.lstrip("/"))
+        for group in (mount / each for each in (own, *own.parents)):
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            numbers = " ".join(_read(group / file) for file in files).split()
+            if len(numbers) == 2 and numbers[0].isdigit():
+                quotas.append(int(numbers[0]) / int(numbers[1]))
+    return quotas
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

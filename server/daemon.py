@@ -1,0 +1,201 @@
+"""The daemon's life: start, tick, signals, drain and stop."""
+
+import asyncio
+import contextlib
+import gc
+import os
+import resource
+import signal
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import structlog
+import uvloop
+import zmq
+
+from ..pool import events as e
+from ..protocol.errors import NotReady, SetupError
+from .access import Access
+from .broker import Broker
+from .config import Config
+from .endpoints import Endpoints, check_exposure
+from .frontend import Frontend
+from .logs import configure_logs
+from .rundir import RunDir
+from .systemd import Systemd
+
+log = structlog.get_logger()
+
+TICK = 0.1
+STOP_GRACE = 10.0  # For workers to close sandboxes, and for clients to take their last replies.
+DESCRIPTORS_PER_SLOT = 2
+
+
+OnReady = Callable[[str], None]
+
+
+def serve(config: Config, on_private_ready: OnReady | None = None) -> None:
+    """Run until drained. Raises SetupError if the start fails.
+
+    With `on_private_ready`, listen on a private socket alone, and pass its address once ready.
+    """
+    os.environ.setdefault("SPT_NOENV", "1")  # Or a title would overwrite /proc/PID/environ.
+    from setproctitle import setproctitle
+
+    configure_logs(config.log_level, config.log_format)
+    if on_private_ready is None:
+        check_exposure(config)
+    raise_descriptor_limit(config)
+    setproctitle(f"rolloutd: serve {' '.join(config.envs)}" + ("" if on_private_ready else f" on {config.bind}"))
+    uvloop.run(_run(config, on_private_ready))
+
+
+async def _run(config: Config, on_private_ready: OnReady | None) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+        run_dir = RunDir(config.state_dir)
+        stack.push_async_callback(run_dir.close)
+        context = zmq.Context()
+        stack.callback(context.destroy)
+        if on_private_ready:
+            private = {"bind": run_dir.address("clients"), "http": None, "keys": None, "allow": [], "launcher": "local"}
+            config = config.model_copy(update=private)
+        await Daemon(config, run_dir, context, on_private_ready).run()
+
+
+def raise_descriptor_limit(config: Config) -> None:
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    limit = 2**20 if hard == resource.RLIM_INFINITY else min(hard, 2**20)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+    for name, env in config.envs.items():
+        needed = env.limits().max_slots * DESCRIPTORS_PER_SLOT + 256
+        if needed > limit:
+            log.warning(
+                "the limit on open files is too low for a full worker. Raise it (ulimit -n, or LimitNOFILE under "
+                "systemd), or lower max_slots.",
+                env=name,
+                limit=limit,
+                needed=needed,
+            )
+
+
+class Daemon:
+    def __init__(self, config: Config, run_dir: RunDir, context: zmq.Context, on_ready: OnReady | None) -> None:
+        self._config = config
+        self._on_ready = on_ready
+        self._broker = Broker(config, run_dir)
+        self._frontend = Frontend(self._broker, self._reload, self._drain)
+        self._access = Access(context, config.keys, config.allow)
+        self._endpoints = Endpoints(context, self._broker, self._frontend, self._access)
+        self._systemd = Systemd()
+        self._reloads: set[asyncio.Task[None]] = set()
+        self._signalled = False
+        self._hurried = False
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._on_stop_signal)
+        loop.add_signal_handler(signal.SIGHUP, self._reload)
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(self._access.close)
+            stack.push_async_callback(self._close_endpoints)
+            self._endpoints.bind()
+            if self._config.http:
+                from .http import serving_http
+
+                await stack.enter_async_context(serving_http(self._config.http, self._broker))
+            stack.push_async_callback(self._stop_workers)
+            self._broker.run_dir.sweep_predecessors()
+            jobs = [asyncio.create_task(job) for job in (self._start(), self._tick(), self._broker.drained.wait())]
+            try:
+                done, _ = await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
+                for job in done:
+                    job.result()
+            finally:
+                for job in (*jobs, *self._reloads):
+                    job.cancel()
+        log.info("stopped")
+
+    async def _start(self) -> None:
+        supervisor = self._broker.supervisor
+        await _all(*map(supervisor.load, self._config.envs))
+        self._endpoints.choose_dialects(supervisor.infos)
+        self._frontend.open()
+        await _all(*map(supervisor.wait_for_worker, self._config.envs))
+        gc.freeze()  # What exists now lasts, so collections need not walk it.
+        log.info("ready", address=self._config.bind, envs=list(self._config.envs), pid=os.getpid())
+        self._systemd.notify("READY=1", f"STATUS=Serving {', '.join(self._config.envs)}")
+        if self._on_ready:
+            self._on_ready(self._config.bind)
+        await asyncio.Future()
+
+    async def _tick(self) -> None:
+        while True:
+            before = time.monotonic()
+            await asyncio.sleep(TICK)
+            if time.monotonic() - before > 1:
+                # We were paused. Read the beats that came meanwhile, before judging anyone by their silence.
+                await asyncio.sleep(TICK)
+            now = time.monotonic()
+            self._broker.feed(e.Tick())
+            for router in self._endpoints.routers:
+                router.check_peers(now)
+            self._systemd.feed_watchdog(now)
+
+    def _on_stop_signal(self) -> None:
+        if self._signalled:
+            log.warning("stopping at once")
+            self._hurried = True
+            self._broker.feed(e.Drain(0.0))
+        else:
+            self._signalled = True
+            self._drain()
+
+    def _drain(self) -> None:
+        if not self._broker.scheduler.draining:
+            outstanding = sum(map(len, self._broker.scheduler.requests.values()))
+            log.info("draining; signal again to stop at once", requests=outstanding, grace=self._config.drain_timeout)
+            self._systemd.notify("STOPPING=1", "STATUS=Draining")
+            self._broker.feed(e.Drain(self._config.drain_timeout))
+
+    def _reload(self) -> "asyncio.Task[None]":
+        task = asyncio.create_task(self._reload_keys_and_code())
+        self._reloads.add(task)
+        task.add_done_callback(self._reloads.discard)
+        task.add_done_callback(lambda task: task.cancelled() or task.exception())  # It has been logged.
+        return task
+
+    async def _reload_keys_and_code(self) -> None:
+        try:
+            self._access.reload()
+        except SetupError as error:
+            log.error("reload failed, so the old keys and workers stay", cause=str(error))
+            raise NotReady(str(error)) from None
+        await self._broker.supervisor.reload()
+
+    async def _stop_workers(self) -> None:
+        supervisor = self._broker.supervisor
+        supervisor.stop_spawning()
+        self._broker.workers.stop_all()
+        await self._wait_until(lambda: not supervisor.has_linked_workers)
+        await supervisor.close()
+
+    async def _close_endpoints(self) -> None:
+        await self._wait_until(lambda: all(router.flushed for router in self._endpoints.routers))
+        self._endpoints.close(linger_ms=200 if self._hurried else int(STOP_GRACE * 1000))
+
+    async def _wait_until(self, condition: Callable[[], bool]) -> None:
+        give_up = time.monotonic() + STOP_GRACE
+        while not (condition() or self._hurried or time.monotonic() > give_up):
+            await asyncio.sleep(0.005)
+
+
+async def _all(*jobs: Coroutine[Any, Any, None]) -> None:
+    """Like gather, but the first failure cancels the rest."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
