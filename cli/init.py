@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for path, template in paths.items():
-            text = files(__package__).joinpath(template).read_text(encoding="utf-8")
+            text = files("rolloutd.cli").joinpath(template).read_text(encoding="utf-8")
             path.write_text(Template(text).substitute(names), encoding="utf-8")
     except OSError as error:
         raise SetupError(f"cannot write {error.filename}: {error.strerror}") from None

@@ -63,7 +63,9 @@ class Chat:
         if isinstance(content, str):
             self.messages.append({"role": "user", "content": content})
         elif content is not None:
-            added = list(content) if isinstance(content, Iterable) and not isinstance(content, Mapping) else [content]
+            added: list[Any] = (
+                list(content) if isinstance(content, Iterable) and not isinstance(content, Mapping) else [content]
+            )
             if not all(isinstance(message, Mapping) and "role" in message for message in added):
                 raise TypeError(f"send() takes text, or messages with a `role`, not {content!r:.200}")
             if added and added[0]["role"] == "system" and [m["role"] for m in self.messages] == ["system"]:

@@ -1,5 +1,6 @@
 """Turns what an environment's code raises into a trace's error."""
 
+import os
 import traceback
 from collections.abc import Iterator
 
@@ -8,6 +9,8 @@ from ..protocol.trace import TraceError
 
 MAX_CAUSE = 2_000
 MAX_TRACEBACK = 20_000
+
+_HERE = os.path.dirname(__file__)
 
 
 class BudgetSpent(BaseException):
@@ -37,7 +40,11 @@ def describe(error: BaseException) -> str:
 
 
 def format_traceback(error: BaseException) -> str:
-    return clip("".join(traceback.format_exception(error)), MAX_TRACEBACK)
+    """It starts at the environment's own code, where there is any."""
+    frames = error.__traceback__
+    while frames and frames.tb_next and os.path.dirname(frames.tb_frame.f_code.co_filename) == _HERE:
+        frames = frames.tb_next
+    return clip("".join(traceback.format_exception(type(error), error, frames)), MAX_TRACEBACK)
 
 
 def clip(text: str, limit: int) -> str:

@@ -110,7 +110,7 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _pick_class(module: ModuleType, class_name: str, place: str) -> type[Env[Any]]:
-    found = {
+    found: dict[str, Any] = {
         name: value
         for name, value in vars(module).items()
         if inspect.isclass(value) and Env in getattr(value, "__mro__", ()) and value is not Env

@@ -104,11 +104,14 @@ class Rollout:
         started = time.monotonic()
         try:
             box = await stack.enter_async_context(scope.worker.sandboxes.open(spec))
+        except Failure as failure:
+            scope.failure = scope.failure or failure
+            raise
         finally:
             self.trace.timings.sandbox += time.monotonic() - started
             scope.job.phase = scope.phase
         scope.boxes.append(box)
-        stack.callback(scope.boxes.remove, box)
+        stack.callback(scope.release, box)
         return box
 
     async def run_agent(

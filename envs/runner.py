@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger()
 
+GROUP_GRACE = 1.0  # Seconds that a group reward gets at least.
+
 Step = Callable[[Rollout], Coroutine[Any, Any, None]]
 
 
@@ -120,19 +122,25 @@ class Runner:
         return Rollout(task, trace, scope)
 
     async def _complete(self, job: Job, members: list[Rollout], step: Step) -> None:
-        await self._supervise(job, members, [self._run_member(r, step) for r in members])
+        await self._supervise(job.deadline, members, [self._run_member(r, step) for r in members])
         if self._scoring.group and (healthy := [r for r in members if r.trace.error is None]):
-            await self._supervise(job, healthy, [self._score_group(healthy)])
+            # One member that hung until the deadline must not cost the others their group reward.
+            deadline = job.deadline and max(job.deadline, asyncio.get_running_loop().time() + GROUP_GRACE)
+            for r in healthy:
+                r.scope.phase = job.phase = "scoring"
+            await self._supervise(deadline, healthy, [self._score_group(healthy)])
         for r in members:
             self._scoring.total(r.trace)
 
-    async def _supervise(self, job: Job, members: list[Rollout], work: list[Coroutine[Any, Any, None]]) -> None:
+    async def _supervise(
+        self, deadline: float | None, members: list[Rollout], work: list[Coroutine[Any, Any, None]]
+    ) -> None:
         """Run `work` until the deadline. It gets tasks of its own, so code that swallows a cancel cannot hold us."""
         loop = asyncio.get_running_loop()
         tasks = [loop.create_task(coroutine) for coroutine in work]
         late: list[Rollout] = []
         try:
-            await asyncio.wait(tasks, timeout=None if job.deadline is None else job.deadline - loop.time())
+            await asyncio.wait(tasks, timeout=None if deadline is None else deadline - loop.time())
         finally:
             if pending := {task for task in tasks if not task.done()}:
                 late = self._expire(members)
@@ -201,9 +209,6 @@ class Runner:
     async def _score_group(self, members: list[Rollout]) -> None:
         first = members[0].scope
         current_scope.set(first)
-        first.job.phase = "scoring"
-        for r in members:
-            r.scope.phase = "scoring"
         try:
             await self._scoring.score_group(members)
             for r in members:
@@ -225,6 +230,5 @@ class Runner:
         r.scope.session.finish()
 
     def _check_swallowed(self, r: Rollout) -> None:
-        """A fault of the infrastructure fails the rollout, even if the environment caught it and went on."""
-        if failure := r.scope.failure or r.scope.session.failure:
+        if failure := r.scope.fault():
             r.trace.fail(trace_error(failure, r.scope.phase, "the rollout"))

@@ -116,6 +116,18 @@ class Scope:
             self._stack = AsyncExitStack()
         return self._stack
 
+    def release(self, box: Sandbox) -> None:
+        self.failure = self.failure or getattr(box, "failure", None)
+        self.boxes.remove(box)
+
+    def fault(self) -> Failure | None:
+        """A fault of the infrastructure. It fails the rollout, even if the environment caught it and went on."""
+        return (
+            self.failure
+            or self.session.failure
+            or next((box.failure for box in self.boxes if getattr(box, "failure", None)), None)
+        )
+
     async def stop_tasks(self) -> None:
         if self.tasks:
             await self.worker.stop(set(self.tasks))

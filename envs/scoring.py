@@ -84,6 +84,8 @@ class Scoring:
                 for scorer in scorers:
                     if scorer.is_async:
                         _record(scorer, await call(scorer), members)
+            if timeout.expired():  # The reward swallowed the cancel, and made a number up.
+                raise TimeoutError
         except BaseException as raised:
             abandoned = True
             scope = members[0].scope
@@ -110,7 +112,9 @@ class Scoring:
             if trace.metrics:
                 _clean_metrics(trace)
             if trace.error is None:
-                trace.reward = finite(sum([weight * trace.rewards[name] for name, weight in self.weights.items()], 0.0))
+                trace.reward = finite(
+                    sum([weight * finite(trace.rewards.get(name)) for name, weight in self.weights.items()], 0.0)
+                )
         except NotANumber as error:
             trace.fail(TraceError("scoring", f"a metric or the weighted sum is {error}", False, "bad_reward"))
 

@@ -115,7 +115,7 @@ def _json_rows(name: str, text: str, maker: TaskMaker) -> Iterator[Row]:
         try:
             value, end = _decode_json(text, position)
         except (ValueError, RecursionError) as error:
-            one_a_line = not in_list and text[position + 1 : position + 2] != "\n"
+            one_a_line = not in_list and not text.startswith("{\n", position)
             yield _json_error(name, line, error, one_a_line)
             if not one_a_line:
                 return

@@ -88,7 +88,7 @@ class TaskMaker:
             else:
                 if chosen and chosen.partition(".")[0] in header:
                     layout[name] = tuple(chosen.split("."))
-        if len(self._layouts) < 256:  # Requests choose their own keys.
+        if len(self._layouts) < 256 and len(repr(header)) < 10_000:  # Requests choose their own keys.
             self._layouts[header] = layout
         return layout
 
@@ -198,7 +198,6 @@ def read_tasks(source: str, maker: TaskMaker) -> list[Task]:
 
     tasks: list[Task] = []
     problems: list[str] = []
-    broken = 0
     for place, row, cells in read_rows(source, maker):
         try:
             if isinstance(row, BadRow):
@@ -207,11 +206,10 @@ def read_tasks(source: str, maker: TaskMaker) -> list[Task]:
         except BadRow as error:
             if isinstance(error, MissingColumn) and not tasks:
                 raise SetupError("\n".join([*problems, f"{place}: {error}"])) from None
-            broken += 1
-            if broken <= MAX_REPORTED:
-                problems.append(f"{place}: {error}")
-    if broken > MAX_REPORTED:
-        problems.append(f"and {broken - MAX_REPORTED} more broken rows")
+            if len(problems) == MAX_REPORTED:
+                problems.append("and more. Reading stopped here.")
+                break
+            problems.append(f"{place}: {error}")
     if problems:
         raise SetupError("\n".join(problems))
     if not tasks:

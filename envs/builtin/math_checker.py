@@ -14,7 +14,7 @@ from typing import Any
 
 from ...protocol.errors import Failure
 
-MAX_REPLY = 20_000  # Characters from the end, where the final answer stands.
+MAX_REPLY = 100_000  # Characters from the end, where the final answer stands.
 
 
 class Checker:
