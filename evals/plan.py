@@ -48,7 +48,7 @@ class PlannedEnv(Struct, forbid_unknown_fields=True):
         return cls(info.name, info.requires_group_scoring, info.fingerprints or {"code": info.fingerprint})
 
 
-class Plan(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+class Plan(Struct, kw_only=True, forbid_unknown_fields=True):
     num_tasks: Count
     rollouts_per_task: Count
     max_concurrent: Count = DEFAULT_CONCURRENCY
@@ -85,11 +85,9 @@ class Plan(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True)
 
 
 def dump_plan(plan: Plan, key: str | None = None) -> bytes:
-    fields = msgspec.to_builtins(plan)
-    for name in fields.keys() & {"model", "sampling", "daemon", "connect"}:
+    fields = {name: value for name, value in msgspec.to_builtins(plan).items() if value not in (None, {})}
+    for name in fields.keys() & {"model", "sampling", "daemon"}:
         fields[name] = redact(fields[name], key)
-    if plan.connect:  # These are paths to key files, whatever their names suggest.
-        fields["connect"] = plan.connect
     if plan.daemon and "envs" in plan.daemon:  # An environment may well be named "password".
         fields["daemon"]["envs"] = {name: redact(env, key) for name, env in plan.daemon["envs"].items()}
     return (_HEADER + tomli_w.dumps({"format": FORMAT, **_to_toml(fields)})).encode()
