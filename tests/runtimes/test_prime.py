@@ -89,9 +89,19 @@ async def test_the_spec_reaches_the_service(sandboxes, prime, owner):
     spec = SandboxSpec(image="app:1", network=["*.example.test"], labels={"a": "b"}, idle_timeout=61, **sizes)
     async with sandboxes.open(spec) as box:
         assert prime.live[0].request == {
-            "name": box.name, "idempotency_key": box.name, "vm": True, "region": "eu", "docker_image": "app:1",
-            "cpu_cores": 2, "memory_gb": 0.5, "disk_size_gb": 20, "gpu_count": 2, "gpu_type": "A100",
-            "network_allowlist": ["*.example.test"], "timeout_minutes": -1, "idle_timeout_minutes": 2,
+            "name": box.name,
+            "idempotency_key": box.name,
+            "vm": True,
+            "region": "eu",
+            "docker_image": "app:1",
+            "cpu_cores": 2,
+            "memory_gb": 0.5,
+            "disk_size_gb": 20,
+            "gpu_count": 2,
+            "gpu_type": "A100",
+            "network_allowlist": ["*.example.test"],
+            "timeout_minutes": -1,
+            "idle_timeout_minutes": 2,
             "labels": ["a=b", f"rolloutd.daemon={owner.daemon}", "rolloutd.worker=w1", f"rolloutd.sandbox={box.name}"],
         }
     await use(sandboxes)
