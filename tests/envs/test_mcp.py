@@ -16,9 +16,10 @@ from mcp import Client
 from rolloutd.envs import MCPTools, ToolServer
 from rolloutd.envs.mcp_offer import MAX_REQUEST_BYTES, offer_tools
 from rolloutd.protocol.errors import SetupError
+from tests.daemon import alive, eventually
 from tests.envs import mcp_samples
 from tests.envs.toolserver_samples import Notes
-from tests.envs.toolserver_worker import eventually, model_calls, running, tool_worker
+from tests.envs.toolserver_worker import model_calls, tool_worker
 
 COMMAND = [sys.executable, mcp_samples.__file__]
 KEY = {"Authorization": "Bearer right\n"}
@@ -147,7 +148,7 @@ async def test_what_a_stdio_server_started_ends_with_it_and_does_not_hide_its_cr
     server = MCPTools(["sh", "-c", f'sleep 600 & echo $! >{pid}; exec "$@"', "sh", *COMMAND])
     trace = await worker.run(lambda r: model_calls(r, [server], ("crash", {})))
     assert "broke in a call of crash" in trace.error.cause
-    await eventually(lambda: not running(int(pid.read_text())))
+    await eventually(lambda: not alive(int(pid.read_text())))
 
 
 async def test_a_stdio_server_that_never_answers_ends_with_its_worker(tmp_path):

@@ -14,9 +14,10 @@ from rolloutd.envs import Env, Task, ToolError, ToolServer, group_reward
 from rolloutd.envs.testing import run_group, tool_call
 from rolloutd.envs.toolserver_wire import MAX_MESSAGE_BYTES
 from rolloutd.protocol.errors import BadRequest, Failure, SetupError
+from tests.daemon import alive, eventually
 from tests.envs import toolserver_samples as samples
 from tests.envs.toolserver_samples import Notes
-from tests.envs.toolserver_worker import eventually, model_calls, running, tool_worker
+from tests.envs.toolserver_worker import model_calls, tool_worker
 from tests.shared_data import ROOT
 
 notes = ToolServer(Notes)
@@ -212,7 +213,7 @@ async def test_processes_that_a_tool_left_end_with_their_own_rollout_only(worker
     async def step(r):
         mine, others = await leave(r), await worker.value(leave)
         assert not any(map(psutil.pid_exists, others))
-        assert all(map(running, mine))
+        assert all(map(alive, mine))
         return mine
 
     assert not any(map(psutil.pid_exists, await worker.value(step)))
@@ -243,7 +244,7 @@ async def test_a_killed_template_fails_its_rollouts_and_the_next_one_gets_anothe
 
     trace = await worker.run(step)
     assert (trace.error.code, trace.error.retryable) == ("tool_server", True)
-    await eventually(lambda: not any(map(running, left)) and not worker.rollout_folders())
+    await eventually(lambda: not any(map(alive, left)) and not worker.rollout_folders())
     assert (await worker.value(facts))["notes"] == ["loaded"]
 
 
@@ -274,7 +275,7 @@ async def test_a_killed_worker_leaves_no_process_or_folder(tmp_path):
         finally:
             process.kill()
     assert len(below) == 16
-    await eventually(lambda: not running(template.pid))
+    await eventually(lambda: not alive(template.pid))
     assert not any(child.is_running() for child in below)  # A zombie would count as running.
     assert list(tmp_path.glob("w1/tools-*")) == []
 

@@ -1,11 +1,8 @@
 """A real Runner whose environment runs whatever a test gives it."""
 
-import asyncio
 import itertools
 import json
 from contextlib import asynccontextmanager
-
-import psutil
 
 from rolloutd.envs import Env, Task, reward
 from rolloutd.envs.loading import load_env
@@ -104,16 +101,3 @@ async def tool_worker(run_dir):
         finally:
             await sandboxes.aclose()
             await inference.aclose()
-
-
-async def eventually(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.01)
-
-
-def running(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
