@@ -52,6 +52,8 @@ def run(args: argparse.Namespace) -> int:
     model = _model(args)
     config = daemon_config(args, [args.environment])
     name, settings = next(iter(config.envs.items()))
+    if settings.python:
+        raise SetupError("check runs in this process. Run it from that interpreter: PYTHON -m rolloutd.cli check ENV")
     try:
         loaded = load_env(name, settings, config.sandbox)
         _print_env(loaded)

@@ -3,6 +3,7 @@
 import os
 import traceback
 from collections.abc import Iterator
+from types import FrameType
 
 from ..protocol.errors import Failure
 from ..protocol.trace import TraceError
@@ -45,6 +46,13 @@ def format_traceback(error: BaseException) -> str:
     while frames and frames.tb_next and os.path.dirname(frames.tb_frame.f_code.co_filename) == _HERE:
         frames = frames.tb_next
     return clip("".join(traceback.format_exception(type(error), error, frames)), MAX_TRACEBACK)
+
+
+def format_stack(frame: FrameType) -> str:
+    """The frames below rolloutd's last one."""
+    stack = traceback.extract_stack(frame)
+    last = max((index for index, entry in enumerate(stack) if os.path.dirname(entry.filename) == _HERE), default=-1)
+    return "".join(traceback.format_list(stack[last + 1 :] or stack[-1:]))
 
 
 def clip(text: str, limit: int) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import structlog
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ..protocol.errors import BadRequest, SetupError
 from ..protocol.messages import Budgets, EnvInfo
@@ -128,6 +128,12 @@ def _declared_task_type(cls: type[Env[Any]]) -> type[Task] | None:
     return None
 
 
+class UntypedTask(Task):
+    """For an environment that names no task type, so that it still gets every column."""
+
+    model_config = ConfigDict(extra="allow")
+
+
 class _NoOptions(BaseModel):
     pass
 
@@ -184,7 +190,7 @@ def _load_tasks(env: Env[Any], declared: type[Task] | None, settings: EnvSetting
         if not source.startswith("hf:"):
             owner = next((cls for cls in type(env).__mro__[:-2] if vars(cls).get("task_file")), type(env))
             source = str(Path(inspect.getfile(owner)).parent / Path(source).expanduser())
-    maker = TaskMaker(declared or Task, settings.columns)
+    maker = TaskMaker(declared or UntypedTask, settings.columns)
     if source is not None:
         return read_tasks(source, maker), maker
     given = env.tasks() if callable(env.tasks) else env.tasks
@@ -194,10 +200,10 @@ def _load_tasks(env: Env[Any], declared: type[Task] | None, settings: EnvSetting
         raise SetupError(f"{name}.tasks must be a plain `def` that returns or yields tasks, but it gave {given!r:.100}")
     tasks: list[Task] = []
     for index, item in enumerate(given):
-        if declared is None and index == 0 and isinstance(item, Task):
+        if declared is None and index == 0 and isinstance(item, Task) and type(item) is not Task:
             maker = TaskMaker(type(item), settings.columns)
         try:
-            tasks.append(item if isinstance(item, maker.task_type) else maker.make(item))
+            tasks.append(item if isinstance(item, declared or Task) else maker.make(item))
         except BadRow as error:
             raise SetupError(f"{name}.tasks(), task {index}: {error}") from None
     if not tasks:

@@ -5,12 +5,13 @@ import json
 import math
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from pydantic import BaseModel, ValidationError
 
 from ..protocol.errors import SetupError
 from .env import Task
+from .faults import describe
 from .finding import suggest
 from .functions import explain
 
@@ -59,6 +60,10 @@ class TaskMaker:
             not isinstance(field.validation_alias, str | None) for field in fields.values()
         )
         self._keeps_extras = task_type.model_config.get("extra") == "allow"
+        self._model = task_type
+        if self._reads_rows and not self._keeps_extras:  # Such a validator may pass on the columns that it has read.
+            body = {"__module__": task_type.__module__, "model_config": {"extra": "ignore"}}
+            self._model = cast(type[Task], type(task_type.__name__, (task_type,), body))
         self._layouts: dict[tuple[Any, ...], dict[str, Any]] = {}
         for name in columns:
             if name not in fields:
@@ -123,9 +128,11 @@ class TaskMaker:
                 raise BadRow(f"{name} is empty")
             values[self._keys[name]] = _final_answer(value) if name == "answer" else value
         try:
-            return validate_text(self.task_type, values, drop_extras=self._reads_rows)
+            return validate_text(self._model, values)
         except ValidationError as error:
             raise BadRow(explain(error)) from None
+        except Exception as error:
+            raise BadRow(f"a validator of {self.task_type.__name__} raised {describe(error)}") from None
 
     def _takes_none(self, name: str) -> bool:
         return type(None) in getattr(self.task_type.model_fields[name].annotation, "__args__", ())
@@ -161,7 +168,7 @@ def _final_answer(value: Any) -> Any:
     return value
 
 
-def validate_text(model: type[ModelT], values: dict[str, Any], *, drop_extras: bool = False) -> ModelT:
+def validate_text(model: type[ModelT], values: dict[str, Any]) -> ModelT:
     """Validate values that may have come as text, from a flag or a cell: where a list or object is due, parse one."""
     try:
         return model.model_validate(values)
@@ -172,13 +179,11 @@ def validate_text(model: type[ModelT], values: dict[str, Any], *, drop_extras: b
             if not isinstance(key, str) or key not in values:
                 continue
             value = values[key]
-            if problem["type"] == "extra_forbidden" and drop_extras and len(problem["loc"]) == 1:
-                mended.pop(key, None)
-            elif isinstance(value, str):
+            if isinstance(value, str):
                 mended[key] = _parse_literal(value)
             elif problem["type"] == "string_type" and isinstance(value, bool | int | float):
                 mended[key] = json.dumps(value)  # A flag's or a file's `true` or `42`, for a field of text.
-        if all(key in mended and mended[key] is value for key, value in values.items()):
+        if all(mended[key] is value for key, value in values.items()):
             raise
         return model.model_validate(mended)
 

@@ -10,10 +10,11 @@ import contextvars
 import sys
 import threading
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+from .faults import format_stack
 
 T = TypeVar("T")
 
@@ -73,7 +74,7 @@ class Threads:
         except asyncio.CancelledError as cancelled:
             if call.thread and (frame := sys._current_frames().get(call.thread)):
                 self._abandoned.append(call)
-                cancelled.add_note("Its thread was at:\n" + "".join(traceback.format_stack(frame)[4:]))
+                cancelled.add_note("Its thread was at:\n" + format_stack(frame))
             raise
         if call.error is not None:
             raise call.error

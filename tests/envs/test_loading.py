@@ -7,7 +7,7 @@ import sys
 import pytest
 from pydantic import BaseModel
 
-from rolloutd.envs import Env, Task
+from rolloutd.envs import Env
 from rolloutd.envs.finding import find_env
 from rolloutd.protocol import SetupError
 from tests.envs.harness import Base, load
@@ -132,13 +132,18 @@ class Optioned(Env):
 
 def test_options_are_typed_and_fingerprinted():
     loaded = load(Optioned, options={"task-count": "2", "words": '["x", "y"]', "label": "[1]"})
-    assert (loaded.tasks, loaded.env.options.label) == ([Task(prompt="x y")] * 2, "[1]")
+    assert ([task.prompt for task in loaded.tasks], loaded.env.options.label) == (["x y"] * 2, "[1]")
     assert loaded.info.fingerprints["options"] != load(Optioned).info.fingerprints["options"]
     assert load(Optioned, options={"task_count": 1}).info == load(Optioned).info
     with pytest.raises(SetupError, match="Did you mean task_count"):
         load(Optioned, options={"taskcount": 1})
     with pytest.raises(SetupError, match="task_count: Input should be a valid integer"):
         load(Optioned, options={"task_count": "many"})
+
+
+def test_an_environment_with_no_task_type_gets_every_column():
+    loaded = load(type("Untyped", (Env,), {"tasks": lambda self: [{"question": "q", "answer": 3}]}))
+    assert (loaded.task(0).answer, loaded.task_fields(0)) == (3, {"prompt": "q", "answer": 3})
 
 
 async def async_tasks(self):

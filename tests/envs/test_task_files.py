@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from pydantic import model_validator
 
 from rolloutd.envs import Task, taskfiles
 from rolloutd.envs.tasks import TaskMaker, read_tasks
@@ -143,6 +144,18 @@ def test_any_task_type_is_read_from_cells(read):
         read("t.csv", "prompt,test_cases,level\na,[],hard\n", Rich)
     with pytest.raises(SetupError, match="Did you mean level"):
         read("t.csv", text, Rich, levl="id")
+
+
+def test_a_validator_sees_every_column(read):
+    class Built(Task):
+        @model_validator(mode="before")
+        @classmethod
+        def build(cls, row):
+            return {**row, "prompt": f"{row['a']} + {row['b']}"}
+
+    assert [task.prompt for task in read("t.csv", "a,b\n1,2\n", Built)] == ["1 + 2"]
+    with pytest.raises(SetupError, match=r"t.jsonl:1: a validator of Built raised KeyError: 'b'"):
+        read("t.jsonl", '{"a": 1}', Built)
 
 
 def test_parquet_with_nested_columns_starts_no_thread(read, tmp_path):
