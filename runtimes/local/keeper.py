@@ -15,7 +15,8 @@ from . import family, wire
 from .confine import adopt_orphans, confine
 
 _MEMORY_CHECK_SECONDS = 0.1
-_RESET_SIGNALS = [int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}]
+# A command would inherit these: Python ignores SIGPIPE, and nohup SIGHUP.
+_IGNORED_SIGNALS = [int(number) for number in signal.valid_signals() if signal.getsignal(number) == signal.SIG_IGN]
 
 
 class Keeper:
@@ -96,7 +97,7 @@ class Keeper:
         try:
             os.chdir(cwd)
             program = _find(argv[0], env["PATH"])
-            pid = os.posix_spawn(program, argv, env, file_actions=streams, setsid=True, setsigdef=_RESET_SIGNALS)
+            pid = os.posix_spawn(program, argv, env, file_actions=streams, setsid=True, setsigdef=_IGNORED_SIGNALS)
         except OSError as error:
             os.write(fds[2], f"{str(error.filename or argv[0])[:500]}: {error.strerror}\n".encode(errors="replace"))
             self.reply(request, 127 if error.errno == errno.ENOENT else 126)

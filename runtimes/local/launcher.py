@@ -10,6 +10,8 @@ from contextlib import suppress
 from . import wire
 from .keeper import keep
 
+_LAUNCHER = os.getpid()
+
 
 def main() -> None:
     worker = socket.socket(fileno=os.dup(0))
@@ -34,9 +36,11 @@ def main() -> None:
 
 def _become_keeper(fd: int) -> None:
     try:
-        signal.signal(signal.SIGCHLD, lambda *_: None)  # Any handler will do to wake the keeper's poll.
-        channel = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, fileno=fd)
-        with suppress(EOFError, BrokenPipeError):
+        # Closed before we exit, so that the worker does not wait while the kernel takes this process apart.
+        with (
+            socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, fd) as channel,
+            suppress(EOFError, BrokenPipeError),
+        ):
             keep(channel)
     except BaseException:
         sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
@@ -45,6 +49,7 @@ def _become_keeper(fd: int) -> None:
 
 
 def _reap(*_: object) -> None:
-    with suppress(ChildProcessError):
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
+    if os.getpid() == _LAUNCHER:  # In a keeper, the signal only wakes its poll.
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass

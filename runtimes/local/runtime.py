@@ -32,7 +32,8 @@ class Launcher:
                 [sys.executable, "-I", "-S", "-X", "utf8", "-c", _LAUNCH, Path(__file__).parent.parent],
                 stdin=theirs,
                 stdout=subprocess.DEVNULL,
-                env={name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ},
+                # LD_BIND_NOW: or each keeper would look up the same symbols again.
+                env={"LD_BIND_NOW": "1", "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")},
                 cwd="/",
                 start_new_session=True,  # Ctrl-C starts a drain, which sandboxes must survive.
             )
@@ -59,16 +60,19 @@ class LocalRuntime(Runtime):
         self._launcher: Launcher | None = None
         self._sandboxes: dict[str, LocalSandbox] = {}
         self._keepers: dict[str, int] = {}
+        self._spares: list[socket.socket] = []  # to keepers that were forked ahead
 
     async def launch(
         self, name: str, plan: dict[str, Any], workdir: str, host: HostAccess, env: dict[str, str]
     ) -> LocalSandbox:
-        ours, theirs = wire.pair()
-        with theirs:
-            sandbox = self._sandboxes[name] = LocalSandbox(name, workdir, host, Link(name, ours), env)
-            await send_when_free(self._launcher_channel(), None, [theirs.fileno()])
+        while self._spares and not _is_connected(self._spares[0]):
+            self._spares.pop(0).close()
+        while len(self._spares) < 2:  # The one for the next sandbox is forked while this one is being made.
+            await self._fork_keeper()
+        link = Link(name, self._spares.pop(0))
+        sandbox = self._sandboxes[name] = LocalSandbox(name, workdir, host, link, env)
         try:
-            answer, _ = await sandbox.link.call("enter", plan)
+            answer, _ = await link.call("enter", plan)
         except SandboxError as error:
             raise SandboxStartError(f"{error} while it was being made") from error
         if isinstance(answer, str):
@@ -92,9 +96,21 @@ class LocalRuntime(Runtime):
                 sandbox.close_pipes()
 
     async def aclose(self) -> None:
+        while self._spares:
+            self._spares.pop().close()
         if launcher := self._launcher:
             self._launcher = None
             await asyncio.to_thread(launcher.close)
+
+    async def _fork_keeper(self) -> None:
+        ours, theirs = wire.pair()
+        with theirs:
+            try:
+                await send_when_free(self._launcher_channel(), None, [theirs.fileno()])
+            except BaseException:
+                ours.close()
+                raise
+        self._spares.append(ours)
 
     def _launcher_channel(self) -> socket.socket:
         if self._launcher and self._launcher.process.poll() is not None:
@@ -104,6 +120,13 @@ class LocalRuntime(Runtime):
             self._launcher = Launcher()
             self._launcher.channel.setblocking(False)
         return self._launcher.channel
+
+
+def _is_connected(channel: socket.socket) -> bool:
+    try:
+        return bool(channel.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK))
+    except BlockingIOError:
+        return True
 
 
 def try_plan(plan: dict[str, Any], argv: tuple[str, ...], env: dict[str, str]) -> str | None:
