@@ -18,7 +18,7 @@ from ..guest_tasks import Tasks
 from ..owner import Owner
 from ..runtime import Runtime, RuntimeOptions, refuse
 from ..sandbox import Sandbox
-from ..spec import GIB, SandboxSpec
+from ..spec import GIB, SandboxSpec, Size
 from .calls import PrimeError, prime_call
 from .client import Client, Leases
 from .jobs import FOLDER
@@ -32,7 +32,8 @@ SWEEP_CONCURRENCY = 16
 
 
 class PrimeOptions(RuntimeOptions):
-    image: str = "python:3.12-slim"  # This and `idle_timeout` are for a spec that names none.
+    image: str = "python:3.12-slim"  # This and the next two are for a spec that names none.
+    memory: Size = Field(default=2 * GIB, gt=0)
     idle_timeout: float = Field(default=3600, gt=0)
     region: str | None = None
     call_timeout: float = Field(default=120, gt=0)  # The SDK can spend 40 s of it on 429s.
@@ -169,7 +170,7 @@ def _request(name: str, spec: SandboxSpec, options: PrimeOptions) -> CreateSandb
         "docker_image": None if spec.checkpoint else spec.image or options.image,
         "checkpoint_id": spec.checkpoint,
         "cpu_cores": spec.cpu,
-        "memory_gb": spec.memory and spec.memory / GIB,
+        "memory_gb": (spec.memory or options.memory) / GIB,
         "disk_size_gb": spec.disk and spec.disk / GIB,
         "gpu_count": spec.gpu_count,
         "gpu_type": spec.gpu_type,

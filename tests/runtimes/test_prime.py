@@ -127,20 +127,21 @@ async def test_250_sandboxes_share_one_client_and_their_polls(sandboxes, prime, 
     prime.provisioning = True
     async with AsyncExitStack() as stack:
         opening = asyncio.gather(*(stack.enter_async_context(sandboxes.open()) for _ in range(250)))
-        await eventually(lambda: len(prime.live) == 250 and prime.calls["statuses"])
+        await eventually(lambda: sorted(prime.batches["statuses"][-3:]) == [50, 100, 100])
+        before = prime.calls["statuses"]
         prime.provisioning = False
         boxes = await opening
         assert len(clients) == 1
-        assert max(prime.batches["statuses"]) == 100
-        assert prime.calls["statuses"] < 50 and prime.calls["get"] == 0
+        assert prime.calls["statuses"] - before <= 12 and prime.calls["get"] == 0
 
         processes = await asyncio.gather(*(box.start("mkfifo go; cat go") for box in boxes))
         waiting = asyncio.gather(*(process.wait() for process in processes))
-        await eventually(lambda: prime.batches["job_statuses"][-3:] == [100, 100, 50])
+        await eventually(lambda: sorted(prime.batches["job_statuses"][-3:]) == [50, 100, 100])
+        before = prime.calls["job_statuses"]
         for machine in prime.live:
-            await asyncio.to_thread((machine.disk / "workspace/go").write_text, "done")
+            (machine.disk / "workspace/go").write_text("done")
         assert set(await waiting) == {RunResult(0, "done")}
-        assert prime.calls["job_statuses"] < 50
+        assert prime.calls["job_statuses"] - before <= 25
         await sandboxes.aclose()
 
 
@@ -199,7 +200,7 @@ async def test_a_machine_that_fails_to_start_gives_the_reason_and_is_deleted(san
     assert not raised.value.retryable
 
 
-@pytest.mark.parametrize("options", [{"call_timeout": 0.5, "start_timeout": 1}])
+@pytest.mark.parametrize("options", [{"start_timeout": 1}])
 @pytest.mark.parametrize("route", ["statuses", "auth"])
 async def test_a_stalled_start_meets_our_deadline(sandboxes, prime, route):
     prime.inject(route, *["stall"] * 9)
@@ -227,12 +228,12 @@ async def test_a_cancel_in_mid_create_leaks_no_machine(sandboxes, prime):
     assert len(prime.machines) == 1 and prime.live == []
 
 
-@short_deadline
-async def test_a_stalled_command_is_an_error_that_quotes_no_secret(sandboxes, prime):
+async def test_a_stalled_command_is_an_error_that_quotes_no_secret(sandboxes, prime, monkeypatch):
     variables = {"TOKEN": "hunter2"}
     async with sandboxes.open() as box:
         prime.inject("execute", "stall")
-        with pytest.raises(SandboxError, match="did not start a command") as raised:
+        with pytest.raises(SandboxError, match="did not start a command") as raised, monkeypatch.context() as patch:
+            patch.setattr(box._machine.client, "call_timeout", 0.2)
             await box.run("true", env=variables, timeout=0.1)
     assert "hunter2" not in "".join(traceback.format_exception(raised.value))
 
@@ -268,12 +269,12 @@ async def test_a_full_disk_is_an_oserror(sandboxes, prime):
             await box.write("f", "x")
 
 
-@short_deadline
 @pytest.mark.parametrize("fault", [500, "stall"])
 async def test_a_failed_delete_is_logged_and_left_to_the_sweep(sandboxes, prime, owner, fault):
     prime.inject("delete", fault)
     with capture_logs() as logs:
-        assert await use(sandboxes) == RunResult(0, "hi\n")
+        async with sandboxes.open() as box:
+            box._machine.client.call_timeout = 2
     assert [log["log_level"] for log in logs if "sweep" in log["event"]] == ["warning"]
     assert len(prime.live) == 1
 

@@ -154,6 +154,21 @@ async def test_a_start_sweeps_a_dead_predecessor_and_never_a_live_neighbour(rig)
             await end(running)
 
 
+@pytest.mark.parametrize("rig", ["container"], indirect=True)
+async def test_a_killed_daemons_containers_stop_with_no_sweep(rig, podman):
+    def states():
+        return [each["State"] for each in podman.containers()]
+
+    with rig.daemon(ERRANDS, "--workers", "1:1") as daemon:
+        async with AsyncClient(daemon.address) as client:
+            rollouts, [container] = await rig.hold(client, 1)
+            await eventually(lambda: states() == ["running"] and "sleep 600" in podman.run("top", container, "args"))
+            daemon.kill()
+            await end(rollouts)
+        await eventually(lambda: states() in (["exited"], ["stopped"]))
+    podman.run("rm", container)
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 async def test_random_cancels_and_worker_kills_leave_no_sandbox(rig):
