@@ -13,7 +13,7 @@ from ...protocol.frames import MAX_GROUP, MAX_REQUEST_BYTES, Header, Malformed, 
 from ...protocol.messages import CancelRequest, EnvInfo, Failed
 from ...protocol.trace import Timings, Trace
 from .to_stock import stock_error, task_02, trace_02
-from .wire import V02, V03, V04, Record, id_bytes, pack, reply_frames, succeeded
+from .wire import V02, V03, V04, Record, id_bytes, id_text, pack, reply_frames, succeeded
 
 log = structlog.get_logger()
 
@@ -147,14 +147,14 @@ def _translate(request_id: str, method: bytes, body: bytes) -> tuple[Header, byt
         group = codec.unpack(body, _Group)
         return Header(request_id, "run_group", task=group.task_idx, n=group.n), body
     if method == b"cancel":
-        target = codec.unpack(body, _Cancel).request_id.encode(errors="replace").decode("latin-1")
+        target = id_text(codec.unpack(body, _Cancel).request_id.encode(errors="replace"))
         return Header(request_id, "cancel"), codec.pack(CancelRequest(id=target))
     return Header(request_id, "info"), b""
 
 
 def _request_id(frames: list[bytes]) -> str:
     """Empty if there is none to answer to."""
-    return frames[0].decode("latin-1") if len(frames) > 1 and len(frames[0]) <= MAX_ID_BYTES else ""
+    return id_text(frames[0]) if len(frames) > 1 and len(frames[0]) <= MAX_ID_BYTES else ""
 
 
 _decode_run = msgspec.msgpack.Decoder(_Run).decode

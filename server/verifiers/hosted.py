@@ -167,7 +167,8 @@ class StockHost:
         if url.query:
             raise BadRequest("verifiers cannot call a base_url that has a query. Send it in headers instead.")
         # In the form that was checked, since verifiers parses URLs with another library.
-        checked = msgspec.structs.replace(spec, base_url=str(url.parent), api_key=(spec.api_key or "").strip())
+        base_url = str(url).removesuffix("/chat/completions")
+        checked = msgspec.structs.replace(spec, base_url=base_url, api_key=(spec.api_key or "").strip())
         return Policy(checked, sampling, client)
 
 

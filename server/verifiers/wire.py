@@ -3,6 +3,7 @@
 import hashlib
 import json
 from typing import Annotated, Any, Literal
+from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 import msgspec
 from msgspec import Meta, Struct
@@ -110,9 +111,13 @@ def succeeded(**fields: Any) -> Record:
     return {"success": True, "error": None, **fields}
 
 
+def id_text(request_id: bytes) -> str:
+    """A stock id is any bytes, and ours goes into logs and HTTP headers."""
+    return quote_from_bytes(request_id)
+
+
 def id_bytes(request_id: str) -> bytes:
-    """A stock id is any bytes. A header holds it as one character for each."""
-    return request_id.encode("latin-1")
+    return unquote_to_bytes(request_id)
 
 
 def reply_frames(dialect: str, request_id: bytes, body: bytes) -> list[bytes]:
