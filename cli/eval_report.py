@@ -18,9 +18,11 @@ TOY_NOTICE = "The model is a toy, a stand-in that is right some of the time. Its
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
+    text = printable(text).encode(stream.encoding, "backslashreplace").decode(stream.encoding)
     # A closed pipe, or a log on the disk that just filled, must not end the run or hide its status.
     with suppress(OSError):
-        print(printable(text), file=stream or sys.stdout, flush=True)
+        print(text, file=stream, flush=True)
 
 
 def note(text: str) -> None:

@@ -1,6 +1,7 @@
 """What a run is to do, and its form on disk: config.toml."""
 
 import codecs
+import hashlib
 import json
 import re
 import tomllib
@@ -90,6 +91,7 @@ def dump_plan(plan: Plan, key: str | None = None) -> bytes:
         fields[name] = redact(fields[name], key)
     if plan.daemon and "envs" in plan.daemon:  # An environment may well be named "password".
         fields["daemon"]["envs"] = {name: redact(env, key) for name, env in plan.daemon["envs"].items()}
+    fields["checksums"] = _checksums(msgspec.convert(fields, Plan))
     return (_HEADER + tomli_w.dumps({"format": FORMAT, **_to_toml(fields)})).encode()
 
 
@@ -98,8 +100,9 @@ def load_plan(data: bytes, where: str) -> Plan:
     try:
         fields = _from_toml(tomllib.loads(re.sub(r"\r\n?", "\n", data.decode(encoding))))
         version = fields.pop("format", None)
-        if version is None:
-            raise ValueError("it has no `format`, so `rolloutd eval` did not write it")
+        if not isinstance(version, int):
+            raise ValueError("it has no `format` number, as every run's has")
+        checksums = dict(fields.pop("checksums", {}))
         if version != FORMAT:
             raise SetupError(
                 f"{where} has format {version!r}, and this rolloutd reads format {FORMAT}. "
@@ -109,7 +112,21 @@ def load_plan(data: bytes, where: str) -> Plan:
     except (ValueError, TypeError, msgspec.ValidationError) as error:
         raise SetupError(f"{where} cannot be read: {error}. Undo the last edit to it, and save it as UTF-8.") from None
     plan.check_size()
+    if edited := [part for part, checksum in _checksums(plan).items() if checksums.get(part, checksum) != checksum]:
+        raise SetupError(
+            f"{where} no longer describes its results: its {' and '.join(edited)} changed by an edit. "
+            "Undo that, or start a new run."
+        )
     return plan
+
+
+def _checksums(plan: Plan) -> dict[str, str]:
+    """Rows do not name their model, so nothing else would show an edit to the settings that may not change."""
+    fixed = {"model": _identity(plan.model), "sampling": redact(plan.sampling), "budgets": plan.budgets}
+    return {
+        part: hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+        for part, value in fixed.items()
+    }
 
 
 def _to_toml(value: Any) -> Any:

@@ -57,25 +57,28 @@ def read_lines(path: Path, plan: Plan) -> Iterator[Line]:
     """Every line that is not blank. Raises SetupError if the file as a whole is not this run's results."""
     if not path.exists():  # The run was killed before its first result.
         return
-    rows = damaged = first_damaged = 0
+    rows = damaged = 0
+    first_fault = ""
     with path.open("rb", buffering=BUFFER) as file:
         offset = _skip_byte_order_mark(path, file.read(3))
         file.seek(offset)
         for number, data in enumerate(file, 1):
             if not data.isspace():
-                row = _decode_row(data)
-                if row is not None:
+                row: Row | None = None
+                try:
+                    row = from_json(data, Row)
                     _check_is_planned(row, plan, path, number)
                     rows += 1
-                elif data.endswith(b"\n") or b"\r" in data:  # Otherwise it is only torn.
-                    damaged += 1
-                    first_damaged = first_damaged or number
+                except DecodeError as error:
+                    if data.endswith(b"\n") or b"\r" in data:  # Otherwise it is only torn.
+                        damaged += 1
+                        first_fault = first_fault or f"line {number}: {error}"
                 yield Line(number, offset, data, row)
             offset += len(data)
     # Running a whole eval again is too high a price for a file that was only reformatted.
     if damaged > rows:
         raise SetupError(
-            f"{path}: {damaged:,} of {damaged + rows:,} lines are not results, starting at line {first_damaged}. "
+            f"{path}: {damaged:,} of {damaged + rows:,} lines are not results ({first_fault}). "
             "It needs one whole JSON object on each line, in UTF-8 with LF or CRLF line ends; "
             "`jq -c .` undoes pretty-printing."
         )
@@ -94,13 +97,6 @@ def _skip_byte_order_mark(path: Path, start: bytes) -> int:
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"{\0", b"\0{")):
         raise SetupError(f"{path} was saved as UTF-16. Save it as UTF-8.")
     return len(start) if start == codecs.BOM_UTF8 else 0
-
-
-def _decode_row(data: bytes) -> Row | None:
-    try:
-        return from_json(data, Row)
-    except DecodeError:
-        return None
 
 
 def _check_is_planned(row: Row, plan: Plan, path: Path, number: int) -> None:

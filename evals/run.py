@@ -3,11 +3,11 @@
 import asyncio
 import os
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any, NoReturn, TypeVar
 
 from ..clients import AsyncClient, Model
-from ..protocol.errors import Refused, SetupError
+from ..protocol.errors import Refused, SetupError, Unreachable
 from ..protocol.trace import Trace
 from .breaker import Breaker, Stopped
 from .folder import Appender, Folder
@@ -85,12 +85,14 @@ async def watching(client: AsyncClient, plan: Plan, work: Coroutine[Any, Any, T]
     async def watch() -> NoReturn:
         while True:
             await asyncio.sleep(WATCH_SECONDS)
-            with suppress(Refused):  # It is starting again.
+            try:
                 info = await client.info(plan.env.name, timeout=RESTART_SECONDS if plan.connect else SILENCE_SECONDS)
-                if differences := env_differences(plan.env, PlannedEnv.of(info)):
-                    raise Stopped(
-                        f"{'; '.join(differences)} during the run. The last few rows may come from the change."
-                    )
+            except Refused:  # It is starting again.
+                continue
+            except Unreachable:
+                raise Stopped(f"the daemon stopped answering at {client.address}.") from None
+            if differences := env_differences(plan.env, PlannedEnv.of(info)):
+                raise Stopped(f"{'; '.join(differences)} during the run. The last few rows may come from the change.")
 
     return await first_of(work, watch())
 

@@ -28,6 +28,7 @@ class Project:
 
     def __init__(self, path, endpoint):
         self.path, self.endpoint = path, endpoint
+        self.address = None  # Of a running daemon to use, in place of one for each run.
         self.out = path / "out"
         shutil.copy(Path(__file__).with_name("quiz.py"), path)
 
@@ -36,7 +37,9 @@ class Project:
         assert old in text
         (self.path / name).write_text(text.replace(old, new))
 
-    def new_run(self, *flags, env="quiz.py:Quiz"):
+    def new_run(self, *flags, env="Quiz"):
+        if env in ("Quiz", "Contest"):
+            env = f"--connect {self.address} --env {env}" if self.address else f"quiz.py:{env}"
         return ["eval", *env.split(), "--model", "policy", "--base-url", self.endpoint.url, "-o", "out", *flags]
 
     @contextmanager
@@ -57,7 +60,7 @@ class Project:
         assert process.returncode == status and "Traceback" not in printed, printed
         return printed
 
-    def eval(self, *flags, env="quiz.py:Quiz", **options):
+    def eval(self, *flags, env="Quiz", **options):
         return self.run(*self.new_run(*flags, env=env), **options)
 
     def resume(self, *flags, **options):

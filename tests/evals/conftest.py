@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import pytest
 
+from tests.daemon import Daemon
 from tests.endpoint import ScriptedEndpoint
 from tests.evals.commands import Project, right_if_even
 
@@ -8,3 +11,17 @@ from tests.evals.commands import Project, right_if_even
 def project(tmp_path):
     with ScriptedEndpoint(right_if_even) as endpoint:
         yield Project(tmp_path, endpoint)
+
+
+@pytest.fixture(scope="package")
+def daemon():
+    quiz = Path(__file__).with_name("quiz.py")
+    with Daemon(f"{quiz}:Quiz", f"{quiz}:Contest") as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def connected(project, daemon):
+    """Saves the start of a daemon, for tests that are not about that."""
+    project.address = daemon.address
+    return project

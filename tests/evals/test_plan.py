@@ -81,6 +81,8 @@ def test_a_config_that_an_editor_saved_reads_the_same(resave):
     [
         (b"format = 1", b"format = 2", "has format 2, and this rolloutd reads format 1"),
         (b"format = 1", b"", "no `format`"),
+        (b'"policy"', b'"other"', "its model changed by an edit"),
+        (b"[model]", b"[sampling]\ntop_p = 1\n[model]", "its sampling changed by an edit"),
         (b"num_tasks = 2", b"num_tasks = 0", "num_tasks"),
         (b"num_tasks = 2", b"num_tasks = 2\nmax_concurent = 4", "max_concurent"),
         (b"num_tasks = 2", b"num_tasks = ", "line 3"),

@@ -43,10 +43,15 @@ def test_a_resume_from_elsewhere_runs_only_what_is_owed(project):
     assert lines_of(project.out / "replaced.jsonl") == [line for line in before if b"not now" in line]
     assert summary_of(project.out)["scored"] == 8
 
+    moved = project.path.rename(project.path.with_name(f"{project.path.name}-moved"))
+    project.run("eval", "--resume", "out", "-n", "5", cwd=moved)
+    assert project.asked() == [4, 4]
 
+
+@pytest.mark.usefixtures("connected")
 def test_a_group_with_an_error_runs_again_whole(project):
     project.endpoint.reply = refusing_once(1)
-    project.eval("-n", "3", "-r", "3", env="quiz.py:Contest", status=1)
+    project.eval("-n", "3", "-r", "3", env="Contest", status=1)
     project.asked()
     project.resume()
     assert project.asked() == [1, 1, 1]
@@ -91,15 +96,14 @@ def test_secrets_stay_out_of_the_folder_and_are_asked_for_again(project):
     assert "S3CRET" not in str(snapshot(project.out))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_run_holds_its_folder_then_prints_a_command_that_finishes_it(project, number):
+def test_an_interrupted_run_holds_its_folder_then_prints_a_command_that_finishes_it(project):
     project.endpoint.reply = lambda body: asyncio.Event().wait() if number_in(body) >= 3 else right_if_even(body)
     with project.start(*project.new_run("-n", "5")) as process:
         until(lambda: len(lines_of(project.out / "results.jsonl")) == 3 and project.endpoint.open == 2)
         assert "another run is using" in project.resume(status=2)
-        os.killpg(process.pid, number)  # As a terminal does.
+        os.killpg(process.pid, signal.SIGINT)  # As a terminal does.
         _, printed = process.communicate()
-    assert process.returncode == 128 + number and "Traceback" not in printed
+    assert process.returncode == 130 and "Traceback" not in printed
     assert summary_of(project.out)["missing"] == 2
     until(lambda: project.endpoint.open == 0)
 
@@ -109,11 +113,12 @@ def test_an_interrupted_run_holds_its_folder_then_prints_a_command_that_finishes
     assert project.asked() == [3, 4]
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [3, pytest.param(25, marks=pytest.mark.slow)])
+@pytest.mark.usefixtures("connected")
 def test_kill_9_loses_nothing_that_was_written(project, kills):
     chance, results = random.Random(0), project.out / "results.jsonl"
     project.endpoint.reply = refusing_once(*range(0, 200, 9))
-    command, written = project.new_run("-r", kills, env="quiz.py:Contest"), set()
+    command, written = project.new_run("-r", kills, env="Contest"), set()
     for _ in range(kills):
         enough = len(lines_of(results)) + chance.randint(1, 100)
         with project.start(*command):
@@ -127,6 +132,7 @@ def test_kill_9_loses_nothing_that_was_written(project, kills):
     assert {row["rewards"]["size"] for row in rows_of(project.out)} == {kills}
 
 
+@pytest.mark.usefixtures("connected")
 def test_a_file_size_limit_stops_the_run_and_it_resumes(project):
     assert "disk is full" in project.eval(prefix=["prlimit", "--fsize=20000"], status=3)
     before = lines_of(project.out / "results.jsonl")

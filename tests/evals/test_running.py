@@ -3,13 +3,17 @@
 import asyncio
 import os
 import pty
+import signal
 import socket
 import termios
 from contextlib import suppress
 
+import psutil
 import pytest
+from aiohttp import web
 
-from tests.daemon import Daemon
+from rolloutd.evals.rows import decode_trace
+from tests.daemon import Daemon, until
 from tests.evals.commands import number_in, refusal, right_if_even
 from tests.evals.runs import rows_of, slots_of, snapshot, summary_of
 
@@ -23,6 +27,7 @@ def test_the_toy_needs_no_url_and_says_what_it_is(project):
     assert project.run("view", folder).strip() == str(folder / "view.html")
 
 
+@pytest.mark.usefixtures("connected")
 def test_a_run_saves_traces_and_sends_only_what_was_asked_for(project):
     sampling = '{"stop": null, "extra": {"list": [1, null]}}'
     project.eval("-n", "3", "-r", "2", "--sampling", sampling, variables={"OPENAI_API_KEY": "not-asked-for"})
@@ -39,9 +44,8 @@ def test_a_run_saves_traces_and_sends_only_what_was_asked_for(project):
     assert snapshot(project.out) == before
 
 
-@pytest.mark.parametrize(
-    ("env", "limit", "peak"), [("quiz.py:Quiz", 5, 5), ("quiz.py:Contest", 7, 6), ("quiz.py:Contest", 2, 3)]
-)
+@pytest.mark.parametrize(("env", "limit", "peak"), [("Quiz", 5, 5), ("Contest", 7, 6), ("Contest", 2, 3)])
+@pytest.mark.usefixtures("connected")
 def test_max_concurrent_counts_rollouts(project, env, limit, peak):
     seen, full = [], asyncio.Event()
 
@@ -62,6 +66,7 @@ def test_max_concurrent_counts_rollouts(project, env, limit, peak):
     ("fault", "advice"),
     [((401, "bad key"), "API key is wrong"), ((404, "The model `x` does not exist"), "model's name is wrong")],
 )
+@pytest.mark.usefixtures("connected")
 def test_a_wrong_key_or_model_stops_the_run_and_is_named(project, fault, advice):
     project.endpoint.reply = lambda body: refusal(*fault)
     printed = project.eval(status=3)
@@ -70,6 +75,7 @@ def test_a_wrong_key_or_model_stops_the_run_and_is_named(project, fault, advice)
     assert summary_of(project.out)["mean_reward"] is None
 
 
+@pytest.mark.usefixtures("connected")
 def test_a_wrong_url_stops_the_run_and_a_resume_can_mend_it(project):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
@@ -82,19 +88,21 @@ def test_a_wrong_url_stops_the_run_and_a_resume_can_mend_it(project):
 def test_errors_set_the_status_and_cannot_drive_the_terminal(project):
     project.edit("        return float(", '        assert task.answer != "1", trace.completion\n        return float(')
     project.endpoint.reply = lambda body: (
-        "\x1b]0;owned\x07\x9b2J\ud800" if number_in(body) == 1 else right_if_even(body)
+        "\x1b]0;owned\x07\x9b2J\ud800é" if number_in(body) == 1 else right_if_even(body)
     )
-    printed = project.eval("-n", "3", status=1)
+    printed = project.eval("-n", "3", status=1, variables={"PYTHONIOENCODING": "ascii"})
     assert "owned" in printed and not {"\x1b", "\x07", "\x9b"} & set(printed)
     assert (summary_of(project.out)["errors"], summary_of(project.out)["mean_reward"]) == (1, 1)
 
 
+@pytest.mark.usefixtures("connected")
 def test_a_timeout_is_an_error(project):
     project.endpoint.reply = lambda body: asyncio.Event().wait()
     project.eval("-n", "1", "--timeout", "0.2", status=1)
     assert rows_of(project.out)[0]["error"]["code"] == "deadline"
 
 
+@pytest.mark.usefixtures("connected")
 def test_a_terminal_gets_a_bar(project):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 100))
@@ -109,14 +117,49 @@ def test_a_terminal_gets_a_bar(project):
     assert b"\r100%|" in shown and b"4/4 done, 0 failed, mean 0.500, 00:00 left" in shown
 
 
-def test_connect_uses_a_running_daemon_and_resumes_with_it(project):
-    with Daemon("arithmetic", f"{project.path}/quiz.py:Quiz") as daemon:
-        connect = f"--connect {daemon.address}"
-        assert "Quiz" in project.eval("-n", "2", env=connect, status=2)
-        project.eval("-n", "2", "--env", "Quiz", "--max-turns", "3", env=connect)
-        assert "budget max_turns was 3, now 4" in project.resume("--max-turns", "4", status=2)
-        project.resume("-n", "3")
-    assert project.asked() == [0, 1, 2]
+def test_connect_needs_a_choice_of_environment_and_keeps_budgets(connected):
+    assert "Contest" in connected.eval(env=f"--connect {connected.address}", status=2)
+    assert "tasks cannot be set from here" in connected.eval("--tasks", "quiz.py", status=2)
+    connected.eval("-n", "2", "--max-turns", "3")
+    assert "budget max_turns was 3, now 4" in connected.resume("--max-turns", "4", status=2)
+    connected.resume("-n", "3")
+    assert connected.asked() == [0, 1, 2]
+
+
+def test_a_reload_onto_other_code_stops_the_run(project):
+    project.endpoint.reply = lambda body: asyncio.Event().wait()
+    with Daemon("quiz.py:Quiz", cwd=project.path) as daemon:
+        project.address = daemon.address
+        with project.start(*project.new_run("-n", "1")) as process:
+            until(lambda: project.endpoint.open)
+            project.edit("==", "!=")
+            os.kill(daemon.pid, signal.SIGHUP)
+            assert "code changed" in process.communicate()[1]
+    assert process.returncode == 3
+
+
+@pytest.mark.slow
+def test_a_lost_daemon_stops_the_run(project):
+    project.endpoint.reply = lambda body: asyncio.Event().wait()
+    with project.start(*project.new_run("-n", "1")) as process:
+        until(lambda: project.endpoint.open)
+        (daemon,) = psutil.Process(process.pid).children()
+        daemon.kill()
+        assert "the daemon stopped answering" in process.communicate()[1]
+    assert process.returncode == 3
+
+
+def test_token_data_is_saved_and_survives_a_rescore(connected):
+    def reply(body):
+        choice = {"index": 0, "message": {"role": "assistant", "content": "0"}, "finish_reason": "stop"}
+        choice |= {"token_ids": [7], "logprobs": {"content": [{"token": "0", "logprob": -0.5}]}}
+        return web.json_response({"choices": [choice], "prompt_token_ids": [1, 2]})
+
+    connected.endpoint.reply = reply
+    connected.eval("-n", "1", "--tokens")
+    connected.run("rescore", "out", "-o", "new")
+    (sequence,) = decode_trace((connected.path / "new" / "results.jsonl").read_bytes()).sequences()
+    assert (sequence.token_ids, sequence.mask, sequence.logprobs) == ([1, 2, 7], [0, 0, 1], [0, 0, -0.5])
 
 
 @pytest.mark.parametrize(
