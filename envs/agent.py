@@ -111,6 +111,9 @@ async def _wait(process: Process, link: Link, timeout: float | None) -> RunResul
         if ended.done():
             return ended.result()
         timed_out = not stop.done()
+        if timed_out and timeout and link.waiting > timeout / 2:  # A stalled engine must not be scored as a slow agent.
+            cause = f"one model call took over half of the agent's timeout ({timeout:g} s). Check the engine."
+            link.fault = Failure(cause, phase="model", code="model_unavailable", retryable=True)
         link.revoked = True  # Before the kill, so that the streams it breaks are not taken for faults.
         await process.kill()
         return replace(await ended, timed_out=timed_out)

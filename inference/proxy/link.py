@@ -43,11 +43,16 @@ class Link:
         self.last_rejection: str | None = None
         self._session = session
         self._requests: set[asyncio.Task[object]] = set()
-        self._calls = 0  # In flight.
+        self._calls: list[float] = []  # When each call in flight began, oldest first.
         self._unanswered = 0  # Since the last trained answer.
         self._lost_since: float | None = None
         self._out_of_patience = False
         self._reasoning_field = "reasoning_content"
+
+    @property
+    def waiting(self) -> float:
+        """Seconds that the oldest call in flight has taken."""
+        return time.monotonic() - self._calls[0] if self._calls else 0.0
 
     @contextmanager
     def request(self) -> Iterator[None]:
@@ -76,7 +81,7 @@ class Link:
 
     async def answer(self, call: Call, *, hidden: bool, retry: bool | None, emit: Emit | None = None) -> Answer:
         """Ask the model, streaming to `emit` if there is one. Raises Rejected."""
-        self._calls += 1
+        self._calls.append(began := time.monotonic())
         answer = None
         try:
             answer = self._read(await self._ask(call, hidden, retry, emit))
@@ -86,7 +91,7 @@ class Link:
             problem = f"the model call failed ({failure.code}). The rollout's trace has the cause."
             raise Rejected(problem, 502 if failure.retryable else 400) from None
         finally:
-            self._calls -= 1
+            self._calls.remove(began)
             self._count(answer, hidden)
 
     async def _ask(self, call: Call, hidden: bool, retry: bool | None, emit: Emit | None) -> Completion:

@@ -28,6 +28,7 @@ class Proxy:
         self._port: int | None = None
         self._paths: set[Path] = set()
         self._starting = asyncio.Lock()
+        self._cleanup = contextlib.ExitStack()
 
     async def port(self) -> int:
         """Listen on loopback, if not yet."""
@@ -42,7 +43,7 @@ class Proxy:
         """Listen on a Unix socket, if not yet."""
         async with self._starting:
             if path not in self._paths:
-                await self._serve(_bind(path))
+                await self._serve(self._bind(path))
                 self._paths.add(path)
 
     @contextlib.asynccontextmanager
@@ -58,16 +59,28 @@ class Proxy:
     async def aclose(self) -> None:
         if self._runner is not None:
             await self._runner.cleanup()
-        for path in self._paths:
-            path.unlink(missing_ok=True)
+        self._cleanup.close()
+
+    def _bind(self, path: Path) -> socket.socket:
+        # An address holds 107 bytes, which a deep state folder outgrows. The loop looks the address up again when
+        # it closes the socket, so the descriptor stays open.
+        folder = os.open(path.parent, os.O_PATH)
+        self._cleanup.callback(os.close, folder)
+        listener = socket.socket(socket.AF_UNIX)
+        path.unlink(missing_ok=True)  # From a start that was cancelled.
+        listener.bind(f"/proc/self/fd/{folder}/{path.name}")
+        self._cleanup.callback(path.unlink, missing_ok=True)
+        path.chmod(0o666)  # A sandbox may run as another user. The secret is the guard.
+        return listener
 
     async def _serve(self, listener: socket.socket) -> None:
         if self._runner is None:
             app = web.Application(client_max_size=self._max_body_bytes)
             app.router.add_route("*", "/{path:.*}", self._handle, expect_handler=_not_yet)
             # With handler_cancellation, a disconnect cancels the handler, and so the engine's call.
-            self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
-            await self._runner.setup()
+            runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
+            await runner.setup()
+            self._runner = runner
         # Connections inherit the context that listens, which must not be the first rollout's.
         await asyncio.create_task(web.SockSite(self._runner, listener, backlog=1024).start(), context=Context())
 
@@ -118,15 +131,3 @@ def _error_response(request: web.Request, error: Rejected) -> web.Response:
     if not request.content.is_eof():
         response.force_close()
     return response
-
-
-def _bind(path: Path) -> socket.socket:
-    listener = socket.socket(socket.AF_UNIX)
-    folder = os.open(path.parent, os.O_PATH)
-    try:
-        # An address holds 107 bytes, which a deep state folder outgrows.
-        listener.bind(f"/proc/self/fd/{folder}/{path.name}")
-    finally:
-        os.close(folder)
-    path.chmod(0o666)  # A sandbox may run as another user. The secret is the guard.
-    return listener

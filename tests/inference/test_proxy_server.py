@@ -94,6 +94,17 @@ async def test_the_engine_gets_the_real_key_and_none_of_the_agents_headers():
     assert "X-Mine" not in endpoint.headers[0]
 
 
+async def test_the_mcp_route_needs_the_secret_and_offered_tools():
+    async def handler(request):
+        return web.Response(text=request.method)
+
+    async with proxied() as rig, aiohttp.ClientSession() as http:
+        assert (await http.post(f"{rig.url}/mcp", headers=rig.auth)).status == 404
+        rig.link.mcp = handler
+        assert (await http.post(f"{rig.url}/mcp")).status == 401
+        assert await (await http.delete(f"{rig.url}/mcp", headers=rig.auth)).text() == "DELETE"
+
+
 async def test_a_body_past_the_cap_is_refused():
     async def chunked():
         yield b" " * 2000
