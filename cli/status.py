@@ -1,10 +1,11 @@
 """`rolloutd status`."""
 
 import argparse
+from collections.abc import Iterable
 
 from ..clients import Client
 from ..protocol.codec import to_json
-from ..protocol.status import Status
+from ..protocol.status import Status, WorkerStatus
 from ..protocol.text import printable
 from .connect import add_connect_arguments, connect_options
 
@@ -36,7 +37,18 @@ def describe(status: Status) -> list[str]:
         )
         for env in status.envs
     ]
-    workers = [
+    return [
+        "ready" if status.ready else f"not ready: {status.problem}",
+        f"rolloutd {status.version}, pid {status.pid}, up {duration(status.uptime)}",
+        "",
+        *table(("ENV", "READY", "RUNNING", "QUEUED", "COMPLETED", "FAILED", "CANCELLED", "RESTARTS"), envs),
+        "",
+        *worker_table(status.workers),
+    ]
+
+
+def worker_table(workers: list[WorkerStatus]) -> list[str]:
+    rows = [
         (
             w.id,
             w.env,
@@ -48,19 +60,12 @@ def describe(status: Status) -> list[str]:
             f"{w.memory / 2**20:.0f} MiB",
             f"{w.lag:.2f} s",
         )
-        for w in status.workers
+        for w in workers
     ]
-    return [
-        f"{'ready' if status.ready else f'not ready: {status.problem}'}",
-        f"rolloutd {status.version}, pid {status.pid}, up {duration(status.uptime)}",
-        "",
-        *table(("ENV", "READY", "RUNNING", "QUEUED", "COMPLETED", "FAILED", "CANCELLED", "RESTARTS"), envs),
-        "",
-        *table(("WORKER", "ENV", "STATE", "PID", "SLOTS", "SERVED", "SANDBOXES", "MEMORY", "LAG"), workers),
-    ]
+    return table(("WORKER", "ENV", "STATE", "PID", "SLOTS", "SERVED", "SANDBOXES", "MEMORY", "LAG"), rows)
 
 
-def table(titles: tuple[str, ...], rows: list[tuple[object, ...]]) -> list[str]:
+def table(titles: tuple[str, ...], rows: Iterable[tuple[object, ...]]) -> list[str]:
     cells = [[" ".join(str(cell).split()) for cell in row] for row in (titles, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

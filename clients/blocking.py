@@ -4,7 +4,7 @@ import asyncio
 import functools
 import os
 import threading
-from collections.abc import Callable, Coroutine, Generator, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from ..protocol.errors import Cancelled
@@ -114,7 +114,7 @@ class Client:
             future.cancel()  # After Ctrl-C, this cancels the rollout.
 
 
-async def _off_the_loop(tasks: Iterable[TaskRef]) -> Any:
+async def _off_the_loop(tasks: Iterable[TaskRef]) -> AsyncIterator[Any]:
     """A trainer's iterator may block, or call this client."""
     iterator, end = iter(tasks), object()
     while (task := await asyncio.to_thread(next, iterator, end)) is not end:

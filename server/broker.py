@@ -34,7 +34,6 @@ class Message(Struct, gc=False):
     dialect: Dialect
     header: Header
     payload: bytes
-    dispatched: bool = False
 
 
 class Broker:
@@ -83,11 +82,12 @@ class Broker:
         request = command.request
         message: Message = request.message
         waited = now - request.submitted_at
-        if message.dispatched:
-            self.counters[request.env].retried += request.slots
+        counters = self.counters[request.env]
+        if request.attempts > 1:
+            counters.retried += request.slots
         else:
-            message.dispatched = True
-            self.counters[request.env].queue_wait.observe(waited)
+            counters.queue_wait.observe(waited)
+            counters.seconds["queue"] += waited * request.slots
         attempts = request.attempts + message.header.resent
         order = link.Run(
             command.attempt, message.header, message.dialect.name, request.deadline - now, attempts, waited

@@ -101,7 +101,7 @@ class Config(BaseModel):
     drain_timeout: NonNegativeFloat = 60.0
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["auto", "console", "json"] = "auto"
-    model: InferenceSettings = Field(default_factory=InferenceSettings)
+    model: InferenceSettings = InferenceSettings.model_validate({})
     sandbox: RuntimeSettings = Field(default_factory=RuntimeSettings)
 
 

@@ -26,8 +26,8 @@ def check_exposure(config: Config) -> None:
     if not config.keys and not config.allow:
         raise SetupError(
             f"{exposed[0]} can be reached from other machines, so say who may connect. "
-            "Either run `rolloutd keygen keys` and add --keys keys, or list the trainers' addresses with --allow 10.0.0.0/24 "
-            "(for verifiers' clients, which have no CURVE). As settings, those are `keys` and `allow`."
+            "Either run `rolloutd keygen keys` and add --keys keys, or list the trainers' addresses "
+            "with --allow 10.0.0.0/24 (for verifiers' clients, which have no CURVE). In TOML: `keys` or `allow`."
         )
     if config.model.allowed_urls is None:
         raise SetupError(
@@ -68,7 +68,7 @@ class Endpoints:
     def choose_dialects(self, infos: dict[str, EnvInfo]) -> None:
         """An endpoint has one dialect and one environment for it, as stock clients name neither."""
         envs = self._broker.config.envs
-        dialects = {name: env.dialect or (name in infos and infos[name].dialect) for name, env in envs.items()}
+        dialects = {name: env.dialect or (infos[name].dialect if name in infos else None) for name, env in envs.items()}
         for endpoint in self._public:
             names = [endpoint.env] if endpoint.env else [name for name in envs if not envs[name].bind or len(envs) == 1]
             speakers = {name: dialect for name in names if (dialect := dialects[name])}

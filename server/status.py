@@ -88,7 +88,7 @@ def _env_status(broker: Broker, fleet: Fleet) -> EnvStatus:
         restarts=counters.restarts,
         errors=dict(counters.errors),
         phases=dict(phases),
-        seconds=dict(counters.seconds) | {"queue": counters.queue_wait.sum},
+        seconds=dict(counters.seconds),
         input_tokens=counters.input_tokens,
         output_tokens=counters.output_tokens,
     )

@@ -1,0 +1,3 @@
+from tests.server.conftest import client, daemon, stage
+
+__all__ = ["client", "daemon", "stage"]

@@ -1,0 +1,73 @@
+import asyncio
+import socket
+from pathlib import Path
+
+import pytest
+
+from rolloutd.clients import AsyncClient, NotReady
+from tests.daemon import Daemon, alive, eventually, rolloutd
+from tests.server.stage import PUPPET, TOY
+
+
+def failed_start(tmp_path, *args, **variables):
+    bind = [] if "--bind" in args else ["--bind", "ipc://daemon.sock"]
+    result = rolloutd("serve", *args, *bind, cwd=tmp_path, env=variables)
+    assert result.returncode == 2, result.stderr
+    assert not (tmp_path / "daemon.sock").exists()
+    return result.stderr
+
+
+def test_a_misspelt_environment_fails_the_start_of_all(tmp_path):
+    assert "arithmetic" in failed_start(tmp_path, PUPPET, "arithmetik")
+
+
+@pytest.mark.parametrize(
+    ("code", "causes"),
+    [
+        ("x = 1\nraise ValueError('no data')", ['broken.py", line 2', "ValueError: no data"]),
+        ("import os\nos._exit(3)", ["exited with status 3"]),
+    ],
+)
+def test_an_environment_that_cannot_load_fails_the_start_with_its_cause(tmp_path, code, causes):
+    (tmp_path / "broken.py").write_text(code)
+    said = failed_start(tmp_path, "broken.py")
+    assert all(cause in said for cause in causes), said
+
+
+def test_a_setup_that_raises_fails_the_start(tmp_path):
+    assert "RuntimeError: the licence server is down" in failed_start(tmp_path, PUPPET, PUPPET_BROKEN=PUPPET)
+
+
+def test_a_port_in_use_fails_the_start(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"tcp://127.0.0.1:{taken.getsockname()[1]}"
+        assert f"{address}: the address is already in use" in failed_start(tmp_path, PUPPET, "--bind", address)
+
+
+def test_a_live_socket_and_a_plain_file_are_not_replaced(tmp_path, daemon):
+    assert "already in use" in failed_start(tmp_path, PUPPET, "--bind", daemon.address)
+    (tmp_path / "notes").write_text("mine")
+    assert "not a socket" in failed_start(tmp_path, PUPPET, "--bind", "ipc://notes")
+    assert (tmp_path / "notes").read_text() == "mine"
+
+
+async def test_while_loading_health_says_so_and_requests_wait(tmp_path):
+    gate, file = tmp_path / "gate", tmp_path / "slow.py"
+    file.write_text(Path(PUPPET).read_text() + f"while not os.path.exists('{gate}'):\n    time.sleep(0.02)\n")
+    with Daemon(file, wait=False) as daemon:
+        async with AsyncClient(daemon.address) as client:
+            early = asyncio.create_task(client.run_rollout(0, model=TOY))
+            assert not (await client.health(timeout=60)).ready
+            with pytest.raises(NotReady, match="slow is loading"):
+                await client.wait_ready(timeout=2)
+            gate.touch()
+            assert (await early).reward == 1.0
+
+
+async def test_a_daemon_killed_while_loading_leaves_no_process(tmp_path):
+    (tmp_path / "endless.py").write_text(f"import time\nopen('{tmp_path}/loading', 'w')\ntime.sleep(1000)")
+    with Daemon(tmp_path / "endless.py", wait=False) as daemon:
+        await eventually((tmp_path / "loading").exists)
+        [template] = daemon.descendants()
+        daemon.kill()
+        await eventually(lambda: not alive(template))
