@@ -4,7 +4,7 @@ Every call's prompt and reply are a path from the root. Calls that continue one 
 judge or a rewritten history leaves it, and becomes a branch.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..protocol.trace import Branch, Message, Trace, Turn, Usage
 from .call import Call, Tools
@@ -18,7 +18,7 @@ class Node:
     message: Message
     depth: int  # How many messages the conversation has, up to and with this one.
     parent: "Node | None"
-    children: list["Node"] = field(default_factory=list)
+    continued: bool = False  # Whether any message follows it.
 
 
 @dataclass(slots=True)
@@ -48,6 +48,8 @@ class Recorder:
     def __init__(self, trace: Trace, no_tokens: str | None) -> None:
         self._trace = trace
         self._root = Node({}, 0, None)
+        # Not on the nodes: a cycle would keep every message in memory until the collector ran.
+        self._children: dict[Node, list[Node]] = {}
         self._answers: dict[Node, Answer] = {}
         self._rows = Rows()
         self._no_tokens = no_tokens
@@ -59,7 +61,8 @@ class Recorder:
         # The reply is always a new node: two equal samples are still two turns.
         for message in (*call.messages[node.depth :], snapshot(completion.message)):
             child = Node(message, node.depth + 1, node)
-            node.children.append(child)
+            self._children.setdefault(node, []).append(child)
+            node.continued = True
             node = child
         answer = self._answers[node] = Answer(
             node, call.tools, call.trained, completion.finish_reason, completion.input_tokens, completion.output_tokens
@@ -86,7 +89,8 @@ class Recorder:
         """The end of the longest known path that the messages open with. Among equals, the newest."""
         reached = [self._root]
         for message in messages:
-            further = [child for node in reached for child in node.children if same_message(child.message, message)]
+            children = [child for node in reached for child in self._children.get(node, ())]
+            further = [child for child in children if same_message(child.message, message)]
             if not further:
                 break
             if len(further) > 1 and message.get("tool_calls"):  # Samples that differ only in their calls' ids.
@@ -97,11 +101,11 @@ class Recorder:
     def write(self) -> None:
         trace = self._trace
         placed = {self._root: 0}  # Each node's conversation.
-        branches, turns = ([], []) if self._kept is None else map(list, self._kept)
+        branches, turns = ([], []) if self._kept is None else (self._kept[0].copy(), self._kept[1].copy())
         if self._kept is None:
             self._write_main(placed)
         for node in self._answers:
-            if not node.children and node not in placed:
+            if not node.continued and node not in placed:
                 messages, fork = _place(node, placed, len(branches) + 1)
                 branches.append(Branch(messages, placed[fork], fork.depth))
         for node, answer in self._answers.items():

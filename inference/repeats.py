@@ -68,7 +68,7 @@ class Repeats:
         entry = twins[-1]
         answer = entry.answer
         # An answer that a later prompt quotes did arrive.
-        if answer.node.children or entry.replays >= (_MAX_REPLAYS if certain else _MAX_GUESSED_REPLAYS):
+        if answer.node.continued or entry.replays >= (_MAX_REPLAYS if certain else _MAX_GUESSED_REPLAYS):
             return None
         entry.replays += 1
         return Completion(

@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from time import monotonic
 from typing import TYPE_CHECKING
+from urllib.parse import quote
 
 from ..protocol.errors import Failure
 from ..protocol.job import Job
@@ -202,7 +203,7 @@ class Session:
         headers = endpoint.headers
         if model is self.model:
             # Headers, because strict endpoints refuse unknown fields in a body. SGLang's router reads the second.
-            session_id = self._trace.id or self._job.id
+            session_id = quote(self._trace.id or self._job.id, errors="replace")  # A client chose it.
             headers = {**headers, "x-session-id": session_id, "x-sgl-routing-key": session_id}
         return Link(self._inference.pool, endpoint, headers, self._job.deadline)
 

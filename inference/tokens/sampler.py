@@ -67,8 +67,8 @@ class Sampler:
             assert link is not None
             return await routes.chat_with_ids(link, call)
         options = (model.renderer, call.sampling.get("chat_template_kwargs"))
-        load = partial(asyncio.to_thread, load_template, tokenizer, *options)
-        template = await self._templates.get((tokenizer, to_json(options)), load)
+        key = (tokenizer, to_json(options))
+        template = await self._templates.get(key, lambda: asyncio.to_thread(load_template, tokenizer, *options))
         prompt_ids = await self._run(template.prompt, call.messages, call.tools, earlier)
         settings = routes.token_in_settings(call, template.stop_ids)
         if link is None:

@@ -1,6 +1,7 @@
 """Messages to prompt ids, and sampled ids to a message. Everything here blocks, and runs off the event loop."""
 
 import re
+import threading
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,7 @@ from ..recorder import Earlier
 from .append import Appender
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_importing = threading.Lock()  # The lazy imports of transformers fail when two threads run them at once.
 
 
 class Template:
@@ -95,8 +97,9 @@ class Template:
 def load_template(name: str, renderer: dict[str, Any] | str | None, options: dict[str, Any] | None) -> Template:
     """All three come from a request, so none of them may bring code."""
     try:
-        import renderers
-        from transformers import AutoTokenizer
+        with _importing:
+            import renderers
+            from transformers import AutoTokenizer
     except ImportError:
         raise _unusable(str(missing_extra("A model with a tokenizer", "tokens"))) from None
     from pydantic import TypeAdapter

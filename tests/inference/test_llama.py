@@ -1,13 +1,16 @@
 """Token-exact traces from a real model under a real llama.cpp server."""
 
+import json
 from itertools import pairwise
 
 import pytest
 
 from rolloutd.protocol.errors import Failure
 from rolloutd.protocol.messages import ModelSpec
+from tests.daemon import rolloutd
 from tests.inference.sessions import drain, rollout, user
 from tests.rigs.llama import MODEL, forward_pass, llama_server
+from tests.shared_data import shared
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
@@ -55,3 +58,14 @@ async def test_logprobs_that_it_leaves_out_are_an_error(url, tokenizer):
     async with rollout(model, sampling={"grammar": 'root ::= "a 🦜"'}) as (session, _):
         with pytest.raises(Failure, match="inside a character"):
             await session.complete([user("Hello.")])
+
+
+def test_it_answers_twenty_gsm8k_problems_through_the_daemon(tmp_path):
+    with llama_server("-c", "4096", "-np", "4") as url:
+        task_flags = ["--tasks", str(shared("data/gsm8k-test.jsonl")), "-n", "20", "-o", str(tmp_path / "run")]
+        model_flags = ["--model", "smol", "--base-url", url, "--sampling", '{"temperature": 0, "max_tokens": 256}']
+        done = rolloutd("eval", "math", *task_flags, *model_flags, timeout=1000)
+    print(done.stdout)
+    traces = [json.loads(line) for line in (tmp_path / "run/results.jsonl").read_text().splitlines()]
+    assert len(traces) == 20
+    assert all(trace["reward"] in (0, 1) and trace["completion"] for trace in traces)

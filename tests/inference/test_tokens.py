@@ -166,7 +166,7 @@ def test_rows_train_each_sampled_token_once_whatever_the_prompts():
     for _ in range(300):
         prompt, ids = dice.choice(calls)
         known = prompt + ids
-        prompt = known[: dice.choice([len(known), dice.randint(0, len(known))])] + [dice.choice([1, 257, 1 << 24])]
+        prompt = [*known[: dice.choice([len(known), dice.randint(0, len(known))])], dice.choice([1, 257, 1 << 24])]
         ids = dice.choices([1, 257], k=dice.randint(0, 3))
         calls.append((prompt, ids))
         spans.append(rows.add(Sampled(pack_ids(prompt), pack_ids(ids), pack_logprobs([-1] * len(ids)))))
