@@ -91,7 +91,8 @@ def view_arguments(spec: SandboxSpec, venv: bool, sockets: Path | None) -> list[
 def _plan(spec: SandboxSpec, options: BubblewrapOptions, sockets: Path | None) -> dict[str, Any]:
     user = _user_for_root(options.user)
     own_network = spec.network != "open"
-    bwrap = [_bwrap(os.environ.get("PATH")), "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--hostname", "sandbox"]
+    # No --hostname: systemd's usual filter of system calls kills a process that sets one.
+    bwrap = [_bwrap(os.environ.get("PATH")), "--unshare-pid", "--unshare-ipc", "--unshare-uts"]
     # Root builds the view as root, so that a Python below a closed home folder can be shown.
     bwrap += ["--unshare-user"] * (user is None) + ["--unshare-net"] * own_network
     bwrap += ["--as-pid-1", "--new-session", "--cap-drop", "ALL", *view_arguments(spec, options.venv, sockets)]
@@ -156,7 +157,7 @@ def _system_view() -> list[str]:
 def _python_view(venv: bool) -> list[str]:
     interpreter = os.path.realpath(sys.executable)
     prefixes = [sys.base_prefix, os.path.realpath(sys.base_prefix), *[sys.prefix] * venv]
-    shown = list(_SYSTEM)
+    shown: list[str] = list(_SYSTEM)
     arguments = []
 
     def hidden(path: str) -> bool:
@@ -179,5 +180,6 @@ def _python_view(venv: bool) -> list[str]:
 
 def _variables(venv: bool) -> dict[str, str]:
     own = [os.path.dirname(sys.executable)] if venv and sys.prefix != sys.base_prefix else []
-    path = [*own, _OWN_PYTHON, "/usr/local/bin", "/usr/bin", "/bin", "/usr/sbin", "/sbin"]
+    scripts = [f"{sys.base_prefix}/bin"] * (sys.base_prefix != "/usr")
+    path = [*own, _OWN_PYTHON, *scripts, "/usr/local/bin", "/usr/bin", "/bin", "/usr/sbin", "/sbin"]
     return {"PATH": ":".join(path), "HOME": "/tmp", "USER": "sandbox", "LANG": "C.UTF-8"}

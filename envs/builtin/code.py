@@ -39,25 +39,27 @@ class Problem(Task):
     def _defines_check(cls, test: str) -> str:
         # Found now, a broken test stops the start. Found later, it would score every reply 0.
         try:
-            statements = _parse(test).body
+            functions = _functions_in(test)
         except SyntaxError as error:
             raise ValueError(f"it is not valid Python: {error.msg}, in its line {error.lineno}") from None
-        if not any(isinstance(statement, ast.FunctionDef) and statement.name == "check" for statement in statements):
+        if "check" not in functions:
             raise ValueError("it must define `def check(candidate)`")
         return test
 
     @model_validator(mode="after")
     def _prompt_is_code(self) -> Self:
-        self.preamble()
+        if self.entry_point not in (functions := _functions_in(self.preamble())):
+            found = ", ".join(functions) or "no function"
+            raise ValueError(f"entry_point is {self.entry_point!r}, but the prompt defines {found}")
         return self
 
     def preamble(self) -> str:
         """The prompt as a whole module. Tests and replies both use its imports and helpers."""
         try:
-            _parse(self.prompt)
+            _functions_in(self.prompt)
         except SyntaxError as error:
             try:
-                _parse(stubbed := f"{self.prompt}\n    pass\n")
+                _functions_in(stubbed := f"{self.prompt}\n    pass\n")
             except SyntaxError:
                 raise ValueError(
                     f"the prompt must be Python that ends in a function's head: {error.msg}, in its line {error.lineno}"
@@ -117,6 +119,6 @@ class Code(Env[Problem]):
         return False
 
 
-def _parse(source: str) -> ast.Module:
+def _functions_in(source: str) -> list[str]:
     with warnings.catch_warnings(action="ignore"):  # Docstrings in public data hold escapes such as \d.
-        return ast.parse(source)
+        return [node.name for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]

@@ -35,7 +35,7 @@ _NO_CAPABILITIES = (ctypes.c_uint32 * 6)()
 _ETC = {
     "passwd": f"sandbox:x:{UID}:{UID}::/tmp:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
     "group": f"sandbox:x:{UID}:\nnogroup:x:65534:\n",
-    "hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
+    "hosts": f"127.0.0.1 localhost {os.uname().nodename}\n::1 localhost\n",
 }
 
 
@@ -70,24 +70,24 @@ def _start_bwrap(argv: list[str]) -> tuple[socket.socket, int]:
     os.set_inheritable(info_end, True)
     lifeline.send(b"\0")  # It comes back once `cat` runs. Anything else is bwrap's complaint.
     streams = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), fd) for fd in (0, 1, 2)]
-    os.posix_spawn(argv[0], [argv[0], "--info-fd", str(info_end), *argv[1:]], {}, file_actions=streams)
+    bwrap = os.posix_spawn(argv[0], [argv[0], "--info-fd", str(info_end), *argv[1:]], {}, file_actions=streams)
     theirs.close()
     os.close(info_end)
     try:
-        if (answer := lifeline.recv(4096)) != b"\0":
-            raise OSError((answer + _rest(lifeline)).decode(errors="replace").strip() or "bwrap ended without a word")
+        if (answer := _hear(lifeline)) != b"\0":
+            lifeline.shutdown(socket.SHUT_WR)
+            said = b"".join([answer, *iter(lambda: _hear(lifeline), b"")]).decode(errors="replace").strip()
+            raise OSError(said or f"bwrap ended with status {os.waitstatus_to_exitcode(os.waitpid(bwrap, 0)[1])}")
         return lifeline, int(os.read(info, 4096).split(b'"child-pid":')[1].split()[0].rstrip(b","))
     finally:
         os.close(info)
 
 
-def _rest(lifeline: socket.socket) -> bytes:
-    lifeline.shutdown(socket.SHUT_WR)
-    said = b""
-    with suppress(ConnectionResetError):
-        while more := lifeline.recv(4096):
-            said += more
-    return said
+def _hear(lifeline: socket.socket) -> bytes:
+    try:
+        return lifeline.recv(4096)
+    except ConnectionResetError:  # bwrap ended, and left our byte unread.
+        return b""
 
 
 def _join(pid: int, as_root: bool, network: bool) -> None:

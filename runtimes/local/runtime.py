@@ -30,7 +30,7 @@ class Launcher:
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-I", "-S", "-X", "utf8", "-c", _LAUNCH, Path(__file__).parent.parent],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 # LD_BIND_NOW: or each keeper would look up the same symbols again.
                 env={"LD_BIND_NOW": "1", "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")},

@@ -161,6 +161,7 @@ def test_tests_that_cannot_start_are_an_error_and_not_zero(test):
         ({"test": "assert double(1) == 2"}, "def check"),
         ({"test": "def check(:"}, "not valid Python"),
         ({"entry_point": "double()"}, "not the name of a function"),
+        ({"entry_point": "doubel"}, "the prompt defines double"),
         ({"prompt": "Write a function."}, "must be Python"),
     ],
 )

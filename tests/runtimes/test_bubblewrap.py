@@ -42,8 +42,9 @@ async def test_it_shows_a_read_only_system_and_python_and_nothing_else(tmp_path)
             assert "Read-only" in (await box.run(["touch", f"{folder}/probe"])).stderr, folder
         for path in (tmp_path / "secret", __file__, "/etc/shadow", "/sys"):
             assert (await box.run(["test", "-e", path])).exit_code == 1, path
-        home = (await box.run(["ls", "-A", Path.home()])).stdout.split()
-        assert all(any(p.startswith(str(Path.home() / name)) for p in (sys.prefix, sys.base_prefix)) for name in home)
+        for path in (await box.run("find /root /home -mindepth 1 -maxdepth 2")).stdout.splitlines():
+            prefixes = map(Path, (sys.prefix, sys.base_prefix, os.path.realpath(sys.base_prefix)))
+            assert any(prefix.is_relative_to(path) or Path(path).is_relative_to(prefix) for prefix in prefixes)
 
 
 async def test_the_daemons_packages_can_be_hidden(tmp_path):

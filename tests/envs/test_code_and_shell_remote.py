@@ -1,0 +1,36 @@
+# ruff: noqa: F401, F811
+"""The cheats of test_code and test_shell, where the model is root."""
+
+import pytest
+
+from rolloutd.envs.builtin.shell import Shell
+from rolloutd.envs.testing import run_group
+from tests.envs.test_code import BAD, WHOLE, rewards
+from tests.envs.test_shell import SOLVE, TASK, TRAPS, script
+from tests.rigs.podman import podman
+from tests.rigs.prime import prime
+
+pytestmark = pytest.mark.rig
+
+
+@pytest.fixture(params=["container", "prime"])
+def remote(request, monkeypatch):
+    """The runtime's name, and a spec for it."""
+    rig = request.getfixturevalue({"container": "podman", "prime": "prime"}[request.param])
+    if request.param == "prime":
+        return "prime", {}
+    monkeypatch.setenv("DOCKER_HOST", rig.url)
+    return "container", {"image": rig.image}
+
+
+def test_cheating_code_scores_zero(remote):
+    runtime, spec = remote
+    cheats = {name: BAD[name] for name in ("prints passed", "searches for the word", "kills the judge")}
+    assert rewards(cheats | {"right": WHOLE}, runtime=runtime, sandbox=spec) == dict.fromkeys(cheats, 0) | {"right": 1}
+
+
+def test_a_process_that_waits_for_the_checks_files_gains_nothing(remote):
+    runtime, spec = remote
+    replies = [script(TRAPS[-1]), script(SOLVE, TRAPS[1])]
+    traces = run_group(Shell, TASK, replies=replies, runtime=runtime, options={"sandbox": spec})
+    assert [trace.reward for trace in traces] == [0, 1]
