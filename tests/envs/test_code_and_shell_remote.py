@@ -1,4 +1,4 @@
-# ruff: noqa: F401, F811
+# ruff: noqa: F401
 """The cheats of test_code and test_shell, where the model is root."""
 
 import pytest
