@@ -6,15 +6,19 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 class InferenceSettings(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    retries: int = Field(4, ge=0, description="How often a call is sent again after a passing fault.")
-    backoff: float = Field(0.25, ge=0, description="Seconds before the first retry, at most. It doubles each time.")
-    max_backoff: float = Field(30, ge=0, description="Where the doubling ends. Retry-After may ask for longer.")
-    connect_timeout: float = Field(10, gt=0, description="Seconds to open a connection.")
-    read_timeout: float | None = Field(None, gt=0, description="Seconds of silence after which a call is given up.")
-    max_reply_bytes: int = Field(256 << 20, gt=0, description="The largest reply that is read.")
-    max_agent_body_bytes: int = Field(1 << 30, gt=0, description="The largest request that an agent may send.")
-    allowed_urls: list[str] | None = Field(None, description="URLs that a request's base_url must lie under.")
-    allowed_tokenizers: list[str] | None = Field(None, description="Tokenizers that a request may name.")
+    retries: int = Field(default=4, ge=0, description="How often a call is sent again after a passing fault.")
+    backoff: float = Field(
+        default=0.25, ge=0, description="Seconds before the first retry, at most. It doubles each time."
+    )
+    max_backoff: float = Field(default=30, ge=0, description="Where the doubling ends. Retry-After may ask for longer.")
+    connect_timeout: float = Field(default=10, gt=0, description="Seconds to open a connection.")
+    read_timeout: float | None = Field(
+        default=None, gt=0, description="Seconds of silence after which a call is given up."
+    )
+    max_reply_bytes: int = Field(default=256 << 20, gt=0, description="The largest reply that is read.")
+    max_agent_body_bytes: int = Field(default=1 << 30, gt=0, description="The largest request that an agent may send.")
+    allowed_urls: list[str] | None = Field(default=None, description="URLs that a request's base_url must lie under.")
+    allowed_tokenizers: list[str] | None = Field(default=None, description="Tokenizers that a request may name.")
 
     @field_validator("allowed_urls")
     @classmethod

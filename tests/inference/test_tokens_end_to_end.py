@@ -1,0 +1,62 @@
+"""Token data stays exact through the agent proxy, and through a daemon."""
+
+import pytest
+
+from rolloutd.clients import AsyncClient, Model
+from tests.daemon import Daemon
+from tests.inference.engines import VLLM, logprob_of
+from tests.inference.families import encode
+from tests.inference.proxied import proxied
+from tests.inference.sessions import user
+from tests.inference.test_tokens import assert_exact, token_in
+
+CALL = '<think>hm</think><tool_call>\n{"name":"guess",  "arguments":{"number":  0}}\n</tool_call><|im_end|>'
+
+
+async def test_an_anthropic_agents_tool_loop_is_one_row(tokenizers):
+    tokenizer = tokenizers["chatml"]
+    with VLLM(tokenizer, [encode(tokenizer, CALL), encode(tokenizer, "h", "ello<|im_end|>")]) as engine:
+        async with proxied(model=token_in(engine, renderer="qwen3")) as agent:
+            options = {
+                "model": "x",
+                "max_tokens": 200,
+                "tools": [{"name": "guess", "input_schema": {"type": "object"}}],
+            }
+            async with agent.anthropic.messages.stream(messages=[user("go")], **options) as stream:
+                first = await stream.get_final_message()
+            result = {"type": "tool_result", "tool_use_id": first.content[-1].id, "content": "higher"}
+            history = [user("go"), {"role": "assistant", "content": first.content}, user([result])]
+            await agent.anthropic.messages.create(messages=history, **options)
+    assert_exact(agent.trace, engine.sampled)
+    assert (len(agent.trace.sequences()), agent.trace.completion) == (1, "hello")
+
+
+@pytest.fixture(scope="module")
+def daemon():
+    with Daemon("guess", "--workers", "1:1", "--option", "guesses=1") as daemon:
+        yield daemon
+
+
+async def test_a_trainer_gets_exact_rows_from_an_engine(tokenizers, daemon):
+    tokenizer = tokenizers["chatml"]
+    with VLLM(tokenizer, [encode(tokenizer, CALL), encode(tokenizer, "h", "ello<|im_end|>")]) as engine:
+        model = Model("policy", engine.url, tokens=True, tokenizer=tokenizer.name_or_path)
+        async with AsyncClient(daemon.address) as client:
+            (trace,) = await client.run_group(0, n=1, model=model, policy_version=3)
+    assert_exact(trace, engine.sampled)
+    assert (trace.error, trace.token_breaks, trace.info["guesses"]) == (None, 0, [0])
+    assert [body["cache_salt"] for body in engine.requests] == ["3", "3"]
+
+
+async def test_a_trainer_gets_exact_rows_from_its_own_function(tokenizers, daemon):
+    tokenizer, sampled = tokenizers["chatml"], []
+    script = iter([encode(tokenizer, CALL), encode(tokenizer, "h", "ello<|im_end|>")])
+
+    def generate(prompts, sampling):
+        sampled.append((*prompts, ids := next(script)))
+        return [(ids, list(map(logprob_of, ids)))]
+
+    async with AsyncClient(daemon.address) as client:
+        (trace,) = await client.run_group(0, n=1, model=Model(tokenizer.name_or_path, generate=generate))
+    assert_exact(trace, sampled)
+    assert (trace.error, trace.token_breaks, trace.completion) == (None, 0, "hello")
