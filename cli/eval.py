@@ -18,7 +18,7 @@ from ..protocol.messages import EnvInfo
 from .eval_daemon import Target, add_target_arguments
 from .eval_flags import add_run_arguments, add_shared_arguments, plan_from_flags
 from .eval_report import Progress, note, print_summary, say
-from .eval_status import CLEAN, WITH_ERRORS, Ending, disk_fault, run_to_end
+from .eval_status import CLEAN, WITH_ERRORS, Ending, disk_fault, interrupted, run_to_end
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -95,20 +95,24 @@ class Evaluation:
         if not (folder and plan):
             note(f"rolloutd eval: {ending.cause}")
             return ending.status
-        summary = summarize(folder, plan)
+        errors = 0
         try:
+            summary = summarize(folder, plan)
+            errors = summary.errors
+            print_summary(summary)
             write_report(folder, folder.summary.name, summary)
         except OSError as error:
             ending = ending if ending.cause else disk_fault(error)
-        print_summary(summary)
+        except KeyboardInterrupt:
+            ending = interrupted()
         path = shlex.quote(str(folder.path))
         say(f"Look at the results with: rolloutd view {path}")
         if ending.cause:
             note(f"Stopped: {ending.cause}")
             note(f"Resume with: rolloutd eval --resume {path}")
-        elif summary.errors:
+        elif errors:
             note(f"Run the failed rollouts again with: rolloutd eval --resume {path}")
-        return ending.status or (WITH_ERRORS if summary.errors else CLEAN)
+        return ending.status or (WITH_ERRORS if errors else CLEAN)
 
 
 def _refuse(differences: list[str]) -> None:

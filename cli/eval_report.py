@@ -1,8 +1,8 @@
 """What `eval` and `rescore` print: progress on stderr, and the summary on stdout."""
 
+import os
 import sys
 import time
-from contextlib import suppress
 from typing import TextIO
 
 from tqdm import tqdm
@@ -17,16 +17,21 @@ CAUSES_SHOWN = 8
 TOY_NOTICE = "The model is a toy, a stand-in that is right some of the time. Its scores measure nothing real."
 
 
-def say(text: str, stream: TextIO | None = None) -> None:
-    stream = stream or sys.stdout
+def _print(text: str, stream: TextIO) -> None:
     text = printable(text).encode(stream.encoding, "backslashreplace").decode(stream.encoding)
-    # A closed pipe, or a log on the disk that just filled, must not end the run or hide its status.
-    with suppress(OSError):
+    try:
         print(text, file=stream, flush=True)
+    except OSError:  # A closed pipe, or a log on the disk that just filled, must not end the run or hide its status.
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def say(text: str) -> None:
+    _print(text, sys.stdout)
 
 
 def note(text: str) -> None:
-    say(text, sys.stderr)
+    _print(text, sys.stderr)
 
 
 class Progress:

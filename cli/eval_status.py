@@ -4,6 +4,7 @@ import asyncio
 import errno
 import signal
 from collections.abc import Coroutine
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from ..evals.breaker import Stopped
@@ -17,6 +18,10 @@ class Ending(NamedTuple):
     cause: str | None = None  # Why it ended early.
 
 
+def interrupted(number: signal.Signals = signal.SIGINT) -> Ending:
+    return Ending(128 + number, f"interrupted by {number.name}.")
+
+
 def disk_fault(error: OSError) -> Ending:
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return Ending(STOPPED, f"the disk is full, or at a limit ({error.strerror}). Make room, or move the folder.")
@@ -24,25 +29,29 @@ def disk_fault(error: OSError) -> Ending:
 
 
 def run_to_end(work: Coroutine[Any, Any, int]) -> Ending:
-    """Ctrl-C, SIGTERM and SIGHUP cancel `work` between two writes, and let it clean up."""
+    """Ctrl-C, SIGTERM and SIGHUP cancel `work` between two writes. A second one also breaks into a long file scan."""
     received: list[signal.Signals] = []
 
     async def main() -> int:
         task = asyncio.create_task(work)
 
-        def interrupt(number: signal.Signals) -> None:
-            received.append(number)
-            task.cancel()
+        def interrupt(number: int, _: object) -> None:
+            received.append(signal.Signals(number))
+            if len(received) > 1:
+                raise KeyboardInterrupt
+            task.get_loop().call_soon_threadsafe(task.cancel)
 
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-                asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
-        return await task
+        # Under nohup, SIGHUP is ignored, and must stay so.
+        hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+        with ExitStack() as handlers:
+            for number in (signal.SIGINT, signal.SIGTERM, *hangup):
+                handlers.callback(signal.signal, number, signal.signal(number, interrupt))
+            return await task
 
     try:
         return Ending(asyncio.run(main()))
-    except asyncio.CancelledError:
-        return Ending(128 + received[0], f"interrupted by {received[0].name}.")
+    except (asyncio.CancelledError, KeyboardInterrupt):
+        return interrupted(received[0] if received else signal.SIGINT)
     except (SetupError, BadRequest, Forbidden) as error:
         return Ending(MISUSE, str(error))
     except (Stopped, RolloutdError) as error:

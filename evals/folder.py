@@ -22,6 +22,7 @@ class Folder:
         self.results = self.path / "results.jsonl"
         self.replaced = self.path / "replaced.jsonl"
         self.summary = self.path / "summary.json"
+        self._lock = self.path / ".lock"
 
     @classmethod
     def fresh(cls, parent: Path, *words: str) -> "Folder":
@@ -61,7 +62,7 @@ class Folder:
     def held(self) -> Iterator[None]:
         """Keep other runs out. The kernel lets go when this process ends, however it ends."""
         # A file of its own: the others get replaced, and NFS shares a lock only on a file open for writing.
-        with (self.path / ".lock").open("ab") as lock:
+        with self._lock.open("ab") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -75,7 +76,14 @@ class Folder:
         sync_folder(self.path.parent)
         with self.held():
             self.check_unused()
-            yield
+            try:
+                yield
+            except BaseException:
+                with suppress(OSError):
+                    if list(self.path.iterdir()) == [self._lock]:  # It came to nothing.
+                        self._lock.unlink()
+                        self.path.rmdir()
+                raise
 
 
 class Appender:

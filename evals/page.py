@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-from importlib.resources import files
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -49,7 +48,7 @@ def write_page(folder: Folder, plan: Plan, path: Path) -> None:
 
 
 def _asset(name: str) -> str:
-    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
 def _data_element(name: str, data: bytes) -> bytes:

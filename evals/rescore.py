@@ -59,7 +59,8 @@ async def rescore(
 ) -> Changes:
     """`target` gets its results whole or not at all: a resume would make missing ones anew, with the policy."""
     changes = Changes()
-    model, key = client_model(plan.model), read_key(plan.model)  # For a judge that shares the policy's endpoint.
+    key = read_key(plan.model, required=False)  # Only a judge that shares the policy's endpoint needs it.
+    model = client_model(plan.model, key)
 
     async def settle(batch: Batch) -> None:
         traces = [trace for _, trace in batch]

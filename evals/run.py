@@ -24,17 +24,17 @@ SILENCE_SECONDS = 15  # From the run's own daemon.
 RESTART_SECONDS = 60  # From a running one, which its operator may be restarting.
 
 
-def read_key(model: PlannedModel) -> str | None:
+def read_key(model: PlannedModel, *, required: bool = True) -> str | None:
     if model.api_key_var is None:
         return None
-    if key := os.environ.get(model.api_key_var, "").strip():
-        return key
+    if (key := os.environ.get(model.api_key_var, "").strip()) or not required:
+        return key or None
     # The name is not repeated, as it may be a key given by mistake.
     raise SetupError("--api-key-var takes the name of a variable that holds the key, and that one is unset or empty.")
 
 
-def client_model(model: PlannedModel) -> Model:
-    return Model(model.name, model.base_url, read_key(model), tokens=model.tokens, tokenizer=model.tokenizer)
+def client_model(model: PlannedModel, key: str | None) -> Model:
+    return Model(model.name, model.base_url, key, tokens=model.tokens, tokenizer=model.tokenizer)
 
 
 async def run_owed(
@@ -45,7 +45,7 @@ async def run_owed(
     key = read_key(plan.model)
     breaker = Breaker(plan.num_tasks, has_succeeded=ledger.kept > 0, enabled=not keep_going)
     options: dict[str, Any] = {
-        "model": client_model(plan.model),
+        "model": client_model(plan.model, key),
         "sampling": plan.sampling,
         "env": plan.env.name,
         "timeout": plan.timeout,

@@ -94,6 +94,7 @@ def test_secrets_stay_out_of_the_folder_and_are_asked_for_again(project):
     assert "judge_key" in project.resume(variables=key, status=2)
     project.resume(*option, variables=key)
     assert "S3CRET" not in str(snapshot(project.out))
+    project.run("rescore", "out", *option)  # With no judge, it needs no key.
 
 
 def test_an_interrupted_run_holds_its_folder_then_prints_a_command_that_finishes_it(project):
@@ -194,7 +195,7 @@ def test_rescore_scores_whole_groups_and_refuses_moved_tasks_and_sandbox_rewards
     project.edit("def correct(self, task, trace)", "def correct(self, task, trace, box)")
     project.edit("class Quiz(Env[Question]):", "class Quiz(Env[Question]):\n    keep_sandbox = True\n")
     assert "live sandbox" in project.run("rescore", "out", "--allow-changed-tasks", "-o", "boxed", status=2)
-    assert not (project.path / "boxed" / "results.jsonl").exists()
+    assert not (project.path / "boxed").exists()
 
 
 def test_a_folder_of_format_1_can_still_be_viewed_rescored_and_resumed(project):

@@ -117,6 +117,15 @@ def test_a_terminal_gets_a_bar(project):
     assert b"\r100%|" in shown and b"4/4 done, 0 failed, mean 0.500, 00:00 left" in shown
 
 
+def test_a_log_that_cannot_be_written_does_not_end_the_run(connected):
+    with (
+        open("/dev/full", "w") as full,
+        connected.start(*connected.new_run("-n", "3"), stdout=full, stderr=full) as run,
+    ):
+        assert run.wait() == 0
+    assert summary_of(connected.out)["scored"] == 3
+
+
 def test_connect_needs_a_choice_of_environment_and_keeps_budgets(connected):
     assert "Contest" in connected.eval(env=f"--connect {connected.address}", status=2)
     assert "tasks cannot be set from here" in connected.eval("--tasks", "quiz.py", status=2)
