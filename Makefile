@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 8 --dist loadfile
+
+.PHONY: demo test test-rigs lint check-install bench
+
+demo: .venv/.core
+	$(BIN)/rolloutd eval arithmetic --model toy
+
+test: .venv/.test
+	$(PYTEST)
+
+# These need root, and the programs that .ci/run installs.
+test-rigs: .venv/.test
+	$(PYTEST) -m 'rig and not slow'
+
+lint: .venv/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/pyright
+
+check-install: .venv/.lint
+	.ci/check-install
+
+bench: .venv/.test
+	tests/rigs/verifiers.sh
+	$(BIN)/python -m benchmarks
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rolloutd needs Python 3.11 or later: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/.core: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.test: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[test]'
+	@touch $@ .venv/.core
+
+.venv/.lint: .venv/.test
+	$(INSTALL) --editable '.[test,lint]'
+	@touch $@
