@@ -15,6 +15,7 @@ from . import family, wire
 from .confine import adopt_orphans, confine
 
 _MEMORY_CHECK_SECONDS = 0.1
+_EMPTY_CHECK_SECONDS = 2.0  # Most sandboxes stand empty most of the time, waiting for the model.
 # A command would inherit these: Python ignores SIGPIPE, and nohup SIGHUP.
 _IGNORED_SIGNALS = [int(number) for number in signal.valid_signals() if signal.getsignal(number) == signal.SIG_IGN]
 
@@ -62,9 +63,10 @@ class Keeper:
                     self.reap()
                 else:
                     self.handle(*wire.receive(self.channel))
+                    due = min(due, time.monotonic() + _MEMORY_CHECK_SECONDS)
             if memory and time.monotonic() >= due:
-                family.hold_to(memory, self.members())
-                due = time.monotonic() + _MEMORY_CHECK_SECONDS
+                family.hold_to(memory, members := self.members())
+                due = time.monotonic() + (_MEMORY_CHECK_SECONDS if members else _EMPTY_CHECK_SECONDS)
 
     def handle(self, message: tuple[int, str, tuple[Any, ...]], fds: list[int]) -> None:
         request, method, arguments = message
