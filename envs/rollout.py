@@ -110,8 +110,7 @@ class Rollout:
         finally:
             self.trace.timings.sandbox += time.monotonic() - started
             scope.job.phase = scope.phase
-        scope.boxes.append(box)
-        stack.callback(scope.release, box)
+        scope.hold(box, stack)
         return box
 
     async def run_agent(

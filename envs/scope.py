@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -116,17 +116,29 @@ class Scope:
             self._stack = AsyncExitStack()
         return self._stack
 
-    def release(self, box: Sandbox) -> None:
-        self.failure = self.failure or getattr(box, "failure", None)
-        self.boxes.remove(box)
+    def hold(self, box: Sandbox, stack: AsyncExitStack) -> None:
+        """Count `box` as open until `stack` closes, and note its faults, which a broad `except` would hide."""
+
+        def watched(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+            async def call(*args: Any, **options: Any) -> Any:
+                try:
+                    return await method(*args, **options)
+                except Failure as failure:
+                    if box in self.boxes:  # Closing it also cuts off calls that were left running.
+                        self.failure = self.failure or failure
+                    raise
+
+            return call
+
+        for name in ("run", "start", "read", "write"):
+            setattr(box, name, watched(getattr(box, name)))
+            stack.callback(delattr, box, name)
+        self.boxes.append(box)
+        stack.callback(self.boxes.remove, box)
 
     def fault(self) -> Failure | None:
         """A fault of the infrastructure. It fails the rollout, even if the environment caught it and went on."""
-        return (
-            self.failure
-            or self.session.failure
-            or next((box.failure for box in self.boxes if getattr(box, "failure", None)), None)
-        )
+        return self.failure or self.session.failure
 
     async def stop_tasks(self) -> None:
         if self.tasks:
