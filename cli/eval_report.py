@@ -80,6 +80,10 @@ def figure(value: float | None) -> str:
     return "none" if value is None else f"{value:.3f}"
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def print_table(rows: list[tuple[str, str]]) -> None:
     width = min(max(len(name) for name, _ in rows), 30)
     for name, value in rows:
@@ -88,7 +92,7 @@ def print_table(rows: list[tuple[str, str]]) -> None:
 
 def print_summary(summary: Summary) -> None:
     s = summary
-    say(f"\n{s.env} with {s.model}: {s.num_tasks} tasks x {s.rollouts_per_task} rollouts")
+    say(f"\n{s.env} with {s.model}: {_counted(s.num_tasks, 'task')} x {_counted(s.rollouts_per_task, 'rollout')}")
     missing = f", {s.missing} missing" if s.missing else ""
     rows = [("rollouts", f"{s.rollouts} ({s.scored} scored, {s.errors} with errors{missing})")]
     spread = "" if s.standard_error is None else f" +/- {s.standard_error:.3f} (standard error, clustered by task)"

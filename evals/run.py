@@ -20,8 +20,7 @@ T = TypeVar("T")
 
 SYNC_SECONDS = 1.0  # The most that a power cut can take. A kill takes nothing.
 WATCH_SECONDS = 1.0
-SILENCE_SECONDS = 15  # From the run's own daemon.
-RESTART_SECONDS = 60  # From a running one, which its operator may be restarting.
+SILENCE_SECONDS = 30  # Long enough for an operator to restart the daemon.
 
 
 def read_key(model: PlannedModel, *, required: bool = True) -> str | None:
@@ -86,7 +85,7 @@ async def watching(client: AsyncClient, plan: Plan, work: Coroutine[Any, Any, T]
         while True:
             await asyncio.sleep(WATCH_SECONDS)
             try:
-                info = await client.info(plan.env.name, timeout=RESTART_SECONDS if plan.connect else SILENCE_SECONDS)
+                info = await client.info(plan.env.name, timeout=SILENCE_SECONDS)
             except Refused:  # It is starting again.
                 continue
             except Unreachable:
