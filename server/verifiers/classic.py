@@ -21,7 +21,7 @@ from ...protocol.errors import BadRequest, SetupError
 from ...protocol.trace import Trace
 from .messages import stock_message
 from .stock import TRACE_HEADER, Clients, Policy, SendDelta, StockEnv, pack_stock
-from .to_native import episode_of, summary
+from .to_native import episode_of, raised, summary
 from .wire import V02, Record, succeeded
 
 log = structlog.get_logger()
@@ -102,7 +102,10 @@ class Classic(StockEnv):
         named = {key: value for key, value in policy.sampling.items() if key in NAMED_SAMPLING}
         if others := {key: value for key, value in policy.sampling.items() if key not in named}:
             named["extra_body"] = (named.get("extra_body") or {}) | others
-        outputs = await self._play(task, n, policy, named)
+        try:
+            outputs = await self._play(task, n, policy, named)
+        except Exception as error:  # Any but its own kinds, such as a rejected key. The group's others go on.
+            return [raised(error)] * (n or 1)
         return [episode_of(_as_stock_trace(output, faults)) for output in outputs]
 
     async def reply(self, task: Any, n: int | None, policy: Policy, send: SendDelta) -> tuple[bytes, list[Trace]]:
@@ -112,7 +115,7 @@ class Classic(StockEnv):
         outputs = await self._play(task, n, policy, sampling)
         records = [rollout_output_to_trace(output, task[0]).model_dump() for output in outputs]
         body = succeeded(trace=records[0]) if n is None else succeeded(traces=records)
-        return pack_stock(body, policy, msgpack_encoder), [summary([record], record["errors"]) for record in records]
+        return pack_stock(body, msgpack_encoder), [summary([record], record["errors"]) for record in records]
 
     async def _play(self, task: Any, n: int | None, policy: Policy, sampling: Record) -> list[Record]:
         _, row = task

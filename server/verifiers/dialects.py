@@ -13,7 +13,7 @@ from ...protocol.frames import MAX_GROUP, MAX_REQUEST_BYTES, Header, Malformed, 
 from ...protocol.messages import CancelRequest, EnvInfo, Failed
 from ...protocol.trace import Timings, Trace
 from .to_stock import stock_error, task_02, trace_02
-from .wire import V02, V03, V04, Record, id_bytes, id_text, pack, reply_frames, succeeded
+from .wire import V02, V03, V04, Record, id_bytes, id_text, pack, reply_frames, request_failed, succeeded
 
 log = structlog.get_logger()
 
@@ -97,14 +97,14 @@ class StockDialect:
             return None
         kind = "BadRequest" if isinstance(error, Malformed) else type(error).__name__
         dialect = error.sender if isinstance(error, _Misdirected) else self.name
-        return reply_frames(dialect, id_bytes(request_id), pack(_failed(kind, str(error))))
+        return reply_frames(dialect, id_bytes(request_id), pack(request_failed(kind, str(error))))
 
     def failure(self, header: Header, payload: bytes, failed: Failed) -> list[bytes]:
         if self.name != V02:
             # Only the task's own class knows its key, and prime-rl raises at an episode with a wrong one.
             # It takes a failed request as one failed episode.
             error = stock_error(failed.error)
-            return self._frames(header.id, _failed(error["type"], error["message"]))
+            return self._frames(header.id, request_failed(error["type"], error["message"]))
         trace = Trace(timings=Timings(started=time()))
         trace.fail(failed.error)
         traces = [trace_02(trace, task_02(header.task or 0, {}), {}) for _ in range(header.n)]
@@ -112,7 +112,7 @@ class StockDialect:
         return self._frames(header.id, body)
 
     def cancelled(self, header: Header) -> list[bytes]:
-        return self._frames(header.id, _failed("Cancelled", "rollout aborted"))
+        return self._frames(header.id, request_failed("Cancelled", "rollout aborted"))
 
     def probe(self) -> list[bytes]:
         return self._frames("probe", succeeded())  # Clients drop a reply to an id that they did not use.
@@ -203,7 +203,3 @@ def _log_seldom(advice: str) -> None:
     if now - _logged.get(advice, -LOG_INTERVAL) >= LOG_INTERVAL:
         _logged[advice] = now
         log.warning(advice)
-
-
-def _failed(kind: str, message: str) -> Record:
-    return {"success": False, "error": f"{kind}: {message}"}

@@ -13,10 +13,10 @@ from ...inference.call import flatten
 from ...inference.engine import Inference
 from ...inference.tokens.routes import VLLM_NATIVE
 from ...protocol import codec
-from ...protocol.errors import BadRequest, Forbidden
+from ...protocol.errors import BadRequest, Refused
 from ...protocol.frames import parse_payload, reply_frames
 from ...protocol.job import Job
-from ...protocol.messages import Budgets, EnvInfo, Failed, ModelSpec, RunRequest, TasksRequest
+from ...protocol.messages import Budgets, EnvInfo, ModelSpec, RunRequest, TasksRequest
 from ...protocol.trace import Trace, TraceError
 from ...runtimes.manager import Gate
 from ...runtimes.owner import Owner
@@ -24,15 +24,16 @@ from ..worker.host import Call, Reply, native_reply
 from ..worker.native import parse_run_request
 from ..worker.spec import WorkerSpec
 from . import wire
-from .dialects import DIALECTS
+from .guards import check_renderer, check_sampling
 from .loading import load_stock, renew_process_pools
 from .native import PLUGIN_INDEX, StockClients
+from .redaction import redact_logs, redacted, remember
 from .relay import Relay
-from .stock import Policy, StockEnv, redacted
-from .to_native import from_episode
+from .stock import Policy, StockEnv
+from .to_native import from_episode, raised
 from .wire import Record
 
-CODE_KEYS = {"import_path", "chat_template"}
+DEADLINE_CAUSE = "the deadline passed while running the environment. Raise `timeout`."
 
 
 def load_host(spec: WorkerSpec) -> "StockHost":
@@ -63,6 +64,7 @@ class StockHost:
     @asynccontextmanager
     async def serving(self, owner: Owner, gate: Gate) -> AsyncIterator[None]:
         renew_process_pools()
+        redact_logs()
         async with aclosing(self._inference), aclosing(self._relay), self.loaded.serving():
             yield
 
@@ -89,11 +91,10 @@ class StockHost:
 
     async def _answer_stock(self, call: Call, dialect: str, request: wire.StockRequest) -> Reply:
         """The reply is verifiers' own, untranslated."""
-        job = call.start_job(
-            RunRequest(self._translator.secrets.model_of(request), request.sampling, request.task_data)
-        )
+        model = self._translator.secrets.model_of(request)
+        job = call.start_job(RunRequest(model, request.sampling, request.task_data))
         task = self._task(job)
-        policy = await self._policy(job.request.model, request.sampling, request.client)
+        policy = await self._policy(model, request.sampling, request.client)
         request_id = wire.id_bytes(call.header.id)
 
         async def send(delta: bytes) -> None:
@@ -104,12 +105,12 @@ class StockHost:
         try:
             async with limit:
                 body, summaries = await self.loaded.reply(task, job.n if job.grouped else None, policy, send)
-        except TimeoutError:
-            if not limit.expired():
-                raise
-            traces = _expired(job)
-            failed = Failed(_deadline_error(), job.attempts, self.info.name)
-            return Reply(DIALECTS[dialect].failure(call.header, call.payload, failed), traces)
+        except Refused:
+            raise
+        except Exception as error:
+            summaries = _failed_traces(job, error, limit)
+            kind, text = type(error).__name__, DEADLINE_CAUSE if limit.expired() else redacted(str(error))
+            body = wire.pack(wire.request_failed(kind, text))
         return Reply(wire.reply_frames(dialect, request_id, body), summaries)
 
     async def traces(self, call: Call, request: RunRequest) -> list[Trace]:
@@ -122,10 +123,10 @@ class StockHost:
         try:
             async with limit:
                 traces = await self._play(job, task)
-        except TimeoutError:
-            if not limit.expired():
-                raise
-            traces = _expired(job)
+        except Refused:
+            raise
+        except Exception as error:
+            traces = _failed_traces(job, error, limit)
         for index, trace in enumerate(traces):
             trace.id = trace.id or f"{job.id}-{index}"
             trace.env, trace.task_idx, trace.task = self.info.name, job.task_idx, request.task
@@ -148,11 +149,7 @@ class StockHost:
         if job.policy_version is not None:
             sampling.setdefault("cache_salt", str(job.policy_version))
         policy = await self._policy(model, sampling, {"type": "eval"})
-        traces = [from_episode(episode) for episode in await self.loaded.run(task, job.n, policy)]
-        for error in filter(None, (trace.error for trace in traces)):
-            error.cause = redacted(error.cause, policy)
-            error.traceback = error.traceback and redacted(error.traceback, policy)
-        return traces
+        return [from_episode(episode) for episode in await self.loaded.run(task, job.n, policy)]
 
     def _task(self, job: Job) -> Any:
         if self.info.requires_group_scoring and job.n < 2:
@@ -161,33 +158,22 @@ class StockHost:
 
     async def _policy(self, spec: ModelSpec, sampling: Record, client: Record) -> Policy:
         self._inference.check(spec)
+        check_sampling(sampling)
         if spec.tokens:
-            _refuse_code(client, sampling)
+            check_renderer(client, sampling)
         url = (await self._inference.endpoint(spec)).chat_url
         if url.query:
             raise BadRequest("verifiers cannot call a base_url that has a query. Send it in headers instead.")
         # In the form that was checked, since verifiers parses URLs with another library.
         base_url = str(url).removesuffix("/chat/completions")
         checked = msgspec.structs.replace(spec, base_url=base_url, api_key=(spec.api_key or "").strip())
+        own = client.get("headers", {})  # Not secret from a stock client, which sent them.
+        remember([checked.api_key, *(value for name, value in spec.headers.items() if own.get(name) != value)])
         return Policy(checked, sampling, client)
 
 
-def _refuse_code(client: Record, sampling: Record) -> None:
-    """Merely validating a custom renderer's config imports the module or file that it names."""
-    layers = [layer for layer in (sampling, sampling.get("extra_body")) if isinstance(layer, dict)]
-    for config in (client.get("renderer"), *(layer.get("chat_template_kwargs") for layer in layers)):
-        if isinstance(config, dict) and (config.get("name") == "custom" or config.keys() & CODE_KEYS):
-            raise Forbidden(
-                "a request cannot bring a custom renderer or a chat template. "
-                "The operator can set one for the environment, with --option agent.client=..."
-            )
-
-
-def _deadline_error() -> TraceError:
-    return TraceError(
-        "rollout", "the deadline passed while running the environment. Raise `timeout`.", True, "deadline"
-    )
-
-
-def _expired(job: Job) -> list[Trace]:
-    return [Trace(error=_deadline_error(), stop_condition="error") for _ in range(job.n)]
+def _failed_traces(job: Job, error: Exception, limit: asyncio.Timeout) -> list[Trace]:
+    if limit.expired():
+        late = TraceError("rollout", DEADLINE_CAUSE, retryable=True, code="deadline")
+        return [Trace(error=late, stop_condition="error") for _ in range(job.n)]
+    return [from_episode(raised(error)) for _ in range(job.n)]

@@ -13,8 +13,11 @@ import msgpack
 
 from ...protocol.messages import ModelSpec
 from ...protocol.trace import Trace
+from .redaction import errors_redacted, holds_secret
 from .wire import Record, readable
 
+# All that is passed on of a request's client config, so that a field of a later release cannot read a variable.
+CLIENT_OPTIONS = ("type", "timeout", "renderer", "renderer_model_name", "pool_size", "multiplex")
 TRACE_HEADER = "X-Session-ID"  # In which verifiers sends the model a trace's id.
 
 SendDelta = Callable[[bytes], Awaitable[None]]
@@ -30,7 +33,7 @@ class Policy:
 
     def safe_client(self, key_variable: str) -> Record:
         """The stock config, in which no field makes verifiers read the daemon's variables or its Prime login."""
-        options = {key: value for key, value in self.client.items() if key not in ("headers", "headers_from_env")}
+        options = {key: value for key, value in self.client.items() if key in CLIENT_OPTIONS}
         return {"type": "eval", **options, "base_url": self.spec.base_url, "api_key_var": key_variable}
 
 
@@ -116,35 +119,11 @@ class Clients:
             await self._clients.popitem()[1].close()
 
 
-def pack_stock(body: Record, policy: Policy, default: Callable[[Any], Any]) -> bytes:
+def pack_stock(body: Record, default: Callable[[Any], Any]) -> bytes:
     """Pack with verifiers' own hook for arrays and the like."""
+    pack = msgpack.Packer(default=default).pack
     try:
-        packed = msgpack.packb(body, default=default)
-    except (UnicodeEncodeError, OverflowError, TypeError, ValueError):
-        body = readable(body)
-        packed = msgpack.packb(body, default=default)
-    assert packed is not None
-    if any(secret.encode() in packed for secret in secrets_of(policy)):
-        return msgpack.packb(_errors_redacted(body, policy, False), default=default) or b""
-    return packed
-
-
-def secrets_of(policy: Policy) -> list[str]:
-    own = policy.client.get("headers") or {}
-    values = [policy.spec.api_key, *(value for name, value in policy.spec.headers.items() if own.get(name) != value)]
-    return [value for value in values if value and len(value) >= 8]  # Shorter ones are placeholders, and also words.
-
-
-def redacted(text: str, policy: Policy) -> str:
-    """Endpoints quote a key that they reject, and verifiers copies their answer into the trace."""
-    for secret in secrets_of(policy):
-        text = text.replace(secret, "[redacted]")
-    return text
-
-
-def _errors_redacted(value: Any, policy: Policy, in_error: bool) -> Any:
-    if isinstance(value, dict):
-        return {k: _errors_redacted(item, policy, in_error or k in ("error", "errors")) for k, item in value.items()}
-    if isinstance(value, list):
-        return [_errors_redacted(item, policy, in_error) for item in value]
-    return redacted(value, policy) if in_error and isinstance(value, str) else value
+        packed = pack(body)
+    except (OverflowError, TypeError, ValueError):
+        packed = pack(body := readable(body))
+    return pack(errors_redacted(body)) if holds_secret(packed) else packed

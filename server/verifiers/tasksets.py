@@ -7,8 +7,6 @@ import itertools
 import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
-from functools import cached_property
-from pathlib import PurePath
 from typing import Any
 
 import pydantic
@@ -16,9 +14,9 @@ import structlog
 import verifiers.v1 as vf
 from verifiers.v1.clients import ClientConfig, ModelContext, resolve_client
 
-from ...protocol.codec import to_json
-from ...protocol.errors import BadRequest, Forbidden, SetupError
+from ...protocol.errors import BadRequest, SetupError
 from ...protocol.trace import Trace
+from .guards import TaskGuard
 from .stock import Clients, Policy, SendDelta, StockEnv, lend_key, pack_stock
 from .to_native import episode_of, summary
 from .wire import V02, V04, Record, succeeded
@@ -44,6 +42,7 @@ class Taskset02(StockEnv):
         self._env = Environment(EnvConfig.model_validate(config | budgets))
         self._tasks = list(self._env.taskset.load())
         self._clients = Clients(lambda policy, variable: resolve_client(_client_config(policy, variable)))
+        self._guard = TaskGuard([task.data for task in self._tasks])
         self.num_tasks = len(self._tasks)
         self.requires_group_scoring = any(discover_decorated(task, "group_reward") for task in self._tasks[:1])
 
@@ -56,7 +55,9 @@ class Taskset02(StockEnv):
         if not self._tasks:
             raise BadRequest("the taskset is empty, so the type of its tasks is unknown")
         sample = self._tasks[0]
-        return type(sample)(_validated(type(sample.data), {"idx": 0} | which), sample.config)
+        data = _validated(type(sample.data), {"idx": 0} | which)
+        self._guard.check(data)
+        return type(sample)(data, sample.config)
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
@@ -72,7 +73,7 @@ class Taskset02(StockEnv):
     async def reply(self, task: Any, n: int | None, policy: Policy, send: SendDelta) -> tuple[bytes, list[Trace]]:
         records = await self._play(task, n or 1, policy)
         body = succeeded(trace=records[0]) if n is None else succeeded(traces=records)
-        return pack_stock(body, policy, self._encoder), [summary([record], record["errors"]) for record in records]
+        return pack_stock(body, self._encoder), [summary([record], record["errors"]) for record in records]
 
     async def _play(self, task: Any, n: int, policy: Policy) -> list[Record]:
         sampling = _validated(vf.SamplingConfig, policy.sampling)
@@ -102,6 +103,7 @@ class Taskset03(StockEnv):
         if hidden := [name for name, field in self._data_type.model_fields.items() if field.exclude]:
             raise SetupError(f"a trainer could not send this taskset's tasks whole: remove exclude=True from {hidden}")
         self._tasks = list(itertools.islice(taskset, ENDLESS_TASKS if taskset.INFINITE else None))
+        self._guard = TaskGuard([task.data for task in self._tasks])
         self.num_tasks = len(self._tasks)
 
     def task_fields(self, idx: int) -> Record:
@@ -111,32 +113,8 @@ class Taskset03(StockEnv):
         if isinstance(which, int):
             return self._tasks[which]
         data = _validated(self._data_type, which)
-        for name, value in self._host_references(data):
-            if (name, value) not in self._own_references:
-                raise Forbidden(
-                    f"the task's `{name}` can name files or variables of the daemon, and no task that the daemon "
-                    "loaded has this value. Give the daemon the same taskset options as the trainer."
-                )
+        self._guard.check(data)
         return self._task_type(data, self._env.config.taskset.task)
-
-    @cached_property
-    def _own_references(self) -> set[tuple[str, bytes]]:
-        return {reference for task in self._tasks for reference in self._host_references(task.data)}
-
-    def _host_references(self, data: Any) -> Iterator[tuple[str, bytes]]:
-        for name, value in data:
-            if value and (name in self._reaching_fields or _holds_path(value)):
-                yield name, to_json(data.model_dump(mode="json", include={name}))
-
-    @cached_property
-    def _reaching_fields(self) -> set[str]:
-        """Fields that verifiers reads as paths on this machine, or in which it expands this process's variables."""
-        harbor = [
-            kind for kind in self._data_type.__mro__ if kind.__module__.startswith("verifiers.v1.tasksets.harbor")
-        ]
-        return {"skills", "artifacts", *(name for kind in harbor for name in kind.model_fields)} - (
-            vf.TaskData.model_fields.keys() - {"skills", "artifacts"}
-        )
 
     def serving(self) -> AbstractAsyncContextManager[None]:
         return self._env.serving()
@@ -166,14 +144,14 @@ class Taskset03(StockEnv):
         episode = slot.episode
         records = [trace.model_dump(include={"calls", "timing"}) for trace in episode.traces]
         errors = [] if episode.ok else episode.errors or [error for trace in episode.traces for error in trace.errors]
-        return pack_stock(body, policy, self._encoder), [summary(records, [error.model_dump() for error in errors])]
+        return pack_stock(body, self._encoder), [summary(records, [error.model_dump() for error in errors])]
 
     async def _stream(self, slot: Any, context: Any, policy: Policy, send: SendDelta) -> Record:
         from verifiers.v1.serve.delta import DeltaStreamer, dump
 
         async def forward(delta: Record) -> None:
             _echo_request(delta.get("set", {}), context, policy)
-            await send(pack_stock(delta, policy, self._encoder))
+            await send(pack_stock(delta, self._encoder))
 
         # A retry after this worker's death has new trace ids, and the client drops those that the reply does not list.
         async with DeltaStreamer(lambda: slot.traces, forward) as deltas:
@@ -210,14 +188,6 @@ def _validated(kind: Any, fields: Record) -> Any:
         return kind.model_validate(fields)
     except pydantic.ValidationError as error:
         raise BadRequest(str(error)) from None
-
-
-def _holds_path(value: Any) -> bool:
-    if isinstance(value, pydantic.BaseModel):
-        value = dict(value)
-    if isinstance(value, dict):
-        value = list(value.values())
-    return any(map(_holds_path, value)) if isinstance(value, list | tuple | set) else isinstance(value, PurePath)
 
 
 def _check_runtime(name: str, agent: Any) -> None:

@@ -3,15 +3,19 @@
 import math
 import re
 import statistics
+import traceback
 
 from ...protocol.tokens import TokenRow, pack_ids, pack_logprobs
 from ...protocol.trace import Branch, Trace, TraceError, Turn
 from .messages import native_message, native_tool, text_of
+from .redaction import redacted
 from .wire import Record
 
 PHASES = {
     "ProviderError": "model",
     "ModelError": "model",
+    "AuthenticationError": "model",
+    "PermissionDeniedError": "model",
     "EmptyModelResponseError": "model",
     "SandboxError": "sandbox",
     "TunnelError": "sandbox",
@@ -32,6 +36,16 @@ MODEL_CODES = {401: "model_key", 403: "model_key", 404: "model_url", 405: "model
 def episode_of(stock: Record) -> Record:
     """For the releases that have only traces."""
     return {"traces": [stock], "ok": not stock["errors"], "errors": []}
+
+
+def raised(error: Exception) -> Record:
+    """The episode of a rollout that verifiers let an exception out of."""
+    stack = "".join(traceback.format_exception(error))
+    return {
+        "traces": [],
+        "ok": False,
+        "errors": [{"type": type(error).__name__, "message": str(error), "traceback": stack}],
+    }
 
 
 def from_episode(episode: Record) -> Trace:
@@ -209,7 +223,8 @@ def _error(errors: list[Record]) -> TraceError:
     if error["type"] == "TaskError" and "scoring" in error["message"]:
         phase = "scoring"
     code, retryable = _model_fault(error) if phase == "model" else ("exception", phase == "sandbox")
-    return TraceError(phase, f"{error['type']}: {error['message']}", retryable, code, error.get("traceback"))
+    cause, stack = redacted(f"{error['type']}: {error['message']}"), error.get("traceback")
+    return TraceError(phase, cause, retryable, code, stack and redacted(stack))
 
 
 def _model_fault(error: Record) -> tuple[str, bool]:

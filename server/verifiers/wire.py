@@ -111,6 +111,10 @@ def succeeded(**fields: Any) -> Record:
     return {"success": True, "error": None, **fields}
 
 
+def request_failed(kind: str, message: str) -> Record:
+    return {"success": False, "error": f"{kind}: {message}"}
+
+
 def id_text(request_id: bytes) -> str:
     """A stock id is any bytes, and ours goes into logs and HTTP headers."""
     return quote_from_bytes(request_id)

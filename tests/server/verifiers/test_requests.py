@@ -1,14 +1,18 @@
+from pathlib import Path
+
 import msgpack
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from structlog.testing import capture_logs
 
-from rolloutd.protocol.errors import BadRequest
+from rolloutd.protocol.errors import BadRequest, Forbidden
 from rolloutd.protocol.frames import Header, Malformed
 from rolloutd.protocol.messages import Health
 from rolloutd.server.verifiers import dialects
 from rolloutd.server.verifiers.dialects import StockDialect
+from rolloutd.server.verifiers.guards import TaskGuard
 from rolloutd.server.verifiers.loading import nest_options
 from rolloutd.server.verifiers.secrets import Secrets
 from rolloutd.server.verifiers.wire import V02, V03, V04, StockRequest
@@ -105,6 +109,22 @@ def test_an_unlisted_variable_is_unset_with_one_warning_among_workers(monkeypatc
                 model = model_of(worker, api_key_var="KEY", headers={"a": "own"}, headers_from_env={"A": "KEY"})
                 assert (model.api_key, model.headers) == (None, {"a": "own"})
     assert [("[secrets]" in line["event"], line["variable"]) for line in logs] == [(True, "KEY")]
+
+
+def test_a_task_may_name_only_the_paths_that_the_daemons_own_do():
+    class Data(pydantic.BaseModel):
+        prompt: str = ""
+        files: dict[str, Path] = {}
+
+    class Harbor(Data):
+        __module__ = "verifiers.v1.tasksets.harbor.taskset"
+        task_dir: str = ""
+
+    guard = TaskGuard([Harbor(files={"a": "data/a"}, task_dir="tasks/1")])
+    guard.check(Harbor(prompt="New", files={"a": "data/a"}, task_dir="tasks/1"))
+    for fields in ({"files": {"a": "other"}}, {"task_dir": "other"}):
+        with pytest.raises(Forbidden, match=next(iter(fields))):
+            guard.check(Harbor(**fields))
 
 
 def test_there_is_no_default_endpoint():

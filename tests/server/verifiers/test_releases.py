@@ -1,0 +1,282 @@
+"""The real verifiers releases, as clients of the daemon and as hosts inside it."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from rolloutd.clients import BadRequest, Client, Model
+from tests.daemon import rolloutd, until
+from tests.server.verifiers.dealer import dealer
+from tests.server.verifiers.rig import PATIENCE, RELEASES, STOCK, VARIABLES, StockError, full_rig, python_of
+from tests.shared_data import shared
+
+pytestmark = [pytest.mark.rig, pytest.mark.timeout(600), pytest.mark.xdist_group("verifiers")]
+
+PAIRINGS = [f"{family}-{release}" for release in RELEASES for family in ("stock", "native")]
+WITH_TOOLS = ["classic-0.2.0", "classic-0.3.1", "tools-0.4.0"]
+HOSTED = [f"stock-{release}" for release in RELEASES] + WITH_TOOLS
+REWARDS = {"stock": 1.0, "native": 1.25, "classic": 1.0, "tools": 0.5}
+SAMPLING = {"temperature": 0.5, "max_tokens": 200, "extra_body": {"cache_salt": "7"}}
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory):
+    with full_rig(tmp_path_factory.mktemp("verifiers")) as rig:
+        yield rig
+
+
+def check_outcome(env, result):
+    family = env.split("-")[0]
+    [trace] = result["traces"]
+    assert (result["ok"], trace["record"]["errors"], trace["failed"]) == (True, [], False)
+    assert (trace["reward"], trace["turns"]) == (REWARDS[family], 1 if family == "stock" else 2)
+    assert result.get("same_task", env.endswith("0.2.0"))  # prime-rl raises unless the key and the hash are its own.
+    return trace
+
+
+@pytest.mark.parametrize("env", PAIRINGS + WITH_TOOLS)
+def test_eval_client_gets_a_scored_trace(rig, env):
+    trace = check_outcome(env, rig.run(env, f"eval {env}", sampling={"temperature": 0.5}))
+    body, headers = rig.model.calls(f"eval {env}")[0]
+    assert (body["temperature"], headers["authorization"]) == (0.5, f"Bearer {VARIABLES['LISTED_KEY']}")
+    assert trace["record"]["nodes"][-1]["message"]["content"] in ("Repeat: birch", "It is 41.")
+
+
+@pytest.mark.parametrize("env", PAIRINGS + WITH_TOOLS)
+def test_train_client_gets_exactly_the_engines_tokens(rig, env):
+    model = f"train {env}"
+    trace = check_outcome(env, rig.run(env, model, "train", sampling=SAMPLING))
+    assert trace["samples"] == [rig.model.expected_sample(model)]
+    assert all(len(node["logprobs"]) == sum(node["mask"]) for node in trace["record"]["nodes"])
+    assert trace["output_tokens"] == sum(trace["samples"][0]["mask"])
+    for body, headers in rig.model.calls(model):
+        settings = body | body["sampling_params"]  # Before 0.4, verifiers itself leaves the salt among the latter.
+        assert (settings["cache_salt"], settings["temperature"]) == ("7", 0.5)
+        assert "x-ambient" not in headers
+
+
+def without_ids_and_times(value):
+    if isinstance(value, list):
+        return [without_ids_and_times(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    varying = {"start", "end", "duration", "timestamp"}
+    if value.keys() & {"nodes", "env", "borrowed"} or value.get("type") == "subprocess":
+        varying.add("id")
+    return {key: None if key in varying else without_ids_and_times(item) for key, item in value.items()}
+
+
+@pytest.mark.parametrize("env", [*HOSTED[:3], "classic-0.2.0"])
+def test_replies_equal_the_stock_servers(rig, env):
+    family, release = env.split("-")
+    address = f"tcp://127.0.0.1:{5200 + HOSTED.index(env)}"
+    source = {"classic": "classic_sums"} if family == "classic" else {"config": {"taskset": {"id": STOCK[release]}}}
+    rig.peers[release].call("serve", address=address, **source)
+
+    def outcome(**request):
+        try:
+            return rig.run(env, **request)
+        except StockError as error:  # A classic environment raises at a rejected key.
+            return {"ok": False, "raised": str(error)}
+
+    cases = [{"kind": "eval"}, {"kind": "train"}, {"model": "reject", "client": {"api_key_var": "UNSET"}}]
+    if release == "0.2.0":
+        cases.append({"n": 2})
+    if release == "0.4.0":
+        cases.append({"client": {"headers": {"A": "b"}, "headers_from_env": {"X-Team": "LISTED_TEAM"}}})
+    for case in cases:
+        request = {"model": "same", "sampling": SAMPLING} | case
+        theirs, ours = outcome(address=address, **request), outcome(**request)
+        assert theirs["ok"] == (request["model"] == "same")
+        assert without_ids_and_times(ours) == without_ids_and_times(theirs)
+
+
+@pytest.mark.parametrize("env", ["stock-0.2.0", "native-0.2.0", "classic-0.2.0"])
+def test_info_and_groups(rig, env):
+    info = rig.peers["0.2.0"].call("info", address=rig.address(env))
+    assert info["num_tasks"] == {"stock": 8, "native": 4, "classic": 3}[env.split("-")[0]]
+    groups = [rig.start(env, "group", n=3) for _ in range(4)]  # Enough to reach each worker of `classic`.
+    traces = [trace for group in groups for trace in group.result(PATIENCE)["traces"]]
+    assert [trace["reward"] for trace in traces] == [REWARDS[env.split("-")[0]]] * 12
+    assert len({trace["record"]["id"] for trace in traces}) == 12
+    with pytest.raises(StockError, match="task 99"):
+        rig.run(env, "group", task=99)
+
+
+@pytest.mark.parametrize("env", [env for env in PAIRINGS if not env.endswith("0.2.0")])
+def test_cancel_stops_the_model_call(rig, env):
+    model, disconnects = f"hold cancel {env}", rig.model.disconnects
+    run = rig.start(env, model)
+    until(lambda: model in rig.model.held)
+    rig.peers[env.split("-")[1]].call("cancel", target=run.id)
+    until(lambda: rig.model.disconnects > disconnects and rig.daemon.status()["running"] == 0)
+    check_outcome(env, rig.run(env, model))
+
+
+@pytest.mark.parametrize("env", PAIRINGS)
+def test_a_model_error_is_a_failed_trace_without_the_key(rig, env):
+    result = rig.run(env, "reject")
+    [trace] = result["traces"]
+    assert (result["ok"], trace["failed"], trace["record"]["rewards"]) == (False, True, {})
+    assert "is not a valid key" in trace["record"]["errors"][0]["message"]
+    assert VARIABLES["LISTED_KEY"] not in json.dumps(result) + rig.daemon.log()
+    assert result.get("same_task", env.endswith("0.2.0"))
+
+
+@pytest.mark.parametrize("env", [*PAIRINGS, "classic-0.2.0"])
+def test_a_request_gets_only_listed_variables_at_listed_urls(rig, env):
+    client = {"api_key_var": "PRIVATE"}
+    if env.endswith("0.4.0"):
+        client["headers_from_env"] = {"X-Private": "PRIVATE", "X-Team": "LISTED_TEAM"}
+    result = rig.run(env, f"private {env}", client=client)
+    _, headers = rig.model.calls(f"private {env}")[0]
+    assert VARIABLES["PRIVATE"] not in str(headers)
+    assert headers.get("X-Team") == (VARIABLES["LISTED_TEAM"] if env.endswith("0.4.0") else None)
+    assert not any(value in json.dumps(result) for value in VARIABLES.values())
+    assert len([line for line in rig.daemon.log().splitlines() if "[secrets]" in line and "PRIVATE" in line]) == 1
+    with pytest.raises(StockError, match="allowed_urls"):
+        rig.run(env, "elsewhere", client={"base_url": rig.model.url.replace("127.0.0.1", "localhost")})
+
+
+def test_a_task_cannot_name_the_daemons_files(rig, tmp_path):
+    with pytest.raises(StockError, match=r"Forbidden.*`skills`"):
+        rig.run("stock-0.4.0", "skills", changes={"skills": [str(tmp_path)]})
+    image = {"type": "image_url", "image_url": {"url": (tmp_path / "photo.png").as_uri()}}
+    with pytest.raises(StockError, match=r"Forbidden.*`prompt`"):
+        rig.run("stock-0.3.1", "image", "train", changes={"prompt": [{"role": "user", "content": [image]}]})
+    assert rig.run("stock-0.4.0", "unlisted", changes={"prompt": "A birch of the trainer's own"})["ok"]
+
+
+def test_a_request_cannot_bring_a_renderers_code(rig, tmp_path):
+    code = tmp_path / "renderer.py"
+    code.write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    client = rig.client("train", renderer={"name": "custom", "import_path": f"{code}:Renderer"})
+    with dealer(rig.address("stock-0.4.0")) as stock:  # The stock client would itself import the file.
+        reply = stock.ask(b"run", {"task_data": {"word": "a"}, "client": client, "model": "m", "sampling": {}})
+    assert "custom renderer" in reply["error"]
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("release", "env"), [("0.2.0", "native-0.4.0"), ("0.3.1", "native-0.4.0"), ("0.4.0", "stock-0.3.1")]
+)
+def test_a_client_of_another_dialect_is_told_the_flag(rig, release, env):
+    with pytest.raises(StockError, match=f"Use --dialect verifiers-{release[:3]}$"):
+        rig.run(f"stock-{release}", "lost", address=rig.address(env))
+    assert f"Use --dialect verifiers-{release[:3]}" in rig.daemon.log()
+
+
+@pytest.mark.parametrize("env", HOSTED)
+def test_native_client_gets_native_traces_with_tokens(rig, env):
+    name, family = f"native {env}", env.split("-")[0]
+    tokens = {"tokens": True, "tokenizer": rig.tokenizer, "renderer": "qwen3", "engine": "vllm-native"}
+    with Client(rig.address(env)) as client:
+        plain = client.run_rollout(1, model=Model(f"plain {name}", rig.model.url, "request-key"), tags=("t",))
+        trace = client.run_rollout(1, model=Model(name, rig.model.url, "request-key", **tokens), policy_version=3)
+    for each in (plain, trace):
+        assert (each.error, each.reward, each.task_idx, each.env) == (None, REWARDS[family], 1, env)
+        assert (
+            each.completion == each.messages[-1]["content"] == ("Repeat: birch" if family == "stock" else "It is 41.")
+        )
+        roles = ["user", "assistant"] + ([] if family == "stock" else ["tool", "assistant"])
+        assert [message["role"] for message in each.messages] == roles
+    assert (plain.tags, plain.sequences()) == (("t",), [])
+    [row] = trace.sequences()
+    assert {"ids": row.token_ids, "mask": row.mask, "logprobs": row.logprobs} == rig.model.expected_sample(name)
+    calls = rig.model.calls(name) + rig.model.calls(f"plain {name}")
+    assert calls[0][0]["cache_salt"] == "3"
+    assert {sent["authorization"] for _, sent in calls} == {"Bearer request-key"}
+
+
+@pytest.mark.parametrize("env", ["stock-0.2.0", "stock-0.4.0", "classic-0.3.1"])
+@pytest.mark.parametrize("tokens", [False, True])
+def test_native_client_gets_failures_as_errors(rig, env, tokens):
+    with Client(rig.address(env)) as client:
+        rejected = client.run_rollout(0, model=Model("reject", rig.model.url, "request-key", tokens=tokens))
+        late = client.run_rollout(0, model=Model(f"hold {env} {tokens}", rig.model.url, tokens=tokens), timeout=1)
+    assert (rejected.reward, rejected.error.phase, rejected.error.code) == (None, "model", "model_key")
+    assert "request-key" not in repr(rejected) + rig.daemon.log()
+    assert (late.reward, late.error.code) == (None, "deadline")
+
+
+def test_native_client_can_generate_for_a_stock_environment(rig):
+    def generate(prompts, sampling):
+        ids = rig.model.tokenizer.encode("amber<|im_end|>").ids
+        return [(ids, [-0.5] * len(ids))] * len(prompts)
+
+    with Client(rig.address("stock-0.4.0")) as client:
+        traces = client.run_group(0, 2, model=Model("own", tokenizer=rig.tokenizer, generate=generate))
+    assert [(trace.reward, sum(trace.sequences()[0].logprobs)) for trace in traces] == [(1.0, -3.0)] * 2
+
+
+def test_a_classic_reward_that_raises_is_not_a_zero(rig):
+    with Client(rig.address("classic-0.2.0")) as client:
+        model = Model("fields", rig.model.url)
+        good = client.run_rollout({"prompt": "What is 2 + 3?", "answer": "5"}, model=model)
+        bad = client.run_rollout({"prompt": "What is 2 + 3?", "answer": "unscorable"}, model=model)
+        with pytest.raises(BadRequest, match="prompt"):
+            client.run_rollout({"answer": "5"}, model=model)
+    assert good.reward == 1.0
+    assert (bad.reward, bad.error.phase) == (None, "scoring")
+    assert "this task has no answer" in bad.error.cause
+
+
+@pytest.mark.parametrize("tokens", [False, True])
+def test_an_untrained_agent_becomes_a_branch(rig, tokens):
+    options = {"tokens": True, "tokenizer": rig.tokenizer, "engine": "vllm-native"} if tokens else {}
+    with Client(rig.address("pair-0.4.0")) as client:
+        trace = client.run_rollout(1, model=Model("pair", rig.model.url, **options))
+    assert (trace.reward, trace.completion) == (1.0, "Repeat: birch")
+    assert [agent["reward"] for agent in trace.info["agents"]] == [1.0, 0.0]
+    assert [(turn.conversation, turn.trained) for turn in trace.turns] == [(1, False), (0, True)]
+    assert trace.conversations()[1][-1]["content"] == "Say nothing of it."
+    assert len(trace.sequences()) == tokens
+
+
+def test_the_shared_driver_passes(rig):
+    command = [
+        python_of("0.4.0"),
+        shared("stock-peers/stock_client.py"),
+        rig.address("stock-0.4.0"),
+        rig.model.url,
+        "20",
+    ]
+    done = subprocess.run(command, env=os.environ | rig.variables, capture_output=True, text=True)
+    assert json.loads(done.stdout)["rewards"] == [1.0] * 20
+
+
+def test_eval_command_runs_a_stock_environment(rig, tmp_path):
+    arguments = ["verifiers:stock_env_040", "--python", python_of("0.4.0"), "--model", "toy", "--tokens", "-n", "2"]
+    done = rolloutd("eval", *arguments, "-o", str(tmp_path / "run"), env=rig.variables)
+    assert done.returncode == 0, done.stderr
+    rows = [json.loads(line) for line in (tmp_path / "run" / "results.jsonl").read_text().splitlines()]
+    assert sorted(row["messages"][0]["content"] for row in rows) == ["Repeat: amber", "Repeat: birch"]
+    assert all(row["reward"] == 0.0 and row["token_rows"] for row in rows)
+
+
+def test_workers_are_forks_of_a_loaded_template(rig):
+    for env in HOSTED:
+        for pid in rig.workers(env):
+            template = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1]
+            # Only a fork has its parent's addresses. A program that starts afresh is placed at random.
+            stacks = [Path(f"/proc/{each}/stat").read_text().rpartition(")")[2].split()[25] for each in (pid, template)]
+            assert stacks[0] == stacks[1]
+
+
+@pytest.mark.parametrize("env", PAIRINGS)  # Last, since a new worker has to load the tokenizer again.
+def test_a_killed_worker_costs_the_client_nothing(rig, env):
+    model, streams = f"hold kill {env}", env == "stock-0.4.0"
+    run = rig.start(env, model, watch=model if streams else None)
+    deltas = rig.peers["0.4.0"].deltas[model]
+    until(lambda: model in rig.model.held and (deltas or not streams))
+    [pid] = rig.workers(env)
+    os.kill(pid, signal.SIGKILL)
+    trace = check_outcome(env, run.result(PATIENCE))
+    if streams:
+        opened = [delta["trace"] for delta in deltas if "open" in delta]
+        assert len(set(opened)) == 2
+        assert (trace["record"]["id"], len(trace["record"]["nodes"])) == (opened[1], 2)
