@@ -25,8 +25,9 @@ class Member(NamedTuple):
 def everyone() -> Iterator[Member]:
     for pid in filter(str.isdigit, os.listdir("/proc")):
         if fields := _stat(pid):
-            # A zombie with threads is a process whose first thread has ended.
-            alive = fields[0] not in b"ZX" or int(fields[17]) > 1
+            # A zombie with threads is a process whose first thread has ended. State X passes by itself, and is worth
+            # waiting out: until then the process counts against the sandbox's limit.
+            alive = fields[0] != b"Z" or int(fields[17]) > 1
             yield Member(pid, fields[1].decode(), alive, int(fields[21]) * _PAGE)
 
 
