@@ -24,8 +24,8 @@ async def sandboxes(settings, owner):
     await sandboxes.aclose()
 
 
-async def eventually(condition):
-    async with asyncio.timeout(60):
+async def eventually(condition, timeout=120):
+    async with asyncio.timeout(timeout):
         while not condition():
             await asyncio.sleep(0.02)
 

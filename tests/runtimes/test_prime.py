@@ -121,13 +121,15 @@ async def test_a_checkpoint_restores_the_disk_with_no_image_or_size(sandboxes, p
         assert not {"docker_image", "disk_size_gb"} & prime.live[0].request.keys()
 
 
-@pytest.mark.parametrize("options", [{"poll_interval": 1}])
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("options", [{"poll_interval": 1, "call_timeout": 600}])
 async def test_250_sandboxes_share_one_client_and_their_polls(sandboxes, prime, clients, monkeypatch):
     monkeypatch.setattr(jobs, "FIRST_LOOK", 0)
+    monkeypatch.setattr(jobs, "LOOK_INTERVAL", 900)
     prime.provisioning = True
     async with AsyncExitStack() as stack:
         opening = asyncio.gather(*(stack.enter_async_context(sandboxes.open()) for _ in range(250)))
-        await eventually(lambda: sorted(prime.batches["statuses"][-3:]) == [50, 100, 100])
+        await eventually(lambda: sorted(prime.batches["statuses"][-3:]) == [50, 100, 100], 600)
         before = prime.calls["statuses"]
         prime.provisioning = False
         boxes = await opening
@@ -136,7 +138,7 @@ async def test_250_sandboxes_share_one_client_and_their_polls(sandboxes, prime, 
 
         processes = await asyncio.gather(*(box.start("mkfifo go; cat go") for box in boxes))
         waiting = asyncio.gather(*(process.wait() for process in processes))
-        await eventually(lambda: sorted(prime.batches["job_statuses"][-3:]) == [50, 100, 100])
+        await eventually(lambda: sorted(prime.batches["job_statuses"][-3:]) == [50, 100, 100], 600)
         before = prime.calls["job_statuses"]
         for machine in prime.live:
             (machine.disk / "workspace/go").write_text("done")

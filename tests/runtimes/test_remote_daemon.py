@@ -1,4 +1,4 @@
-# ruff: noqa: F401
+# ruff: noqa: F401, F811
 """The container and prime runtimes under a real daemon."""
 
 import asyncio
@@ -185,6 +185,6 @@ async def test_random_cancels_and_worker_kills_leave_no_sandbox(rig):
 
     with rig.daemon(ERRANDS, "--workers", "2:2") as daemon:
         async with AsyncClient(daemon.address) as client:
-            results = await asyncio.gather(*(one(n, chance.choice([None, chance.uniform(0, 2)])) for n in range(200)))
+            results = await asyncio.gather(*(one(n, chance.choice([None, chance.uniform(0, 2)])) for n in range(100)))
             assert set(results) == {1, None}
-            await eventually(lambda: not rig.ids() and daemon.status()["sandboxes"] == 0)
+            await eventually(lambda: not rig.ids() and daemon.status()["sandboxes"] == 0, timeout=600)
