@@ -17,7 +17,7 @@ def add_setting(group: Any, flag: str, metavar: str, help: str, name: str | None
     group.add_argument(flag, dest=dest, metavar=metavar, help=help, **options)
 
 
-def add_daemon_arguments(parser: argparse.ArgumentParser) -> None:
+def add_env_arguments(parser: argparse.ArgumentParser) -> None:
     env = parser.add_argument_group("environment")
     env.add_argument("-c", "--config", metavar="FILE", help="settings in TOML; flags and ROLLOUTD_* variables win")
     add_setting(env, "--tasks", "FILE", "JSON Lines, JSON, CSV, TSV or Parquet, or hf:NAME")
@@ -31,6 +31,9 @@ def add_daemon_arguments(parser: argparse.ArgumentParser) -> None:
         add_setting(env, f"--max-{kind}-tokens", "N", f"{kind} tokens in a rollout")
     add_setting(env, "--reward-timeout", "SECONDS", "for a reward to return")
 
+
+def add_daemon_arguments(parser: argparse.ArgumentParser) -> None:
+    add_env_arguments(parser)
     pool = parser.add_argument_group("pool")
     add_setting(pool, "--workers", "MIN:MAX", "for each environment (default 1:CORES)")
     add_setting(pool, "--slots", "N", "rollouts that a worker should run at once (default 128)")

@@ -14,6 +14,12 @@ class _Message(Struct, tag=True, array_like=True, gc=False):
     pass
 
 
+class Inquire(_Message):
+    """A machine asks on what terms its workers may join. The answer is Terms, a Stop, or none while loading."""
+
+    env: str
+
+
 class Hello(_Message):
     """The worker has loaded the environment and takes work."""
 
@@ -41,6 +47,7 @@ class Beat(_Message):
     seconds: dict[str, float]  # By phase.
     input_tokens: int
     output_tokens: int
+    sent_at: float = 0.0  # On the worker's clock.
 
 
 class Done(_Message):
@@ -68,7 +75,7 @@ class Release(_Message):
     permit: int
 
 
-Report = Hello | Beat | Done | Emit | Acquire | Release
+Report = Inquire | Hello | Beat | Done | Emit | Acquire | Release
 
 
 class Run(_Message):
@@ -97,11 +104,16 @@ class Grant(_Message):
 class Lease(_Message):
     """A worker on another machine must end its work unless it gets another of these in time."""
 
-    seconds: float
+    until: float  # On the worker's clock, counted from its beat, so that a slow network cannot lengthen it.
+
+
+class Terms(_Message):
+    fingerprints: dict[str, str]
+    settings: str  # JSON.
 
 
 class Stop(_Message):
     refusal: str | None = None  # Why the worker may not join.
 
 
-Order = Run | Abort | Answer | Grant | Lease | Stop
+Order = Run | Abort | Answer | Grant | Lease | Terms | Stop

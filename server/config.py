@@ -25,6 +25,7 @@ from ..pool.state import Limits
 from ..protocol.addresses import normal_address
 from ..protocol.frames import DEFAULT_ADDRESS, DEFAULT_TIMEOUT
 from ..runtimes.settings import RuntimeSettings
+from .ray_settings import RaySettings
 
 DialectName = Literal["verifiers-0.2", "verifiers-0.3", "verifiers-0.4"]
 _DEFAULTS = Limits()
@@ -96,7 +97,7 @@ class Config(BaseModel):
     allow: Annotated[list[IPv4Network | IPv6Network], BeforeValidator(_networks)] = []
     secrets: dict[str, list[str]] = {}  # For verifiers' clients: a variable, and the URLs that it may be sent to.
     launcher: Literal["local", "ray"] = "local"
-    ray: dict[str, Any] = {}
+    ray: RaySettings = Field(default_factory=RaySettings)
     state_dir: str | None = None
     drain_timeout: NonNegativeFloat = 60.0
     log_level: Literal["debug", "info", "warning", "error"] = "info"

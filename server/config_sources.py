@@ -23,7 +23,7 @@ PREFIX = "ROLLOUTD_"
 _CLIENT_VARIABLES = ("config", "connect", "key")
 _SHORT_NAMES = {"runtime": "sandbox", "allowed_urls": "model"}  # Also known without their table.
 _FOR_EVERY_ENV = EnvConfig.model_fields.keys() - {"bind"}
-_TABLES: dict[str, Any] = {name: Config.model_fields[name].annotation for name in ("model", "sandbox")}
+_TABLES: dict[str, Any] = {name: Config.model_fields[name].annotation for name in ("model", "sandbox", "ray")}
 _TOP_LEVEL = {*Config.model_fields, *_FOR_EVERY_ENV, *_SHORT_NAMES}
 
 Settings = dict[str, Any]

@@ -22,6 +22,7 @@ from .config import Config
 from .endpoints import Endpoints, check_exposure
 from .frontend import Frontend
 from .logs import configure_logs
+from .ray_cluster import RayCluster
 from .rundir import RunDir
 from .systemd import Systemd
 
@@ -87,6 +88,8 @@ class Daemon:
         self._frontend = Frontend(self._broker, self._reload, self._drain)
         self._access = Access(context, config.keys, config.allow)
         self._endpoints = Endpoints(context, self._broker, self._frontend, self._access)
+        if config.launcher == "ray":
+            self._broker.supervisor.ray = RayCluster(config, self._access)
         self._systemd = Systemd()
         self._reloads: set[asyncio.Task[None]] = set()
         self._signalled = False

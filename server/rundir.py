@@ -125,6 +125,14 @@ def crash_file(run_dir: Path, worker: str) -> Path:
     return run_dir / "private" / f"{worker}.crash"
 
 
+def last_words(run_dir: Path, worker: str) -> str:
+    try:
+        text = crash_file(run_dir, worker).read_text(errors="replace")
+    except OSError:
+        return ""
+    return text.partition("\nExtension modules:")[0].strip()[:8000]
+
+
 def is_socket(path: str) -> bool:
     return os.path.lexists(path) and stat.S_ISSOCK(os.lstat(path).st_mode)
 

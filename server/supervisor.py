@@ -15,10 +15,12 @@ from ..pool.processes import mark_for
 from ..protocol.errors import NotReady, SetupError
 from ..protocol.link import Hello
 from ..protocol.messages import EnvInfo
+from .node_terms import difference
 from .worker.spec import WorkerSpec, template_command
 
 if TYPE_CHECKING:
     from .broker import Broker
+    from .ray_cluster import RayCluster
 
 log = structlog.get_logger()
 
@@ -33,14 +35,28 @@ class Generation:
     verdict: asyncio.Future[str | None] = field(default_factory=asyncio.Future)
 
 
+async def start_template(template: Template, command: list[str], spec: WorkerSpec, **more: Any) -> EnvInfo:
+    """`more` travels with the spec, for a command that stands in for a template."""
+    timeout = spec.env.start_timeout
+    try:
+        async with asyncio.timeout(timeout):
+            return msgspec.convert(await template.start(command, spec.model_dump(mode="json") | more), EnvInfo)
+    except TimeoutError:
+        raise SetupError(f"cannot load {spec.name}: it took over {timeout:g} s (start_timeout)") from None
+    except SetupError as error:
+        raise SetupError(f"cannot load {spec.name}: {error}") from None
+
+
 class Supervisor:
     def __init__(self, broker: "Broker") -> None:
         self.infos: dict[str, EnvInfo] = {}  # Of the environments that have loaded.
+        self.ray: RayCluster | None = None  # Where workers go, if not on this machine.
         self._broker = broker
         self._generations: dict[tuple[str, int], Generation] = {}
         self._in_use: dict[str, set[int]] = {env: {0} for env in broker.config.envs}  # Two during a reload.
         self._loading: dict[tuple[str, int], asyncio.Task[Generation]] = {}
         self._workers: dict[str, Generation] = {}
+        self._withdrawn: set[str] = set()
         self._numbers = itertools.count(1)  # For generations and for marks.
         self._tasks: set[asyncio.Task[Any]] = set()
         self._one_reload = asyncio.Lock()
@@ -80,18 +96,20 @@ class Supervisor:
             if cause:
                 _decide(generation, cause)
 
+    def withdraw(self, worker: str) -> None:
+        """It is no longer wanted, and has not started. Left waiting, it would have Ray add a node for it."""
+        if self.ray and worker in self._workers:
+            self._withdrawn.add(worker)
+            self.kill(worker)
+
     def env_of(self, worker: str) -> str | None:
         return self._workers[worker].env if worker in self._workers else None
 
     def mismatch(self, hello: Hello) -> str | None:
         """How a worker on another machine differs from the pool's, if it does."""
         generation = self._workers.get(hello.worker)
-        ours = (generation.info if generation else self.infos[hello.env]).fingerprints
-        if parts := [part for part in ours if hello.fingerprints.get(part) != ours[part]]:
-            return (
-                f"its {hello.env} differs from the pool's in {' and '.join(parts)}. Give it the same files and flags."
-            )
-        return None
+        ours = generation.info if generation else self.infos[hello.env]
+        return difference(hello.env, hello.fingerprints, ours.fingerprints)
 
     def on_ready(self, worker: str) -> None:
         if generation := self._workers.get(worker):
@@ -100,7 +118,9 @@ class Supervisor:
     def on_exit(self, worker: str, cause: str) -> None:
         if generation := self._workers.pop(worker, None):
             generation.workers.remove(worker)
-            _decide(generation, cause)
+            if worker not in self._withdrawn:
+                _decide(generation, cause)
+            self._withdrawn.discard(worker)
             self._close_unused()
 
     def stop_spawning(self) -> None:
@@ -162,17 +182,13 @@ class Supervisor:
 
     async def _load(self, env: str, number: int) -> Generation:
         broker = self._broker
-        settings = broker.config.envs[env]
         spec = WorkerSpec.of(broker.config, env, broker.run_dir.path, broker.run_dir.address("workers"))
         template = Template(self._new_mark(), broker.workers.on_exit)
-        try:
-            async with asyncio.timeout(settings.start_timeout):
-                loaded = await template.start(template_command(settings.python), spec.model_dump(mode="json"))
-        except TimeoutError:
-            raise SetupError(f"cannot load {env}: it took over {settings.start_timeout:g} s (start_timeout)") from None
-        except SetupError as error:
-            raise SetupError(f"cannot load {env}: {error}") from None
-        generation = self._generations[env, number] = Generation(env, template, msgspec.convert(loaded, EnvInfo))
+        if self.ray:
+            info = await self.ray.start(template, spec)
+        else:
+            info = await start_template(template, template_command(spec.env.python), spec)
+        generation = self._generations[env, number] = Generation(env, template, info)
         if env in self.infos and number == broker.scheduler.fleets[env].generation:
             self.infos[env] = generation.info  # The template was lost, and the files may have changed since.
         return generation

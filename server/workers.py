@@ -11,9 +11,10 @@ from ..pool import events as e
 from ..pool.state import WorkerState
 from ..protocol import link
 from .logs import Throttle
+from .node_terms import terms_of
 from .permits import Permits
 from .router import Peer
-from .rundir import crash_file
+from .rundir import last_words
 
 if TYPE_CHECKING:
     from .broker import Broker
@@ -22,6 +23,7 @@ log = structlog.get_logger()
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_report = msgspec.msgpack.Decoder(link.Report).decode
+_PROBE = (_encode(link.Abort(0)),)  # There is no attempt 0.
 _JOINED_ID = re.compile(r"[0-9a-f]{8}-w\d{1,12}")  # It names files, and must differ from the scheduler's own.
 
 
@@ -70,6 +72,8 @@ class Workers:
         if linked is None:
             if type(report) is link.Hello:
                 self._on_hello(peer, report, remote)
+            elif type(report) is link.Inquire:
+                self._on_inquiry(peer, report.env)
             else:  # It was given up for dead, or belonged to an earlier broker.
                 peer.send((_encode(link.Stop()),))
             return
@@ -91,29 +95,38 @@ class Workers:
 
     def on_link_lost(self, peer: Peer) -> None:
         linked = self._by_peer.get(peer)
-        if linked and linked.joined:
-            self.on_exit(linked.id, "lost its connection")
-        elif linked:
-            self._broker.supervisor.kill(linked.id)
+        if linked is None:
+            return
+        self._broker.supervisor.kill(linked.id)
+        if linked.remote:  # Word of its exit may be slow to come from another machine, or never come.
+            self._lose(linked.id, "lost its connection", awaited=not linked.joined)
 
     def on_exit(self, worker_id: str, cause: str) -> None:
+        self._lose(worker_id, cause)
+
+    def _lose(self, worker_id: str, cause: str, awaited: bool = False) -> None:
+        """`awaited`: its launcher has yet to report the exit."""
         worker = self._broker.scheduler.worker(worker_id)
-        last_words = self._last_words(worker_id)
+        said = last_words(self._broker.run_dir.path, worker_id)
         if env := self._killed.pop(worker_id, None):
-            if last_words:
-                log.warning("where the killed worker was", env=env, worker=worker_id, stack=last_words)
+            if said:
+                log.warning("where the killed worker was", env=env, worker=worker_id, stack=said)
         elif worker and (self._stopping or worker.state is WorkerState.STOPPING):
             log.info("worker stopped", env=worker.env, worker=worker_id, served=worker.served)
         elif worker:
-            cause = f"{cause}:\n{last_words}" if last_words else cause
+            cause = f"{cause}:\n{said}" if said else cause
             self._broker.counters[worker.env].restarts += 1
             log.error("worker died", env=worker.env, worker=worker_id, slots=worker.load, cause=cause)
         self._unlink(worker_id)
-        self._broker.supervisor.on_exit(worker_id, cause)
+        if not awaited:
+            self._broker.supervisor.on_exit(worker_id, cause)
         self._broker.feed(e.WorkerExited(worker_id, cause))
 
     def retire(self, worker: str) -> None:
-        self.send(worker, link.Stop())
+        if worker in self.linked:
+            self.send(worker, link.Stop())
+        else:
+            self._broker.supervisor.withdraw(worker)
 
     def stop_all(self) -> None:
         self._stopping = True
@@ -138,10 +151,19 @@ class Workers:
         self._unlink(worker)
         self._broker.supervisor.kill(worker, cause)
 
+    def _on_inquiry(self, peer: Peer, env: str) -> None:
+        if peer.backlog or self._stopping:
+            return
+        if refusal := self._not_served(env):
+            peer.send((_encode(link.Stop(refusal)),))
+        elif info := self._broker.supervisor.infos.get(env):
+            peer.send((_encode(link.Terms(info.fingerprints, terms_of(self._broker.config, env))),))
+
     def _on_hello(self, peer: Peer, hello: link.Hello, remote: bool) -> None:
         supervisor = self._broker.supervisor
         joined = supervisor.env_of(hello.worker) is None
-        if hello.worker in self.linked or (joined and hello.env in self._broker.counters.keys() - supervisor.infos):
+        early = joined and hello.env in self._broker.counters.keys() - supervisor.infos
+        if hello.worker in self.linked or early or self._stopping:
             peer.send((_encode(link.Stop()),))  # Too early is no fault. Its replacement will ask again.
             return
         if refusal := self._reason_to_refuse(hello) if joined else supervisor.mismatch(hello) if remote else None:
@@ -150,16 +172,22 @@ class Workers:
             return
         linked = Linked(hello.worker, hello.env, peer, hello.pid, hello.host, remote, joined)
         self.linked[linked.id] = self._by_peer[peer] = linked
-        log.info("worker ready", env=linked.env, worker=linked.id, pid=linked.pid)
+        if remote:
+            peer.probe = _PROBE  # Or a closed connection would go unnoticed until stall_timeout.
+        log.info("worker ready", env=linked.env, worker=linked.id, pid=linked.pid, host=linked.host)
         self._broker.feed(e.WorkerJoined(linked.id, linked.env) if joined else e.WorkerReady(linked.id))
         supervisor.on_ready(linked.id)
 
     def _reason_to_refuse(self, hello: link.Hello) -> str | None:
         if not _JOINED_ID.fullmatch(hello.worker):
             return "this daemon did not start this worker"
-        if hello.env not in self._broker.counters:
-            return f"the daemon serves {', '.join(self._broker.counters)}, not {hello.env}"
-        return self._broker.supervisor.mismatch(hello)
+        return self._not_served(hello.env) or self._broker.supervisor.mismatch(hello)
+
+    def _not_served(self, env: str) -> str | None:
+        served = self._broker.config.envs
+        if env in served:
+            return None
+        return f"the daemon serves {', '.join(served)}, not {env}. If only the name differs, write NAME=ENV."
 
     def _on_beat(self, linked: Linked, beat: link.Beat) -> None:
         if beat.tainted and not (linked.beat and linked.beat.tainted):
@@ -172,7 +200,7 @@ class Workers:
             counters.seconds[phase] += seconds
         if linked.remote:
             # It runs out when we would give the worker up, so that its work does not go on beside the retry.
-            self.send(linked.id, link.Lease(self._broker.config.envs[linked.env].stall_timeout))
+            self.send(linked.id, link.Lease(beat.sent_at + self._broker.config.envs[linked.env].stall_timeout))
         self._broker.feed(e.WorkerBeat(linked.id, beat.lag, beat.memory, beat.tainted))
 
     def _grant(self, worker: str, permit: int) -> None:
@@ -183,10 +211,3 @@ class Workers:
             del self._by_peer[linked.peer]
         for permits in self._permits.values():
             permits.release_all(worker)
-
-    def _last_words(self, worker: str) -> str:
-        try:
-            text = crash_file(self._broker.run_dir.path, worker).read_text(errors="replace")
-        except OSError:
-            return ""
-        return text.partition("\nExtension modules:")[0].strip()[:8000]

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import os
 import socket
+import time
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
@@ -26,7 +27,8 @@ from ..channel import Channel, Frames
 from ..dialect import dialect_named
 from ..logs import Throttle
 from .host import Call, Host
-from .spec import WorkerSpec
+from .spec import WorkerSpec, new_dealer
+from .tether import Tether
 
 log = structlog.get_logger()
 
@@ -50,7 +52,7 @@ class Worker:
         self._finished: list[tuple[float, ...]] = []  # Timings and usage since the last beat.
         self._tainted: str | None = None
         self._lag = 0.0
-        self._lease: asyncio.TimerHandle | None = None
+        self._tether: Tether | None = None
         self._throttle = Throttle(lines=20)
 
     async def serve(self) -> None:
@@ -62,6 +64,8 @@ class Worker:
             self._report(
                 link.Hello(self._id, spec.name, os.getpid(), socket.gethostname(), self._host.info.fingerprints)
             )
+            if self._tether:
+                self._tether.start()
             self._beat(self._loop.time())
             refusal = await self._stopped
             if tasks := [task for _, task in self._calls.values() if task.cancel()]:
@@ -70,19 +74,17 @@ class Worker:
             raise SetupError(refusal)
 
     def _connect(self) -> zmq.Socket:
-        dealer = zmq.Context().socket(zmq.DEALER)
-        dealer.routing_id = os.urandom(16).hex().encode()
-        dealer.sndhwm = dealer.rcvhwm = 0  # The slots bound both.
-        dealer.ipv6 = "[" in self._spec.link
-        if key := self._spec.key:
-            dealer.curve_publickey = key["public_key"].encode()
-            dealer.curve_secretkey = key["secret_key"].encode()
-            dealer.curve_serverkey = key["server_key"].encode()
+        dealer = new_dealer(zmq.Context(), self._spec.link, self._spec.key)
+        if self._spec.remote:
+            self._tether = Tether(self._spec, self._id, dealer, self._on_link_closed)
         dealer.connect(self._spec.link)
         return dealer
 
     def _report(self, report: link.Report, frames: Frames = ()) -> None:
-        self._channel.send((link.LINK, _encode(report), *frames))
+        try:
+            self._channel.send((link.LINK, _encode(report), *frames))
+        except zmq.Again:  # Only a tethered socket, whose connection has closed, refuses a message.
+            self._loop.call_soon(self._on_link_closed)
 
     def _on_order(self, frames: list[zmq.Frame]) -> None:
         match order := _decode_order(frames[0].bytes):
@@ -95,10 +97,8 @@ class Worker:
                 self._on_generated(frames[1].bytes)
             case link.Grant():
                 _resolve(self._permits.get(order.permit), None)
-            case link.Lease():
-                if self._lease:
-                    self._lease.cancel()
-                self._lease = self._loop.call_later(order.seconds, self._on_cut_off)
+            case link.Lease() if self._tether:
+                self._tether.renew(order.until)
             case link.Stop():
                 _resolve(self._stopped, order.refusal)
 
@@ -186,9 +186,11 @@ class Worker:
             del self._permits[permit]
             self._report(link.Release(permit))
 
-    def _on_cut_off(self) -> None:
-        log.error("the broker has been silent for too long, so this worker ends its work")
-        _resolve(self._stopped, None)
+    def _on_link_closed(self) -> None:
+        self._channel.read()  # A Stop says more.
+        if self._tether and self._tether.accepted:
+            _resolve(self._stopped, f"it lost its connection to the daemon at {self._spec.link}")
+        _resolve(self._stopped, f"it cannot reach the daemon at {self._spec.link}, or its address is not in --allow")
 
     def _beat(self, due: float) -> None:
         now = self._loop.time()
@@ -207,12 +209,13 @@ class Worker:
             lag=self._lag,
             memory=resident_bytes(),
             sandboxes=self._host.sandboxes,
-            tainted=self._tainted or self._host.tainted,
+            tainted=self._tainted or self._host.tainted or (self._tether.leaving if self._tether else None),
             oldest=[link.Running(attempt, _phase(call)) for attempt, (call, _) in first],
             phases=phases,
             seconds={phase: sums[index] for index, phase in enumerate(_TIMED_PHASES, 2)},
             input_tokens=int(sums[0]),
             output_tokens=int(sums[1]),
+            sent_at=time.monotonic(),
         )
         self._report(beat)
         period = min(1.0, self._spec.env.stall_timeout / 4)

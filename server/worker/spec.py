@@ -1,10 +1,12 @@
 """What a template needs to know, and the command that starts one."""
 
 import json
+import os
 import site
 import sys
 from pathlib import Path
 
+import zmq
 from pydantic import BaseModel
 
 from ...inference.settings import InferenceSettings
@@ -24,11 +26,25 @@ class WorkerSpec(BaseModel):
     run_dir: Path
     link: str  # The broker's address.
     key: dict[str, str] | None = None  # A ClientKey's fields, for a broker with CURVE.
+    remote: bool = False  # The broker cannot kill it, so it lives on a lease.
 
     @classmethod
     def of(cls, config: Config, name: str, run_dir: Path, link: str) -> "WorkerSpec":
         shared = {field: getattr(config, field) for field in ("model", "sandbox", "secrets", "log_level", "log_format")}
         return cls(name=name, env=config.envs[name], daemon=run_dir.name, run_dir=run_dir, link=link, **shared)
+
+
+def new_dealer(context: zmq.Context, link: str, key: dict[str, str] | None) -> zmq.Socket:
+    """A socket for the broker's link, not connected yet."""
+    dealer = context.socket(zmq.DEALER)
+    dealer.routing_id = os.urandom(16).hex().encode()
+    dealer.sndhwm = dealer.rcvhwm = 0  # The slots bound both.
+    dealer.ipv6 = "[" in link
+    if key:
+        dealer.curve_publickey = key["public_key"].encode()
+        dealer.curve_secretkey = key["secret_key"].encode()
+        dealer.curve_serverkey = key["server_key"].encode()
+    return dealer
 
 
 # Another interpreter of our minor version can borrow our packages. Its own come first.
