@@ -17,6 +17,7 @@ from rolloutd.runtimes.prime import client, jobs
 from rolloutd.runtimes.settings import RuntimeSettings
 from rolloutd.runtimes.sweep import sweep
 from tests.rigs.prime import KEY, prime
+from tests.rigs.prime_machine import Machine
 from tests.runtimes.remote import GuestShellConformance, eventually, owner, sandboxes
 
 pytestmark = pytest.mark.rig
@@ -124,7 +125,13 @@ async def test_a_checkpoint_restores_the_disk_with_no_image_or_size(sandboxes, p
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("options", [{"poll_interval": 1, "call_timeout": 600}])
 async def test_250_sandboxes_share_one_client_and_their_polls(sandboxes, prime, clients, monkeypatch):
-    monkeypatch.setattr(jobs, "FIRST_LOOK", 0)
+    finished = False
+
+    async def run(machine, argv, **options):  # Only the polls matter here, and 250 real machines swamp a small host.
+        return 0, b"0 4 0\ndone" if finished else b"", b""
+
+    monkeypatch.setattr(Machine, "run", run)
+    monkeypatch.setattr(Machine, "job_exit_code", lambda machine, job: 0 if finished else None)
     monkeypatch.setattr(jobs, "LOOK_INTERVAL", 900)
     prime.provisioning = True
     async with AsyncExitStack() as stack:
@@ -136,14 +143,15 @@ async def test_250_sandboxes_share_one_client_and_their_polls(sandboxes, prime, 
         assert len(clients) == 1
         assert prime.calls["statuses"] - before <= 12 and prime.calls["get"] == 0
 
-        processes = await asyncio.gather(*(box.start("mkfifo go; cat go") for box in boxes))
+        processes = await asyncio.gather(*(box.start("work") for box in boxes))
         waiting = asyncio.gather(*(process.wait() for process in processes))
         await eventually(lambda: sorted(prime.batches["job_statuses"][-3:]) == [50, 100, 100], 600)
         before = prime.calls["job_statuses"]
-        for machine in prime.live:
-            (machine.disk / "workspace/go").write_text("done")
+        executed = prime.calls["execute"]
+        finished = True
         assert set(await waiting) == {RunResult(0, "done")}
-        assert prime.calls["job_statuses"] - before <= 25
+        assert prime.calls["job_statuses"] - before <= 6
+        assert prime.calls["execute"] - executed == 250  # one each, for the result
         await sandboxes.aclose()
 
 
