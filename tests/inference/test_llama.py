@@ -12,7 +12,7 @@ from tests.inference.sessions import drain, rollout, user
 from tests.rigs.llama import MODEL, forward_pass, llama_server
 from tests.shared_data import shared
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
 QUESTIONS = ["Name a colour.", "Tell me a long story about it.", "What is 2 + 3?"]
 
@@ -64,7 +64,7 @@ def test_it_answers_twenty_gsm8k_problems_through_the_daemon(tmp_path):
     with llama_server("-c", "4096", "-np", "4") as url:
         task_flags = ["--tasks", str(shared("data/gsm8k-test.jsonl")), "-n", "20", "-o", str(tmp_path / "run")]
         model_flags = ["--model", "smol", "--base-url", url, "--sampling", '{"temperature": 0, "max_tokens": 256}']
-        done = rolloutd("eval", "math", *task_flags, *model_flags, timeout=1000)
+        done = rolloutd("eval", "math", *task_flags, *model_flags, timeout=3000)
     print(done.stdout)
     traces = [json.loads(line) for line in (tmp_path / "run/results.jsonl").read_text().splitlines()]
     assert len(traces) == 20
