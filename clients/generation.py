@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import traceback
+from collections.abc import Coroutine, Hashable
 from typing import Any
 
 from ..protocol.codec import pack, unpack
@@ -16,6 +17,7 @@ QUIET_SECONDS = 0.02  # A batch closes when no call has come for this long,
 MAX_WAITS = 25  # or after this many such waits.
 
 Call = tuple[Pending, Generate]
+Outcome = list[Any] | str  # A function's results, or its traceback.
 
 
 class Batcher:
@@ -23,27 +25,29 @@ class Batcher:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._waiting: dict[GenerateFunction, list[Call]] = {}
+        self._waiting: dict[Hashable, list[Call]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     def add(self, generate: GenerateFunction, pending: Pending, payload: Any) -> None:
-        call = pending, unpack(payload, Generate)
-        if generate not in self._waiting:
-            self._waiting[generate] = []
-            self._start(self._serve(generate))
-        self._waiting[generate].append(call)
+        call, key = (pending, unpack(payload, Generate)), _identity(generate)
+        if key not in self._waiting:
+            self._waiting[key] = []
+            self._start(self._serve(generate, key))
+        self._waiting[key].append(call)
 
     def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        if not self._connection.loop.is_closed():
+            for task in self._tasks:
+                task.cancel()
 
-    def _start(self, work: Any) -> None:
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        return task
 
-    async def _serve(self, generate: GenerateFunction) -> None:
-        waiting = self._waiting[generate]
+    async def _serve(self, generate: GenerateFunction, key: Hashable) -> None:
+        waiting = self._waiting[key]
         while waiting:
             for _ in range(MAX_WAITS):
                 count = len(waiting)
@@ -52,39 +56,77 @@ class Batcher:
                     break
             batches: dict[bytes, list[Call]] = {}
             for call in waiting:
-                batches.setdefault(pack(call[1].sampling), []).append(call)
+                batches.setdefault(pack(sorted(call[1].sampling.items())), []).append(call)
             waiting.clear()
             for batch in batches.values():
-                if inspect.iscoroutinefunction(generate):
-                    self._start(self._answer(generate, batch))
+                if _is_async(generate):
+                    _cancel_when_unwanted(self._start(self._answer(generate, batch)), batch)
                 else:
                     await self._answer(generate, batch)
-        del self._waiting[generate]
+        del self._waiting[key]
 
     async def _answer(self, generate: GenerateFunction, batch: list[Call]) -> None:
         batch = [(pending, wanted) for pending, wanted in batch if not pending.outcome.done()]
         if not batch:
             return
+        outcome = await _call(generate, [unpack_ids(wanted.prompt_ids) for _, wanted in batch], batch[0][1].sampling)
+        if isinstance(outcome, list) and len(outcome) != len(batch):
+            outcome = f"it was given {len(batch)} prompts, and returned {len(outcome)} results"
+        for index, (pending, wanted) in enumerate(batch):
+            if not pending.outcome.done():
+                failed = isinstance(outcome, str)
+                answer = Generated(wanted.call, error=outcome) if failed else _read(wanted.call, outcome[index])
+                self._connection.notify(Header(pending.header.id, "generated"), pack(answer))
+
+
+def _identity(generate: GenerateFunction) -> Hashable:
+    """Each mention of a method is a new object, and a callable need not be hashable."""
+    return (id(generate.__self__), id(generate.__func__)) if inspect.ismethod(generate) else id(generate)
+
+
+def _is_async(generate: GenerateFunction) -> bool:
+    return inspect.iscoroutinefunction(generate) or inspect.iscoroutinefunction(type(generate).__call__)
+
+
+def _cancel_when_unwanted(task: asyncio.Task[None], batch: list[Call]) -> None:
+    """Once all of a batch's requests have ended, the engine should stop working on it."""
+    outcomes = {pending.outcome for pending, _ in batch}
+
+    def on_request_end(outcome: asyncio.Future[Any]) -> None:
+        outcomes.discard(outcome)
+        if not outcomes:
+            task.cancel()
+
+    def let_go(_: object) -> None:  # Or a long rollout would hold every batch that it was in.
+        for outcome in outcomes:
+            outcome.remove_done_callback(on_request_end)
+
+    for outcome in outcomes:
+        outcome.add_done_callback(on_request_end)
+    task.add_done_callback(let_go)
+
+
+async def _call(generate: GenerateFunction, prompts: list[list[int]], sampling: dict[str, Any]) -> Outcome:
+    def call_plain() -> Any:
         try:
-            results = await _call(
-                generate, [unpack_ids(wanted.prompt_ids) for _, wanted in batch], batch[0][1].sampling
-            )
-            if len(results) != len(batch):
-                raise ValueError(f"generate was given {len(batch)} prompts, and returned {len(results)} results")
-            answers = [_packed(wanted.call, *result) for (_, wanted), result in zip(batch, results, strict=True)]
-        except Exception:
-            answers = [pack(Generated(wanted.call, error=traceback.format_exc())) for _, wanted in batch]
-        for (pending, _), answer in zip(batch, answers, strict=True):
-            self._connection.notify(Header(pending.header.id, "generated"), answer)
+            results = generate(prompts, sampling)
+            return results if inspect.isawaitable(results) else list(results)  # A generator works here too.
+        except BaseException:  # Caught here, since a future cannot carry StopIteration and would never end.
+            return traceback.format_exc()
+
+    try:
+        results: Any = generate(prompts, sampling) if _is_async(generate) else await asyncio.to_thread(call_plain)
+        return list(await results) if inspect.isawaitable(results) else results
+    except (Exception, SystemExit, asyncio.CancelledError):
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        return traceback.format_exc()
 
 
-async def _call(generate: GenerateFunction, prompts: list[list[int]], sampling: dict[str, Any]) -> list[Any]:
-    if inspect.iscoroutinefunction(generate):
-        return list(await generate(prompts, sampling))
-    results = await asyncio.to_thread(generate, prompts, sampling)
-    return list(await results if inspect.isawaitable(results) else results)
-
-
-def _packed(call: str, token_ids: Any, logprobs: Any, finish_reason: str | None = None) -> bytes:
-    ids, values = (each.tolist() if hasattr(each, "tolist") else each for each in (token_ids, logprobs))
-    return pack(Generated(call, pack_ids(ids), pack_logprobs(values), finish_reason and str(finish_reason)))
+def _read(call: str, result: Any) -> Generated:
+    try:
+        token_ids, logprobs, reason = result if len(result) == 3 else (*result, None)
+        ids, values = (each.tolist() if hasattr(each, "tolist") else each for each in (token_ids, logprobs))
+        return Generated(call, pack_ids(ids), pack_logprobs(values), str(reason) if reason else None)
+    except Exception as error:
+        return Generated(call, error=f"a result must be (token_ids, logprobs), not {result!r:.200} ({error})")
