@@ -1,5 +1,6 @@
 """Messages to prompt ids, and sampled ids to a message. Everything here blocks, and runs off the event loop."""
 
+import inspect
 import re
 import threading
 from collections.abc import Iterable
@@ -25,6 +26,8 @@ class Template:
         self._tokenizer = tokenizer
         self._name = tokenizer.name_or_path
         self._appender = None
+        # A hosted verifiers 0.2.0 environment brings renderers 0.1.8, which parses without the prompt.
+        self._parses_with_prompt = "prompt_ids" in inspect.signature(renderer.parse_response).parameters
         self.stop_ids: list[int] = list(renderer.get_stop_token_ids())
         if renderer.config.name == "default":
             self._appender = Appender(tokenizer, renderer.config.model_extra or {})
@@ -48,8 +51,9 @@ class Template:
     def parse(self, prompt_ids: list[int], ids: list[int], tools: Tools, stop: Iterable[str]) -> Message:
         if self._appender and ids and ids[-1] in self.stop_ids:
             ids = ids[:-1]
+        context = {"prompt_ids": prompt_ids} if self._parses_with_prompt else {}
         try:
-            parsed = self._renderer.parse_response(ids, tools=tools, prompt_ids=prompt_ids)
+            parsed = self._renderer.parse_response(ids, tools=tools, **context)
         except Exception as error:
             raise _unusable(f"the tokenizer {self._name!r} cannot read the sampled ids: {_brief(error)}") from error
         content, calls = parsed.content, []
