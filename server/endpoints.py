@@ -62,6 +62,10 @@ class Endpoints:
         self.routers.append(link)
         link.channel.socket.bind(run_dir.address("workers"))
         self._bind(run_dir.address("control"), None)
+        # A guarded port will not tell the daemon's own user where that socket is, so keep one at a known path.
+        known = run_dir.path.parent / "control"
+        if (config.keys or config.allow) and not is_listening(str(known)):
+            self._bind(f"ipc://{known}", None)
         self._public = [self._bind(address, env) for address, env in _addresses(config).items()]
         self.choose_dialects({})
 
