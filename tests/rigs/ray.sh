@@ -1,5 +1,5 @@
 #!/bin/sh
-# Makes .peers/ray: a virtual environment with Ray and this checkout, as each node of a cluster would have. Safe to repeat.
+# Makes .peers/ray: a virtual environment with Ray and this checkout, as on each node of a cluster. Safe to repeat.
 set -eu
 root="$(cd "$(dirname "$0")/../.." && pwd)"
 uv="$root/.venv/bin/uv"
