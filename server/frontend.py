@@ -86,8 +86,8 @@ class Frontend:
 
     def on_message(self, endpoint: Endpoint, peer: Peer, frames: list[Any]) -> None:
         first = frames[0].bytes
-        if first == link.LINK and endpoint.role_of(peer.user) in (Role.WORKER, Role.OPERATOR):
-            self._broker.workers.on_message(peer, frames, remote=True)
+        if first == link.LINK:
+            self._on_worker_message(endpoint, peer, frames)
             return
         dialect: Dialect | None = NATIVE if first.startswith(SIGNATURE_PREFIX) else endpoint.dialect
         request_id = ""
@@ -115,15 +115,19 @@ class Frontend:
             if _can_answer(peer) and (reply := (dialect or NATIVE).refusal(request_id, refusal)):
                 peer.send(reply)
 
+    def _on_worker_message(self, endpoint: Endpoint, peer: Peer, frames: list[Any]) -> None:
+        if endpoint.role_of(peer.user) in (Role.WORKER, Role.OPERATOR):
+            self._broker.workers.on_message(peer, frames, remote=True)
+            return
+        refusal = "joining needs worker.key from `rolloutd keygen`, and a daemon that was started with --keys"
+        self._throttle.warning("refused a worker", cause=refusal)
+        if _can_answer(peer):
+            peer.send((msgspec.msgpack.encode(link.Stop(refusal)),))
+
     def _on_unsigned(self, endpoint: Endpoint, peer: Peer, frames: list[Any]) -> None:
-        if frames[0].bytes == link.LINK:
-            refusal = "joining needs worker.key from `rolloutd keygen`, and a daemon that was started with --keys"
-            self._throttle.warning("refused a worker", cause=refusal)
-            if _can_answer(peer):
-                peer.send((msgspec.msgpack.encode(link.Stop(refusal)),))
-        elif len(frames) != 3 or len(frames[1]) > 16 or frames[1].bytes not in _STOCK_METHODS:
+        if len(frames) != 3 or len(frames[1]) > 16 or frames[1].bytes not in _STOCK_METHODS:
             raise Malformed(f"a request opens with the frame {SIGNATURE!r}; see docs/wire.md")
-        elif self._held is not None:
+        if self._held is not None:
             self._hold(endpoint, peer, frames)  # A hosted environment brings its dialect.
         else:
             # No answer: one in the wrong shape would end a stock client's receive loop for good.
@@ -194,6 +198,8 @@ class Frontend:
         _answer(message, self._broker.supervisor.infos[self._env(endpoint, message)])
 
     def _status(self, endpoint: Endpoint, message: Message) -> None:
+        if message.peer.stalled:  # A status can be large.
+            raise Overloaded("this client has too many unread replies. Read them, then send again.", 1.0)
         _answer(message, build_status(self._broker))
 
     def _cancel(self, endpoint: Endpoint, message: Message) -> None:
