@@ -9,11 +9,11 @@ if TYPE_CHECKING:
     from .chat import Chat
     from .env import Env, Task
     from .judging import judge
-    from .mcp_client import MCPTools
+    from .mcp.client import MCPTools
     from .rewards import group_reward, metric, reward
     from .rollout import Rollout
     from .tools import Tool, ToolError
-    from .toolserver import ToolServer
+    from .toolserver.server import ToolServer
 
 __all__ = [
     "Chat",
@@ -37,14 +37,14 @@ __all__ = [
 _HOMES = {
     "Chat": ".chat",
     "Env": ".env",
-    "MCPTools": ".mcp_client",
+    "MCPTools": ".mcp.client",
     "Rollout": ".rollout",
     "Sandbox": "..runtimes",
     "SandboxSpec": "..runtimes",
     "Task": ".env",
     "Tool": ".tools",
     "ToolError": ".tools",
-    "ToolServer": ".toolserver",
+    "ToolServer": ".toolserver.server",
     "Trace": "..protocol.trace",
     "group_reward": ".rewards",
     "judge": ".judging",

@@ -128,7 +128,7 @@ class Rollout:
         media_urls: bool = False,
     ) -> RunResult:
         """Run an agent program in a sandbox, a new one unless given one. Its model calls become the trace's turns."""
-        from .agent import run_agent
+        from .agent.run import run_agent
 
         return await run_agent(
             self,

@@ -14,7 +14,7 @@ from aiohttp import web
 from mcp import Client
 
 from rolloutd.envs import MCPTools, ToolServer
-from rolloutd.envs.mcp_offer import MAX_REQUEST_BYTES, offer_tools
+from rolloutd.envs.mcp.offer import MAX_REQUEST_BYTES, offer_tools
 from rolloutd.protocol.errors import SetupError
 from tests.daemon import alive, eventually
 from tests.envs import mcp_samples
@@ -220,7 +220,7 @@ def test_only_mcp_needs_the_extra():
     script = """
 import sys
 sys.modules["mcp"] = None
-import rolloutd.envs.mcp_offer, rolloutd.envs.toolserver_template
+import rolloutd.envs.mcp.offer, rolloutd.envs.toolserver.template
 from rolloutd.envs import MCPTools, ToolServer
 MCPTools(["true"])
 """

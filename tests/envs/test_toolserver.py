@@ -12,7 +12,7 @@ from structlog.testing import capture_logs
 
 from rolloutd.envs import Env, Task, ToolError, ToolServer, group_reward
 from rolloutd.envs.testing import run_group, tool_call
-from rolloutd.envs.toolserver_wire import MAX_MESSAGE_BYTES
+from rolloutd.envs.toolserver.wire import MAX_MESSAGE_BYTES
 from rolloutd.protocol.errors import BadRequest, Failure, SetupError
 from tests.daemon import alive, eventually
 from tests.envs import toolserver_samples as samples

@@ -28,9 +28,9 @@ from typing import NoReturn
 
 from setproctitle import setproctitle
 
-from ..protocol import codec
-from .toolserver_child import Served, explain, load, serve
-from .toolserver_wire import SPEC_FILE, Loaded, Message, Spec, frame, remove_folder
+from ...protocol import codec
+from .child import Served, explain, load, serve
+from .wire import SPEC_FILE, Loaded, Message, Spec, frame, remove_folder
 
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36

@@ -15,11 +15,11 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial, reduce
 from typing import Any
 
-from ..protocol import codec
-from .faults import clip, describe, find_failure, leaves
-from .functions import Signature, signature_of
-from .tools import MAX_RESULT, ToolError, as_text
-from .toolserver_wire import MAX_MESSAGE_BYTES, Call, Listed, Message, Result, Spec, frame
+from ...protocol import codec
+from ..faults import clip, describe, find_failure, leaves
+from ..functions import Signature, signature_of
+from ..tools import MAX_RESULT, ToolError, as_text
+from .wire import MAX_MESSAGE_BYTES, Call, Listed, Message, Result, Spec, frame
 
 Caller = Callable[[Call], Awaitable[Result]]
 
@@ -96,7 +96,7 @@ class SDKServer:
     async def connect(self) -> AsyncIterator[tuple[list[Listed], Caller]]:
         from mcp import Client
 
-        from .mcp_calls import call_tool, list_tools
+        from ..mcp.calls import call_tool, list_tools
 
         async with Client(self.server, cache=None, validate_tool_results=False) as client:
             yield await list_tools(client), partial(call_tool, client)

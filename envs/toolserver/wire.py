@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from ..protocol import codec
+from ...protocol import codec
 
 SPEC_FILE = "spec"
 MAX_MESSAGE_BYTES = 64 * 2**20

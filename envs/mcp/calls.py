@@ -4,7 +4,7 @@ import pydantic_core
 from mcp import Client, MCPError, types
 from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError, SessionNotFoundError
 
-from .toolserver_wire import Call, Listed, Result
+from ..toolserver.wire import Call, Listed, Result
 
 MAX_PAGES = 1000
 PROTOCOL_FAULTS = (types.PARSE_ERROR, types.INVALID_REQUEST, types.METHOD_NOT_FOUND)

@@ -14,10 +14,10 @@ from typing import Any
 
 import structlog
 
-from ..protocol import codec
-from ..protocol.errors import Failure
-from .toolserver_session import broken, timed_out
-from .toolserver_wire import SPEC_FILE, Call, Listed, Loaded, Message, Result, Spec, frame, remove_folder
+from ...protocol import codec
+from ...protocol.errors import Failure
+from .session import broken, timed_out
+from .wire import SPEC_FILE, Call, Listed, Loaded, Message, Result, Spec, frame, remove_folder
 
 log = structlog.get_logger()
 
@@ -78,7 +78,7 @@ class Template:
         try:
             with theirs:
                 process = await asyncio.create_subprocess_exec(
-                    *(sys.executable, "-Pum", f"{__package__}.toolserver_template", self.root, str(theirs.fileno())),
+                    *(sys.executable, "-Pum", f"{__package__}.template", self.root, str(theirs.fileno())),
                     stdin=asyncio.subprocess.DEVNULL,
                     stdout=2,
                     env=env,

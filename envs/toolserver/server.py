@@ -11,14 +11,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..protocol import codec
-from ..protocol.errors import SetupError
-from .toolserver_fork import Fork, Template
-from .toolserver_session import ServedTools, Servers, fail
-from .toolserver_wire import Spec
+from ...protocol import codec
+from ...protocol.errors import SetupError
+from .fork import Fork, Template
+from .session import ServedTools, Servers, fail
+from .wire import Spec
 
 if TYPE_CHECKING:
-    from .rollout import Rollout
+    from ..rollout import Rollout
 
 
 class ToolServer(ServedTools):

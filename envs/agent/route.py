@@ -6,9 +6,9 @@ from contextlib import asynccontextmanager
 from functools import cache
 from pathlib import Path
 
-from ..inference.proxy.server import Proxy
-from ..protocol.errors import Failure
-from ..runtimes.sandbox import Sandbox
+from ...inference.proxy.server import Proxy
+from ...protocol.errors import Failure
+from ...runtimes.sandbox import Sandbox
 
 _SOCKET = "proxy.sock"
 
@@ -44,4 +44,4 @@ async def proxy_url(proxy: Proxy, box: Sandbox, sockets: Path) -> AsyncIterator[
 
 @cache
 def _relay() -> str:
-    return Path(__file__).with_name("agent_relay.py").read_text()
+    return Path(__file__).with_name("relay.py").read_text()

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from ..protocol.errors import SetupError, missing_extra
-from .toolserver_session import Link, ServedTools, Servers, text_mapping
+from ...protocol.errors import SetupError, missing_extra
+from ..toolserver.session import Link, ServedTools, Servers, text_mapping
 
 if TYPE_CHECKING:
-    from .rollout import Rollout
+    from ..rollout import Rollout
 
 
 def load_sdk(feature: str) -> None:
@@ -44,7 +44,7 @@ class MCPTools(ServedTools):
     ) -> None:
         super().__init__(env, timeout)
         load_sdk("MCPTools")  # Now, because the import takes a second that a worker's loop cannot spare.
-        from .mcp_connection import Address
+        from .connection import Address
 
         folder = None if cwd is None else os.path.abspath(cwd)
         if isinstance(server, str):
@@ -62,7 +62,7 @@ class MCPTools(ServedTools):
         self._has_rollout_state = not shared
 
     def _link(self, servers: Servers, r: Rollout) -> Link:
-        from .mcp_connection import Connection, Lease, Shared
+        from .connection import Connection, Lease, Shared
 
         if self._has_rollout_state:
             return Connection(self._address)

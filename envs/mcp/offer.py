@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
 
-from ..protocol.errors import Failure
-from .faults import find_failure
-from .mcp_client import load_sdk
-from .tools import Tool, ToolLike, resolve_tools, run_tool
+from ...protocol.errors import Failure
+from ..faults import find_failure
+from ..tools import Tool, ToolLike, resolve_tools, run_tool
+from .client import load_sdk
 
 if TYPE_CHECKING:
     from mcp.server import Server
 
-    from .rollout import Rollout
+    from ..rollout import Rollout
 
 MAX_REQUEST_BYTES = 16 * 2**20
 

@@ -12,12 +12,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 
-from ..protocol.errors import BadRequest, Failure, SetupError
-from .tools import Tool, ToolError, Toolset
-from .toolserver_wire import Call, Listed, Result
+from ...protocol.errors import BadRequest, Failure, SetupError
+from ..tools import Tool, ToolError, Toolset
+from .wire import Call, Listed, Result
 
 if TYPE_CHECKING:
-    from .rollout import Rollout
+    from ..rollout import Rollout
 
 T = TypeVar("T")
 

@@ -14,11 +14,11 @@ from mcp import Client, StdioServerParameters, types
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
-from ..protocol.errors import Failure
-from .faults import describe, leaves
-from .mcp_calls import call_tool, list_tools
-from .toolserver_session import broken, start_seconds, timed_out
-from .toolserver_wire import MAX_MESSAGE_BYTES, Call, Listed, Result
+from ...protocol.errors import Failure
+from ..faults import describe, leaves
+from ..toolserver.session import broken, start_seconds, timed_out
+from ..toolserver.wire import MAX_MESSAGE_BYTES, Call, Listed, Result
+from .calls import call_tool, list_tools
 
 NO_HANDSHAKE = (types.UNSUPPORTED_PROTOCOL_VERSION, types.METHOD_NOT_FOUND)
 # The SDK gives a server a process group of its own, but kills it only if the server lingers. What a server leaves
