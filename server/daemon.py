@@ -23,7 +23,7 @@ from .endpoints import Endpoints, check_exposure
 from .frontend import Frontend
 from .logs import configure_logs
 from .ray_cluster import RayCluster
-from .rundir import RunDir
+from .rundir import SWEEP_TIMEOUT, RunDir
 from .systemd import Systemd
 
 log = structlog.get_logger()
@@ -159,7 +159,8 @@ class Daemon:
         if not self._broker.scheduler.draining:
             outstanding = sum(map(len, self._broker.scheduler.requests.values()))
             log.info("draining; signal again to stop at once", requests=outstanding, grace=self._config.drain_timeout)
-            self._systemd.notify("STOPPING=1", "STATUS=Draining")
+            longest = self._config.drain_timeout + 2 * STOP_GRACE + SWEEP_TIMEOUT
+            self._systemd.notify("STOPPING=1", "STATUS=Draining", f"EXTEND_TIMEOUT_USEC={longest * 1e6:.0f}")
             self._broker.feed(e.Drain(self._config.drain_timeout))
 
     def _reload(self) -> "asyncio.Task[None]":
