@@ -120,18 +120,18 @@ class Cluster:
         """Its packets vanish, and nothing tells either end."""
         self.head.configure(f"link set {node.name} nomaster")
 
-    def daemon(self, *args):
-        return DaemonOnHead(self, *args)
+    def daemon(self, *args, address=ADDRESS):
+        return DaemonOnHead(self, address, *args)
 
 
 class DaemonOnHead(Daemon):
     """A test is outside the cluster's network, so it talks to this daemon on its local socket."""
 
-    def __init__(self, cluster, *args):
+    def __init__(self, cluster, address, *args):
         unset = [f"--unset={name}" for name in os.environ.keys() - without_proxies(os.environ).keys()]
         with_ray = "sh", "-c", f'shift; exec {PYTHON} "$@"', "sh"
         access = "--bind", "tcp://0.0.0.0:5000", "--allow-url", "http://127.0.0.1:8000/v1"
-        variables = QUIET | {"HOME": str(cluster.folder), "ROLLOUTD_RAY__ADDRESS": ADDRESS}
+        variables = QUIET | {"HOME": str(cluster.folder), "ROLLOUTD_RAY__ADDRESS": address}
         prefix = [*cluster.head.enter, "env", *unset, *with_ray]
         super().__init__(*args, "--launcher", "ray", *access, env=variables, prefix=prefix, cwd=cluster.project)
 

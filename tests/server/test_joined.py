@@ -53,6 +53,9 @@ class Machine:
         self.state = Path(tempfile.mkdtemp(prefix="rd-", dir="/tmp"))
 
     def __enter__(self):
+        return self.start()
+
+    def start(self):
         with (self.state / "log").open("ab") as log:
             self.process = subprocess.Popen([*CLI, "worker", *self._args, "--state-dir", self.state], stderr=log)
         return self
@@ -200,10 +203,10 @@ async def test_it_follows_a_restart_and_a_reload_and_leaves_when_its_files_fall_
             assert await rewards(1.0)
             for file in files:
                 write(file, 2.0)
-            await client.reload()
+            assert rolloutd("reload", "--connect", daemon.address, "--key", keys / "operator.key").returncode == 0
             assert await rewards(2.0)
             write(files[0], 3.0)
-            await client.reload()
+            assert rolloutd("reload", "--connect", daemon.address, "--key", keys / "operator.key").returncode == 0
             assert await machine.exit_status() == 2
             assert "differs from the pool's in code" in machine.log()
 
@@ -246,3 +249,40 @@ async def test_a_worker_that_cannot_start_is_retried_with_backoff(pool, keys, tm
         broken.unlink()
         await eventually(pool.workers)
     until(lambda: not pool.workers())
+
+
+BOXED = """
+from rolloutd.envs import Env, Task
+
+class Boxed(Env):
+    def tasks(self):
+        return [Task(prompt="hello")]
+
+    async def rollout(self, task, r):
+        async with r.sandbox() as box:
+            await box.write("left-behind", b"")
+            await box.run(["sleep", "1000"], timeout=1000)
+"""
+
+
+async def test_a_machine_sweeps_after_its_dead_workers_and_after_its_own_death(keys, tmp_path):
+    (tmp_path / "boxed.py").write_text(BOXED)
+
+    def left():
+        return [
+            os.path.join(top, name) for top, _, names in os.walk(machine.state) for name in names if "left-" in name
+        ]
+
+    with broker(keys, tmp_path / "boxed.py", "--runtime", "subprocess") as daemon:
+        async with connected(daemon, keys) as client:
+            running = asyncio.create_task(client.run_rollout(0, model=TOY))
+            with Machine(daemon, keys, tmp_path / "boxed.py", "--workers", "1") as machine:
+                [first] = await eventually(left)
+                os.kill(daemon.workers()[0]["pid"], signal.SIGKILL)
+                [second] = await eventually(lambda: first not in left() and left())
+                below = machine.descendants()
+                machine.process.kill()
+                await eventually(lambda: not any(map(alive, below)))
+                machine.start()
+                await eventually(lambda: second not in left() and left())
+            running.cancel()

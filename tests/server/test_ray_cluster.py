@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from rolloutd.clients import Client, NotReady
+from rolloutd.clients import Client
 from rolloutd.server.access import Role
 from rolloutd.server.keygen import make_keys
-from tests.daemon import alive, until
-from tests.rigs.ray_cluster import Cluster
+from tests.daemon import alive, rolloutd, until
+from tests.rigs.ray_cluster import HEAD, Cluster
 from tests.server.stage import PUPPET, TOY, dealer, receive, request
 
 pytestmark = [pytest.mark.rig, pytest.mark.timeout(600), pytest.mark.xdist_group("ray")]
@@ -70,11 +70,10 @@ def test_code_is_shipped_and_reloaded_and_nothing_outlives_a_killed_daemon(clust
         assert "_raylet" not in Path(f"/proc/{daemon.pid}/maps").read_text()
 
         (project / "scores.py").write_text("raise RuntimeError('a slip')")
-        with pytest.raises(NotReady, match="a slip"):
-            client.reload()
+        assert "a slip" in rolloutd("reload", "--connect", daemon.address).stderr
         assert client.run_rollout(0, model=TOY).reward == 1.0
         (project / "scores.py").write_text("SCORE = 2.0")
-        client.reload()
+        assert rolloutd("reload", "--connect", daemon.address).returncode == 0
         assert client.run_rollout(0, model=TOY).reward == 2.0
         until(lambda: len(node.processes("ray::Seat")) == 1 and len(daemon.descendants()) == 1)
 
@@ -83,6 +82,13 @@ def test_code_is_shipped_and_reloaded_and_nothing_outlives_a_killed_daemon(clust
         daemon.kill()
         until(lambda: not any(map(alive, everything)), timeout=30)
     assert not list(state.iterdir())
+
+
+def test_a_wrong_address_fails_the_start_at_once(cluster):
+    configure(cluster, "seat")
+    daemon = cluster.daemon("arithmetic", "-c", "ray.toml", address=f"{HEAD}:6380")
+    with pytest.raises(AssertionError, match=f"exited with 2:\n.*cannot reach a Ray cluster at {HEAD}:6380"), daemon:
+        pass
 
 
 def test_a_killed_node_and_a_cut_link_lose_no_rollout_and_deliver_none_twice(cluster, node, tmp_path):
