@@ -13,6 +13,7 @@ import secrets
 import shutil
 import socket
 import stat
+import subprocess
 import sys
 import tempfile
 from collections.abc import Coroutine
@@ -43,6 +44,7 @@ class RunDir:
         unborn.rename(self.path)
         self._sweeps: set[asyncio.Task[None]] = set()
         self._one_sweeper = asyncio.Lock()
+        self._unswept: set[str] = set()  # Dead workers that wait for the next sweeper.
 
     def address(self, name: str) -> str:
         return f"ipc://{self.path}/private/{name}"
@@ -71,7 +73,12 @@ class RunDir:
         task.add_done_callback(self._sweeps.discard)
 
     async def _sweep_worker(self, worker: str) -> None:
-        await self._sweep_sandboxes(self.path, worker)
+        if find_notes(self.path, worker):
+            self._unswept.add(worker)
+            async with self._one_sweeper:
+                if worker in self._unswept:  # One process for all that wait, as loading an SDK takes a second.
+                    workers, self._unswept = sorted(self._unswept), set()
+                    await _sweep_sandboxes(self.path, workers)
         crash_file(self.path, worker).unlink(missing_ok=True)
         if (self.path / worker).exists():
             await asyncio.to_thread(remove_tree, self.path / worker)
@@ -94,30 +101,33 @@ class RunDir:
             for path in (folder / "private" / "sockets").read_text().splitlines():
                 if is_socket(path) and not is_listening(path):
                     os.unlink(path)
-        if await self._sweep_sandboxes(folder, None):
-            await asyncio.to_thread(remove_tree, folder)
+        if find_notes(folder, None):
+            async with self._one_sweeper:
+                if not await _sweep_sandboxes(folder, []):
+                    return
+        await asyncio.to_thread(remove_tree, folder)
 
-    async def _sweep_sandboxes(self, folder: Path, worker: str | None) -> bool:
-        """In a process of its own, so that the broker never loads a runtime's SDK."""
-        if not find_notes(folder, worker):
-            return True
-        async with self._one_sweeper:
-            command = ["-P", "-m", f"{__package__}.sweeper", str(folder), worker or "", str(os.getpid())]
-            sweeper = await asyncio.create_subprocess_exec(
-                sys.executable, *command, stdout=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.STDOUT
-            )
-            try:
-                output, _ = await asyncio.wait_for(sweeper.communicate(), SWEEP_TIMEOUT)
-            except TimeoutError:
-                sweeper.kill()
-                await sweeper.wait()
-                output = b"timed out"
-        said = output.decode(errors="replace").strip()[-2000:]
-        if sweeper.returncode:
-            log.warning("a sweep of sandboxes failed", daemon=folder.name, worker=worker, cause=said)
-        elif said != "0":
-            log.info("swept sandboxes", daemon=folder.name, worker=worker, count=said)
-        return not sweeper.returncode
+
+async def _sweep_sandboxes(folder: Path, workers: list[str]) -> bool:
+    """Those of every worker, if none is named. In a process of its own, so that the broker never loads an SDK."""
+    command = [sys.executable, "-P", "-m", f"{__package__}.sweeper", str(folder), str(os.getpid()), *workers]
+    # In a session of its own, as Ctrl-C is for the broker.
+    sweeper = await asyncio.create_subprocess_exec(
+        *command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
+    )
+    try:
+        output, _ = await asyncio.wait_for(sweeper.communicate(), SWEEP_TIMEOUT * max(1, len(workers)))
+    except TimeoutError:
+        sweeper.kill()
+        await sweeper.wait()
+        output = b"timed out"
+    said = output.decode(errors="replace").strip()[-2000:]
+    about = {"daemon": folder.name, "worker": " ".join(workers) or None}
+    if sweeper.returncode:
+        log.warning("a sweep of sandboxes failed", **about, cause=said)
+    elif said != "0":
+        log.info("swept sandboxes", **about, count=said)
+    return not sweeper.returncode
 
 
 def crash_file(run_dir: Path, worker: str) -> Path:
@@ -150,16 +160,11 @@ def is_listening(path: str) -> bool:
 
 
 def remove_tree(path: Path) -> None:
-    shutil.rmtree(path, ignore_errors=True)
-    if not path.exists():
-        return
-    # Sandboxed code may have taken our own permissions away.
-    for parent, folders, _ in os.walk(path):
-        for folder in (os.path.join(parent, name) for name in folders):
-            if not os.path.islink(folder):
-                with contextlib.suppress(OSError):
-                    os.chmod(folder, 0o700)
-    shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(RecursionError):
+        shutil.rmtree(path, ignore_errors=True)
+    if path.exists():  # Sandboxed code may have taken our permissions away, or nested folders past rmtree's reach.
+        script = 'chmod -R u+rwX "$0"; rm -rf "$0"'
+        subprocess.run(["/bin/sh", "-c", script, path], env={"PATH": os.defpath}, stderr=subprocess.DEVNULL)
 
 
 def _own_folder(state_dir: str | None) -> Path:

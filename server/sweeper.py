@@ -1,4 +1,4 @@
-"""A program that removes a dead worker's or daemon's sandboxes: `sweeper RUN_DIR WORKER PARENT`."""
+"""A program that removes the sandboxes of dead workers, or of a whole daemon: `sweeper RUN_DIR PARENT [WORKER...]`."""
 
 import asyncio
 import signal
@@ -9,10 +9,19 @@ from ..pool.processes import signal_on_parent_death
 from ..protocol.errors import RolloutdError
 from ..runtimes.sweep import sweep
 
+
+async def _sweep_all(run_dir: Path, workers: list[str]) -> None:
+    removed, faults = 0, []
+    for worker in workers or [None]:
+        try:
+            removed += await sweep(run_dir, worker)
+        except RolloutdError as error:
+            faults.append(str(error))
+    if faults:
+        sys.exit("\n".join(faults))
+    print(removed)
+
+
 if __name__ == "__main__":
-    signal_on_parent_death(signal.SIGKILL, int(sys.argv[3]))
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        print(asyncio.run(sweep(Path(sys.argv[1]), sys.argv[2] or None)))
-    except RolloutdError as error:
-        sys.exit(str(error))
+    signal_on_parent_death(signal.SIGKILL, int(sys.argv[2]))
+    asyncio.run(_sweep_all(Path(sys.argv[1]), sys.argv[3:]))
