@@ -11,13 +11,13 @@ from typing import Any, Self, SupportsIndex, TypedDict, Unpack
 import msgspec
 
 from ..protocol.addresses import normal_address
-from ..protocol.codec import EncodeError, pack, unpack
+from ..protocol.codec import DecodeError, EncodeError, pack, unpack
 from ..protocol.errors import BadRequest, Cancelled, NotReady, SetupError, Unreachable
 from ..protocol.frames import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, MAX_GROUP, Header
 from ..protocol.keys import ClientKey, parse_client_key
 from ..protocol.messages import Budgets, CancelRequest, EnvInfo, Failed, Health, RunRequest, TasksRequest
 from ..protocol.status import Status
-from ..protocol.trace import Trace
+from ..protocol.trace import Trace, TraceError
 from .connection import Connection
 from .generation import Batcher
 from .model import Model
@@ -138,9 +138,8 @@ class AsyncClient:
         """Groups as they finish, with up to `max_slots` rollouts in flight. Leaving the loop cancels the rest."""
         if "tags" in options:
             options["tags"] = _tags(options["tags"])
-        return stream_groups(
-            tasks, partial(self.run_group, n=n, model=model, **options), max(1, max_slots // max(1, n))
-        )
+        run = partial(self.run_group, n=n, model=model, **options)
+        return stream_groups(tasks, run, max(1, max_slots // max(1, n)), lambda: self._closed)
 
     async def cancel(self, *, tag: str | None = None, older_than: int | None = None) -> int:
         """End this client's requests with that tag, or an earlier policy version. Their callers get Cancelled."""
@@ -186,7 +185,12 @@ class AsyncClient:
             raise BadRequest(f"the request cannot be encoded: {error}") from None
         on_generate = partial(batcher.add, model.generate) if model.generate else None
         kind, reply = await connection.request(header, payload, header.timeout or DEFAULT_TIMEOUT, on_generate)
-        return unpack(reply, _Traces) if kind == "ok" else _failed_traces(unpack(reply, Failed), header, request)
+        if kind == "failed":
+            return _failed_traces(unpack(reply, Failed), header, request)
+        try:
+            return unpack(reply, _Traces)
+        except DecodeError:
+            return [_trace_or_failure(each, header, request) for each in unpack(reply, list[msgspec.Raw])]
 
     def _connect(self) -> tuple[Connection, Batcher]:
         if self._closed:
@@ -257,6 +261,28 @@ def _tags(tags: Iterable[str] | None) -> tuple[str, ...]:
 def _budgets(options: RunOptions) -> Budgets | None:
     budgets = options.get("budgets")
     return Budgets(**budgets) if isinstance(budgets, Mapping) else budgets
+
+
+class _Origin(msgspec.Struct):
+    id: str
+    env: str
+    attempts: int
+
+
+def _trace_or_failure(packed: msgspec.Raw, header: Header, request: RunRequest) -> Trace:
+    """A worker does not check types as it encodes, so an environment can send, say, a number as a key of `info`."""
+    try:
+        return unpack(bytes(packed), Trace)
+    except DecodeError as fault:
+        error = TraceError("encoding", f"the trace holds a value of the wrong type: {fault}", code="unencodable")
+    origin: _Origin = unpack(bytes(packed), _Origin)
+    [trace] = _failed_traces(
+        Failed(error, origin.attempts, origin.env),
+        msgspec.structs.replace(header, n=1),
+        msgspec.structs.replace(request, traces=[]),
+    )
+    trace.id = origin.id
+    return trace
 
 
 def _failed_traces(failed: Failed, header: Header, request: RunRequest) -> list[Trace]:

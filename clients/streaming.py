@@ -4,12 +4,15 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable
 from typing import Any
 
-from ..protocol.errors import Cancelled
+from ..protocol.errors import Cancelled, Draining
 from ..protocol.trace import Trace
 
 
 async def stream_groups(
-    tasks: Iterable[Any] | AsyncIterable[Any], run: Callable[[Any], Awaitable[list[Trace]]], limit: int
+    tasks: Iterable[Any] | AsyncIterable[Any],
+    run: Callable[[Any], Awaitable[list[Trace]]],
+    limit: int,
+    is_closed: Callable[[], bool],
 ) -> AsyncGenerator[list[Trace], None]:
     """A group counts towards `limit` until it is taken, so a slow consumer holds the supply back."""
     room = asyncio.Semaphore(limit)
@@ -29,15 +32,22 @@ async def stream_groups(
             await room.acquire()
 
     supplier = start(supply())
+    draining: Draining | None = None
     try:
         while open_jobs:
             job = await finished.get()
             open_jobs.remove(job)
             room.release()
             if job is supplier:
-                job.result()
-            elif not isinstance(job.exception(), Cancelled):  # By tag or version: the trainer has no use for it.
+                if not draining:
+                    job.result()
+            elif isinstance(error := job.exception(), Draining):
+                draining = error  # Raising now would cancel the groups that the daemon is finishing.
+                supplier.cancel()
+            elif not isinstance(error, Cancelled) or is_closed():  # One cancelled by tag or version is skipped.
                 yield job.result()
+        if draining:
+            raise draining
     finally:
         for job in open_jobs:
             job.cancel()

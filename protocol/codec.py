@@ -101,13 +101,20 @@ def to_json(value: Any) -> bytes:
     try:
         try:
             return _to_json(value)
-        except UnicodeEncodeError:
-            plain = msgspec.to_builtins(value, enc_hook=_simplify)
+        except (UnicodeEncodeError, TypeError):
+            plain = _with_text_keys(msgspec.to_builtins(value, enc_hook=_simplify))
             # Reading NaN back as null matches the fast path: NaN is not JSON.
             finite = json.loads(json.dumps(plain), parse_constant=lambda _: None)
             return json.dumps(finite, separators=(",", ":")).encode()
     except _UNENCODABLE as error:
         raise EncodeError(str(error)) from None
+
+
+def _with_text_keys(value: Any) -> Any:
+    """msgpack takes any key, such as a grid's (row, column), and JSON only text."""
+    if isinstance(value, dict):
+        return {key if isinstance(key, str) else json.dumps(key): _with_text_keys(each) for key, each in value.items()}
+    return [_with_text_keys(each) for each in value] if isinstance(value, list | tuple) else value
 
 
 def from_json(data: bytes | str, kind: type[T] | Any = Any) -> T:

@@ -118,3 +118,19 @@ def test_the_blocking_stream_yields_all_and_cancels_on_leaving(daemon, stage):
             until(lambda: len(stage.pids()) == 2)
             break
         until(lambda: daemon.status()["running"] == 0)
+
+
+async def test_a_trace_with_a_value_of_the_wrong_type_fails_alone(client):
+    bad, good = await client.run_group({"then": "one mistyped"}, 2, model=TOY, tags=["t"])
+    assert (bad.reward, bad.error.code, bad.env, bad.tags, bad.attempts) == (None, "unencodable", "puppet", ("t",), 1)
+    assert "$.info" in bad.error.cause
+    assert bad.id == good.id.removesuffix("1") + "0"
+    assert (good.reward, good.info["text"]) == (1.0, "\ud800")
+
+
+async def test_closing_the_client_ends_its_stream(daemon, stage):
+    async with AsyncClient(daemon.address) as client:
+        taking = asyncio.ensure_future(anext(client.stream(itertools.repeat(stage.task(), 9), 1, model=TOY)))
+        await stage.started(9)
+    with pytest.raises(Cancelled, match="closed"):
+        await taking

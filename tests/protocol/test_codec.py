@@ -63,3 +63,8 @@ def test_a_sequence_shares_its_opening_untrained_and_arrays_are_views():
     arrays = trace.sequences(arrays=True)[0]
     assert arrays.token_ids.base is first.token_ids
     assert arrays.logprobs.tolist() == [0, -0.5, -1]
+
+
+def test_keys_that_json_lacks_become_text():
+    value = {"seen": [{(1, 2): "wall", None: 1, True: 2, 3: 4}]}
+    assert to_json(unpack(pack(value))) == b'{"seen":[{"[1, 2]":"wall","null":1,"true":2,"3":4}]}'

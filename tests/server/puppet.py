@@ -54,6 +54,12 @@ class Puppet(Env[Act]):
                 r.info.update(big=2**100, scalar=numpy.float32(0.5))
             case "one unencodable" if r.trace.id.endswith("-0"):
                 r.info["lock"] = object()
+            case "one mistyped" if r.trace.id.endswith("-0"):
+                r.info[3] = "a number as a key"
+            case "one mistyped":
+                r.info["text"] = "\ud800"
+            case "print":
+                print("a line from the environment")
 
     @reward
     async def version(self, task, trace):

@@ -171,3 +171,24 @@ async def test_a_reload_rolls_onto_new_code_and_keeps_the_old_if_that_fails(tmp_
             stage.open()
             assert ((await old).reward, (await old).attempts) == (1.0, 1)
         await eventually(lambda: len(daemon.descendants()) == 3)
+
+
+async def test_a_stream_gives_what_a_draining_daemon_accepted_before_it_raises(stage):
+    async def tasks():
+        yield stage.task()
+        await stage.started(2)
+        daemon.process.terminate()
+        await eventually(lambda: daemon.status()["draining"])
+        try:
+            yield 0
+            await asyncio.Future()
+        finally:
+            stage.open()
+
+    rewards = []
+    with Daemon(PUPPET, "--workers", "1") as daemon:
+        async with AsyncClient(daemon.address) as client:
+            with pytest.raises(Draining):
+                async for group in client.stream(tasks(), n=2, model=TOY):
+                    rewards += [trace.reward for trace in group]
+    assert rewards == [1.0, 1.0]
