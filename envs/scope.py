@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -77,6 +77,7 @@ class Scope:
     """What one rollout owns. All of it is released after the rollout's rewards have run."""
 
     __slots__ = (
+        "_held",
         "_stack",
         "boxes",
         "calls",
@@ -86,6 +87,7 @@ class Scope:
         "phase",
         "refusals",
         "rescoring",
+        "sends",
         "session",
         "stopping",
         "tasks",
@@ -103,10 +105,12 @@ class Scope:
         self.failure: Failure | None = None  # Fails the rollout, even if the environment caught it.
         self.calls = 0  # Model calls in flight.
         self.refusals = 0
+        self.sends: list[Coroutine[Any, Any, str]] = []  # To find one that was never awaited.
         self.used_model = False  # Since the session last wrote to the trace.
         self.boxes: list[Sandbox] = []  # Open now, oldest first.
         self.opened: dict[Hashable, Any] = {}  # Per-rollout values of toolsets and the like.
         self.tasks: set[asyncio.Task[Any]] = set()
+        self._held: list[Sandbox] = []  # Those that have closed too.
         self._stack: AsyncExitStack | None = None
 
     @property
@@ -117,27 +121,15 @@ class Scope:
         return self._stack
 
     def hold(self, box: Sandbox, stack: AsyncExitStack) -> None:
-        """Count `box` as open until `stack` closes, and note its faults, which a broad `except` would hide."""
-
-        def watched(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
-            async def call(*args: Any, **options: Any) -> Any:
-                try:
-                    return await method(*args, **options)
-                except Failure as failure:
-                    if box in self.boxes:  # Closing it also cuts off calls that were left running.
-                        self.failure = self.failure or failure
-                    raise
-
-            return call
-
-        for name in ("run", "start", "read", "write"):
-            setattr(box, name, watched(getattr(box, name)))
-            stack.callback(delattr, box, name)
+        """Count `box` as open until `stack` closes. Its faults count for as long as the rollout lasts."""
+        self._held.append(box)
         self.boxes.append(box)
         stack.callback(self.boxes.remove, box)
 
     def fault(self) -> Failure | None:
         """A fault of the infrastructure. It fails the rollout, even if the environment caught it and went on."""
+        for box in self._held:
+            self.failure = self.failure or box.failure
         return self.failure or self.session.failure
 
     async def stop_tasks(self) -> None:

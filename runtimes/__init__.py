@@ -1,24 +1,21 @@
 """Sandboxes for model-written code, and the interface that a runtime implements."""
 
-from .errors import SandboxError, SandboxGone, SandboxStartError, SandboxUnsupported
+from .errors import SandboxError, SandboxGone, SandboxUnsupported
 from .owner import Owner
-from .runtime import Runtime, RuntimeOptions
+from .runtime import Runtime
 from .sandbox import Command, HostAccess, Process, RunResult, Sandbox
-from .spec import Mount, SandboxSpec
+from .spec import SandboxSpec
 
 __all__ = [
     "Command",
     "HostAccess",
-    "Mount",
     "Owner",
     "Process",
     "RunResult",
     "Runtime",
-    "RuntimeOptions",
     "Sandbox",
     "SandboxError",
     "SandboxGone",
     "SandboxSpec",
-    "SandboxStartError",
     "SandboxUnsupported",
 ]

@@ -69,8 +69,8 @@ class BubblewrapRuntime(LocalRuntime):
             if mount.target in _RESERVED:
                 raise SetupError(f"{mount.target} is the sandbox's own. Mount {mount.source} below it, or elsewhere.")
 
-    async def create(self, name: str, spec: SandboxSpec, sockets: Path | None) -> Sandbox:
-        host = HostAccess("loopback" if spec.network == "open" else "socket", SOCKETS if sockets else None)
+    async def create(self, name: str, spec: SandboxSpec, sockets: Path) -> Sandbox:
+        host = HostAccess("loopback" if spec.network == "open" else "socket", SOCKETS)
         return await self.launch(name, _plan(spec, self.options, sockets), WORKDIR, host, _variables(self.options.venv))
 
 
@@ -105,6 +105,7 @@ def _plan(spec: SandboxSpec, options: BubblewrapOptions, sockets: Path | None) -
         "above_mounts": [folder for folder in above if folder.startswith((f"{WORKDIR}/", "/tmp/"))],
         "mark": first_mark(),
         "memory": int(spec.memory or MEMORY),
+        "memory_events": _memory_events(),
         "disk": int(spec.disk or DISK),
         "processes": spec.processes or PROCESSES,
     }
@@ -118,6 +119,19 @@ def _bwrap(search: str | None) -> str:
         "sandboxes need bubblewrap, and `bwrap` is not on PATH. Install it (`sudo apt-get install bubblewrap`, "
         f"or `sudo dnf install bubblewrap`), or {_ALTERNATIVES}."
     )
+
+
+@functools.cache
+def _memory_events() -> str | None:
+    """The file that counts the processes of the daemon's cgroup which the kernel killed for want of memory."""
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("memory", ""):
+            name = "memory.oom_control" if controllers else "memory.events"
+            for folder in (group, ""):  # A container may have its own group mounted as the root.
+                if os.access(path := f"/sys/fs/cgroup/{controllers}{folder}/{name}", os.R_OK):
+                    return path
+    return None
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """The tests that every runtime passes. They need pytest and pytest-asyncio, and `sh` and coreutils in the sandbox.
 
-Subclass RuntimeConformance as TestSomething, with a `settings` fixture that gives the RuntimeSettings to test.
+Subclass RuntimeConformance as TestSomething, and set `runtime` to the name that `--runtime` takes.
 """
 
 import asyncio
@@ -8,6 +8,7 @@ import hashlib
 import random
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import Any
 
 import pytest
 import pytest_asyncio
@@ -43,6 +44,17 @@ async def living(box: Sandbox) -> list[str]:
 
 @pytest.mark.asyncio
 class RuntimeConformance:
+    runtime: str
+
+    @pytest.fixture
+    def options(self) -> dict[str, Any]:
+        """Override this to give the runtime's `[sandbox.options.NAME]` table."""
+        return {}
+
+    @pytest.fixture
+    def settings(self, options: dict[str, Any]) -> RuntimeSettings:
+        return RuntimeSettings(runtime=self.runtime, options={self.runtime: options})
+
     @pytest.fixture
     def spec(self) -> SandboxSpec:
         """Override this if the runtime needs an image."""
@@ -217,8 +229,9 @@ class RuntimeConformance:
 
     async def test_a_sandbox_that_vanished_is_an_error_and_no_result(self, sandboxes: Sandboxes, box: Sandbox) -> None:
         await sandboxes.runtime.destroy(box.name)
-        with pytest.raises(SandboxGone):
+        with pytest.raises(SandboxGone) as raised:
             await box.run(["true"])
+        assert box.failure is raised.value
 
     async def test_cancels_at_any_moment_leave_nothing(
         self, sandboxes: Sandboxes, spec: SandboxSpec, owner: Owner

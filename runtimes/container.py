@@ -19,6 +19,7 @@ from .owner import Owner
 from .runtime import Runtime, RuntimeOptions, refuse
 from .sandbox import HostAccess, Sandbox
 from .spec import GIB, SandboxSpec, Size
+from .sweep import remove_all
 
 if TYPE_CHECKING:
     from aiodocker import Docker
@@ -27,7 +28,6 @@ SOCKETS = "/run/rolloutd"
 # What package managers and tar need, out of the engines' default set.
 CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE", "SETGID", "SETUID"]
 SWEEP_TIMEOUT = 120
-SWEEP_CONCURRENCY = 8
 
 
 class ContainerOptions(RuntimeOptions):
@@ -74,7 +74,7 @@ class ContainerRuntime(Runtime):
             if spec.cpu and not 0.01 <= spec.cpu <= can.cores:
                 refuse("container", spec, "cpu", instead=f"from 0.01 to the engine's {can.cores} cores")
 
-    async def create(self, name: str, spec: SandboxSpec, sockets: Path | None) -> Sandbox:
+    async def create(self, name: str, spec: SandboxSpec, sockets: Path) -> Sandbox:
         url = find_engine(self.options.url)
         can = abilities(url)
         self.note({"url": url})
@@ -82,20 +82,15 @@ class ContainerRuntime(Runtime):
             self._docker = await self._resources.enter_async_context(connect(url))
         config = _config(spec, self.options, can, sockets)
         try:
-            try:
-                link = await self._make(self._docker, name, config)
-            except EngineError as error:
-                if error.status != 404:
-                    raise
-                await self._pull(self._docker, config["Image"])
-                link = await self._make(self._docker, name, config)
-        except SandboxStartError:
-            raise
-        except SandboxError as error:
-            raise SandboxStartError(str(error)) from error
+            link = await self._make(self._docker, name, config)
+        except EngineError as error:
+            if error.status != 404:
+                raise
+            await self._pull(self._docker, config["Image"])
+            link = await self._make(self._docker, name, config)
         # Without a memory cgroup, as under rootless cgroups v1, each process is limited instead.
         limits = "" if can.memory else f"ulimit -d {(spec.memory or self.options.memory) // 1024}; "
-        return ContainerSandbox(link, HostAccess("socket", SOCKETS if sockets else None), limits)
+        return ContainerSandbox(link, HostAccess("socket", SOCKETS), limits)
 
     async def destroy(self, name: str) -> None:
         if not (creation := self._creations.pop(name, None)) or not self._docker:
@@ -113,23 +108,13 @@ class ContainerRuntime(Runtime):
     @classmethod
     async def sweep(cls, owner: Owner, data: dict[str, Any]) -> int:
         filters = json.dumps({"label": [f"{name}={value}" for name, value in owner.labels.items()]})
-        turns = asyncio.Semaphore(SWEEP_CONCURRENCY)
-        removed: set[str] = set()
-
-        async def remove(docker: "Docker", container: str) -> None:
-            async with turns:
-                await _remove(docker, container, SWEEP_TIMEOUT)
-            removed.add(container)
-
         async with connect(data["url"]) as docker:
-            for pause in (0, 0.5):  # The engine finishes a create whose sender has died.
-                await asyncio.sleep(pause)
+
+            async def find() -> list[str]:
                 async with engine_call("list containers", SWEEP_TIMEOUT):
-                    found = await docker.containers.list(all=True, filters=filters)
-                outcomes = await asyncio.gather(*(remove(docker, each.id) for each in found), return_exceptions=True)
-                if fault := next(filter(None, outcomes), None):
-                    raise fault
-        return len(removed)
+                    return [each.id for each in await docker.containers.list(all=True, filters=filters)]
+
+            return await remove_all(find, lambda container: _remove(docker, container, SWEEP_TIMEOUT))
 
     async def _make(self, docker: "Docker", name: str, config: dict[str, Any]) -> Link:
         async def make() -> Link:
@@ -178,8 +163,8 @@ async def _remove(docker: "Docker", container: str, timeout: float) -> None:
             await asyncio.sleep(pause)
 
 
-def _config(spec: SandboxSpec, options: ContainerOptions, can: Abilities, sockets: Path | None) -> dict[str, Any]:
-    mounts = {mount.target: mount.source for mount in spec.mounts} | ({SOCKETS: str(sockets)} if sockets else {})
+def _config(spec: SandboxSpec, options: ContainerOptions, can: Abilities, sockets: Path) -> dict[str, Any]:
+    mounts = {mount.target: mount.source for mount in spec.mounts} | {SOCKETS: str(sockets)}
     host: dict[str, Any] = {
         "NetworkMode": options.network if spec.network == "open" else "none",
         "Mounts": [

@@ -67,13 +67,12 @@ class Sandboxes:
         return folder
 
     @asynccontextmanager
-    async def open(self, spec: SandboxSpec | None = None, *, sockets: Path | None = None) -> AsyncIterator[Sandbox]:
-        """`sockets` stands in for the worker's folder of sockets. `Sandbox.host` says where the folder appears."""
+    async def open(self, spec: SandboxSpec | None = None) -> AsyncIterator[Sandbox]:
         name = f"rolloutd-{os.urandom(8).hex()}"
         watch = None
         try:  # Creation is inside: a cancel can land when the sandbox is half made.
             spec = spec or SandboxSpec()
-            sandbox = await self._create(name, spec, sockets)
+            sandbox = await self._create(name, spec)
             if spec.idle_timeout:
                 watch = asyncio.create_task(self._close_when_idle(sandbox, spec.idle_timeout))
             yield sandbox
@@ -92,18 +91,20 @@ class Sandboxes:
             self._runtime = None
             await runtime.aclose()
 
-    async def _create(self, name: str, spec: SandboxSpec, sockets: Path | None) -> Sandbox:
+    async def _create(self, name: str, spec: SandboxSpec) -> Sandbox:
         try:
             runtime = self.runtime
             runtime.check_spec(spec, runtime.options)
             spec = spec.model_copy(update={"labels": spec.labels | self._owner.labels})
             async with self._gate("create"):
                 self._open[name] = None
-                sandbox = await runtime.create(name, spec, sockets or self.sockets)
+                sandbox = await runtime.create(name, spec, self.sockets)
         except SetupError as error:
             raise SandboxUnsupported(str(error)) from error
-        except Failure:
+        except SandboxUnsupported:
             raise
+        except Failure as error:
+            raise SandboxStartError(str(error), retryable=error.retryable) from error
         except Exception as error:  # An OSError from here must not pass for one about the model's files.
             raise SandboxStartError(f"the sandbox could not be made: {error!r}") from error
         if name not in self._open or name in self._teardowns:

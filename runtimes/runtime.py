@@ -22,7 +22,7 @@ class RuntimeOptions(pydantic.BaseModel):
 class Runtime(ABC):
     """One for each worker. The constructor does no I/O, and is called on the worker's event loop."""
 
-    Options: ClassVar[type[RuntimeOptions]] = RuntimeOptions
+    Options: ClassVar[type[RuntimeOptions]] = RuntimeOptions  # Subclass `Runtime.Options` to add some.
 
     def __init__(self, name: str, options: Any, owner: Owner) -> None:
         self.name = name  # as registered
@@ -40,8 +40,8 @@ class Runtime(ABC):
         """SetupError if the spec cannot be enforced. Quick: it runs for each task, and before each `create`."""
 
     @abstractmethod
-    async def create(self, name: str, spec: SandboxSpec, sockets: Path | None) -> Sandbox:
-        """Make a sandbox, or raise SandboxStartError. `destroy` always follows, also after an error or a cancel.
+    async def create(self, name: str, spec: SandboxSpec, sockets: Path) -> Sandbox:
+        """Make a sandbox, or raise SandboxError. `destroy` always follows, also after an error or a cancel.
 
         `spec.labels` includes the owner's. `sockets` is a folder of the host's Unix sockets to show inside, if the
         runtime is local. The manager enforces `spec.idle_timeout` while the worker lives.

@@ -1,4 +1,4 @@
-"""A sandbox, as an environment uses it. A runtime fills in the methods that start with an underscore."""
+"""A sandbox, as an environment uses it. A runtime fills in the async methods that start with an underscore."""
 
 import asyncio
 import errno
@@ -8,14 +8,16 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from .errors import SandboxGone, SandboxUnsupported
+from ..protocol.errors import Failure
+from .errors import SandboxError, SandboxGone, SandboxUnsupported
 from .spec import GIB, MIB
 
 MAX_FILE = GIB
 KILLED = 137
+_HOST_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO)
 
 Argv = Sequence[str | os.PathLike[str]] | str
 SandboxPath = str | os.PathLike[str]
@@ -73,6 +75,7 @@ class Sandbox(ABC):
         self.workdir = workdir  # absolute, as seen inside
         self.host = host
         self.max_output = MIB
+        self.failure: Failure | None = None  # The first fault. It fails the rollout, even if a caller caught it.
         self._closed: str | None = None
         self._calls = 0
         self._last_call = time.monotonic()
@@ -87,8 +90,8 @@ class Sandbox(ABC):
         stdin: bytes | str = b"",
     ) -> RunResult:
         """Run a command to its end; a string goes to `sh -c`. A timeout or a cancel ends all of its descendants."""
+        command = self._command(argv, env, cwd, stdin)
         with self._call():
-            command = self._command(argv, env, cwd, stdin)
             if any("\0" in word for word in command.argv):  # Models write these, and no program can be given one.
                 return RunResult(126, stderr="a command cannot hold a NUL character\n")
             return await self._run(command, timeout)
@@ -102,24 +105,25 @@ class Sandbox(ABC):
         stdin: bytes | str = b"",
     ) -> Process:
         """Start a command and leave it running."""
+        command = self._command(argv, env, cwd, stdin)
+        if any("\0" in word for word in command.argv):
+            raise ValueError("a command cannot hold a NUL character")
         with self._call():
-            command = self._command(argv, env, cwd, stdin)
-            if any("\0" in word for word in command.argv):
-                raise ValueError("a command cannot hold a NUL character")
             return _Watched(self, await self._start(command))
 
     async def read(self, path: SandboxPath) -> bytes:
         """A regular file's bytes. OSError (FileNotFoundError, ...) if it is missing, something else, or over 1 GiB."""
-        with self._call():
-            return await self._read(self._absolute(path))
+        path = self._absolute(path)
+        with self._call(on_file=True):
+            return await self._read(path)
 
     async def write(self, path: SandboxPath, data: bytes | str) -> None:
         """Write a regular file, and make its folders. OSError if the path cannot take it, or it is over 1 GiB."""
-        with self._call():
-            data = _to_bytes(data)
-            if len(data) > MAX_FILE:
-                raise too_large(os.fspath(path))
-            await self._write(self._absolute(path), data)
+        path, data = self._absolute(path), _to_bytes(data)
+        if len(data) > MAX_FILE:
+            raise too_large(path)
+        with self._call(on_file=True):
+            await self._write(path, data)
 
     async def kill_all(self) -> None:
         """End every process that any command started, those in the background too. Files stay."""
@@ -157,7 +161,8 @@ class Sandbox(ABC):
         except TimeoutError:
             await _kill(process)
             result = await process.wait()
-            return RunResult(KILLED, result.stdout, result.stderr, timed_out=True, truncated=result.truncated)
+            # News of its end can lag, by a busy event loop or a poll, and a command that finished has not timed out.
+            return replace(result, timed_out=result.exit_code == KILLED)
         except asyncio.CancelledError:
             await asyncio.wait([_kill(process)])  # Unlike a plain await, this lets no error replace the cancel.
             raise
@@ -173,18 +178,35 @@ class Sandbox(ABC):
         self._closed = self._closed or reason
 
     def idle_seconds(self) -> float:
+        """For the manager."""
         return 0.0 if self._calls else time.monotonic() - self._last_call
 
     @contextmanager
-    def _call(self) -> Iterator[None]:
+    def _call(self, *, on_file: bool = False) -> Iterator[None]:
+        """Count a call as use, and sort what it raises into the model's doing and faults."""
         if self._closed:
-            raise SandboxGone(f"sandbox {self.name} {self._closed}", retryable=False)
+            raise self._note(SandboxGone(f"sandbox {self.name} {self._closed}", retryable=False))
         self._calls += 1
         try:
             yield
+        except (SandboxUnsupported, TypeError):  # The caller's to deal with: nothing broke.
+            raise
+        except Exception as error:
+            if on_file and _is_about_a_file(error):
+                raise
+            failure = error if isinstance(error, Failure) else SandboxError(f"sandbox {self.name} broke: {error!r}")
+            if not self._closed:  # Closing cuts off the calls that were left running.
+                self._note(failure)
+            if failure is error:
+                raise
+            raise failure from error
         finally:
             self._calls -= 1
             self._last_call = time.monotonic()
+
+    def _note(self, failure: Failure) -> Failure:
+        self.failure = self.failure or failure
+        return failure
 
     def _absolute(self, path: SandboxPath) -> str:
         if "\0" in (path := os.fspath(path)):
@@ -210,7 +232,7 @@ class Sandbox(ABC):
 
 
 class _Watched(Process):
-    """Makes a wait on a process count as use of its sandbox."""
+    """Makes a call on a process count as a call on its sandbox."""
 
     def __init__(self, sandbox: Sandbox, process: Process) -> None:
         self._sandbox = sandbox
@@ -222,7 +244,8 @@ class _Watched(Process):
 
     async def kill(self) -> None:
         if not self._sandbox._closed:
-            await _kill(self._process)
+            with self._sandbox._call():
+                await _kill(self._process)
 
 
 _kills: set[asyncio.Task[None]] = set()
@@ -240,6 +263,15 @@ def _kill(process: Process) -> asyncio.Future[None]:
 
 def too_large(path: str) -> OSError:
     return OSError(errno.EFBIG, "File is over the limit of 1 GiB", path)
+
+
+def _is_about_a_file(error: Exception) -> bool:
+    """Rewards score these as the model's doing, so a lost connection or a host's shortage must not pass for one."""
+    return (
+        isinstance(error, OSError)
+        and not isinstance(error, ConnectionError | TimeoutError)
+        and error.errno not in _HOST_SHORTAGES
+    )
 
 
 def _to_bytes(data: bytes | str) -> bytes:

@@ -34,7 +34,7 @@ class SubprocessRuntime(LocalRuntime):
                 "and a spec's image, limits, network and mounts are not enforced"
             )
 
-    async def create(self, name: str, spec: SandboxSpec, sockets: Path | None) -> Sandbox:
+    async def create(self, name: str, spec: SandboxSpec, sockets: Path) -> Sandbox:
         folder, mark = self._made[name] = os.path.realpath(self.owner.folder / name), first_mark()
         env = {
             "PATH": f"{os.path.dirname(sys.executable)}:{os.environ.get('PATH', os.defpath)}",
@@ -42,7 +42,7 @@ class SubprocessRuntime(LocalRuntime):
             "TMPDIR": f"{folder}/tmp",
             "LANG": "C.UTF-8",
         }
-        host = HostAccess("loopback", str(sockets) if sockets else None)
+        host = HostAccess("loopback", str(sockets))
         return await self.launch(name, {"folder": folder, "mark": mark}, f"{folder}/work", host, env)
 
     async def destroy(self, name: str) -> None:

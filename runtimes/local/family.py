@@ -19,6 +19,7 @@ class Member(NamedTuple):
     pid: str  # as the /proc in view numbers it
     parent: str
     alive: bool
+    threads: int
     resident: int  # bytes
 
 
@@ -28,7 +29,7 @@ def everyone() -> Iterator[Member]:
             # A zombie with threads is a process whose first thread has ended. State X passes by itself, and is worth
             # waiting out: until then the process counts against the sandbox's limit.
             alive = fields[0] != b"Z" or int(fields[17]) > 1
-            yield Member(pid, fields[1].decode(), alive, int(fields[21]) * _PAGE)
+            yield Member(pid, fields[1].decode(), alive, int(fields[17]), int(fields[21]) * _PAGE)
 
 
 def descendants() -> list[Member]:

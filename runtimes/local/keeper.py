@@ -16,6 +16,8 @@ from .confine import adopt_orphans, confine
 
 _MEMORY_CHECK_SECONDS = 0.1
 _EMPTY_CHECK_SECONDS = 2.0  # Most sandboxes stand empty most of the time, waiting for the model.
+_SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+_MANY_PROCESSES = 256  # for a sandbox with no limit of its own
 # A command would inherit these: Python ignores SIGPIPE, and nohup SIGHUP.
 _IGNORED_SIGNALS = [int(number) for number in signal.valid_signals() if signal.getsignal(number) == signal.SIG_IGN]
 
@@ -28,6 +30,8 @@ class Keeper:
         self.plan = plan
         self.running: dict[int, int] = {}  # pid: the request that started it
         self.marks: dict[int, int] = {}  # request: mark
+        self.oom_kills: dict[int, int] = {}  # request: the host's count when it started
+        self.memory_events: int | None = None
 
     def enter(self) -> None:
         adopt_orphans()
@@ -91,20 +95,34 @@ class Keeper:
             wire.send(self.channel, (request, value))
 
     def run(self, request: int, fds: list[int], argv: tuple[str, ...], env: dict[str, str], cwd: str) -> None:
-        """Replies with the exit code, when there is one."""
+        """Replies with the exit code, when there is one, or with the words for a fault of the host."""
         # Marks go down, as we can only lower the limit that the command inherits.
         mark = self.marks[request] = self.plan["mark"] - len(self.marks)
         resource.setrlimit(resource.RLIMIT_RTTIME, (mark, mark))
+        oom_kills = self.count_oom_kills()
         streams = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(fds)]
         try:
             os.chdir(cwd)
             program = _find(argv[0], env["PATH"])
             pid = os.posix_spawn(program, argv, env, file_actions=streams, setsid=True, setsigdef=_IGNORED_SIGNALS)
         except OSError as error:
+            if error.errno in _SHORTAGES and not self.is_crowded():
+                self.reply(request, f"the host could not start a command: {error.strerror}. Lower --slots")
+                return
             os.write(fds[2], f"{str(error.filename or argv[0])[:500]}: {error.strerror}\n".encode(errors="replace"))
             self.reply(request, 127 if error.errno == errno.ENOENT else 126)
         else:
             self.running[pid] = request
+            self.oom_kills[request] = oom_kills
+
+    def is_crowded(self) -> bool:
+        """Whether its own processes explain a failed fork. Half will do, as a fork bomb's count goes up and down."""
+        return 2 * sum(member.threads for member in self.members()) >= self.plan.get("processes", _MANY_PROCESSES)
+
+    def count_oom_kills(self) -> int:
+        if self.memory_events is None:
+            return 0
+        return int(os.pread(self.memory_events, 4096, 0).partition(b"oom_kill ")[2].partition(b"\n")[0] or 0)
 
     def reap(self) -> bool:
         """Reports the commands that have ended. False if we have no child left."""
@@ -117,8 +135,13 @@ class Keeper:
 
     def ended(self, pid: int, status: int) -> None:
         if pid in self.running:
-            code = os.waitstatus_to_exitcode(status)
-            self.reply(self.running.pop(pid), code if code >= 0 else 128 - code)
+            request, code = self.running.pop(pid), os.waitstatus_to_exitcode(status)
+            before = self.oom_kills.pop(request)
+            # The kernel does not say whom it killed, and a descendant's death looks like any other failure.
+            if code and self.count_oom_kills() > before:
+                self.reply(request, "the host ran out of memory, and may have killed a command. Lower --slots")
+            else:
+                self.reply(request, code if code >= 0 else 128 - code)
 
     def kill(self, request: int) -> None:
         # Whatever no other command's mark claims is this one's, so lowering a mark does not hide a process.
@@ -126,6 +149,7 @@ class Keeper:
         for pid, other in self.running.items():
             if other == request:
                 with suppress(OSError):
+                    os.kill(pid, signal.SIGKILL)  # First, or it could see a child die and exit as if in time.
                     os.killpg(pid, signal.SIGKILL)
         if any(family.mark_of(member) in others for member in self.members()):
             family.end(lambda: [member for member in self.members() if family.mark_of(member) not in others])
@@ -163,6 +187,8 @@ class ConfinedKeeper(Keeper):
     lifeline: socket.socket | None = None
 
     def enter(self) -> None:
+        if path := self.plan.get("memory_events"):
+            self.memory_events = os.open(path, os.O_RDONLY)
         self.lifeline = confine(self.plan)
 
     def leave(self) -> None:

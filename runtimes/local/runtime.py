@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..errors import SandboxError, SandboxStartError
+from ..errors import SandboxStartError
 from ..owner import Owner
 from ..runtime import Runtime
 from ..sandbox import HostAccess
@@ -71,10 +71,7 @@ class LocalRuntime(Runtime):
             await self._fork_keeper()
         link = Link(name, self._spares.pop(0))
         sandbox = self._sandboxes[name] = LocalSandbox(name, workdir, host, link, env)
-        try:
-            answer, _ = await link.call("enter", plan)
-        except SandboxError as error:
-            raise SandboxStartError(f"{error} while it was being made") from error
+        answer, _ = await link.call("enter", plan)
         if isinstance(answer, str):
             raise SandboxStartError(f"the sandbox could not be made: {answer}")
         self._keepers[name] = answer

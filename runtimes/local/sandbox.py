@@ -20,7 +20,7 @@ class LocalProcess(Process):
         self._link = link
         self._request = request
         self._streams = stdout, stderr
-        self._result: RunResult | None = None
+        self._result: RunResult | str | None = None  # A string is a fault of the host.
         self._done = asyncio.Event()
         exited.add_done_callback(self._on_exit)
 
@@ -28,13 +28,17 @@ class LocalProcess(Process):
         await self._done.wait()
         if self._result is None:
             raise self._link.gone()
+        if isinstance(self._result, str):
+            raise SandboxError(self._result)
         return self._result
 
     async def kill(self) -> None:
         await self._link.call("kill", self._request)
 
     def _on_exit(self, exited: Reply) -> None:
-        if answer := exited.result():
+        if (answer := exited.result()) and isinstance(answer[0], str):
+            self._result = answer[0]
+        elif answer:
             stdout, stderr = self._streams
             texts = stdout.take(), stderr.take()
             self._result = RunResult(answer[0], *texts, truncated=stdout.truncated or stderr.truncated)

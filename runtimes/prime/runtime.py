@@ -12,13 +12,14 @@ from prime_sandboxes import Config, CreateSandboxRequest
 from pydantic import Field
 
 from ...protocol.errors import SetupError
-from ..errors import SandboxError, SandboxStartError
+from ..errors import SandboxError
 from ..guest_shell import WORKDIR
 from ..guest_tasks import Tasks
 from ..owner import Owner
 from ..runtime import Runtime, RuntimeOptions, refuse
 from ..sandbox import Sandbox
 from ..spec import GIB, SandboxSpec, Size
+from ..sweep import remove_all
 from .calls import PrimeError, prime_call
 from .client import Client, Leases
 from .jobs import FOLDER
@@ -28,7 +29,6 @@ from .tunnel import Tunnels, sweep_tunnels
 
 NO_LIFETIME_LIMIT = -1
 SWEEP_TIMEOUT = 120
-SWEEP_CONCURRENCY = 16
 
 
 class PrimeOptions(RuntimeOptions):
@@ -81,19 +81,15 @@ class PrimeRuntime(Runtime):
             faults = "; ".join(fault["msg"].removeprefix("Value error, ") for fault in error.errors())
             raise SetupError(f"the prime runtime cannot take this sandbox spec: {faults}") from None
 
-    async def create(self, name: str, spec: SandboxSpec, sockets: Path | None) -> Sandbox:
+    async def create(self, name: str, spec: SandboxSpec, sockets: Path) -> Sandbox:
         request = _request(name, spec, self.options)
         if not self._facts:
             self._note(**_account(Config()))
         client = self._leases.take()
         # A request cut off halfway could leave a paid machine with an id that no one knows, so `destroy` awaits it.
         rental = self._rentals[name] = Rental(client, Tasks(name), asyncio.create_task(_create(client, request)))
-        try:
-            sandbox_id = await asyncio.shield(rental.creation)
-            machine = Machine(client, sandbox_id, rental.tasks)
-            await rental.tasks.run(self._await_ready(machine, request.network_allowlist))
-        except SandboxError as error:
-            raise SandboxStartError(str(error), retryable=error.retryable) from error
+        machine = Machine(client, await asyncio.shield(rental.creation), rental.tasks)
+        await rental.tasks.run(self._await_ready(machine, request.network_allowlist))
         return PrimeSandbox(name, machine, request.network_allowlist, self._tunnels, self.owner.folder)
 
     async def destroy(self, name: str) -> None:
@@ -121,26 +117,17 @@ class PrimeRuntime(Runtime):
             raise SandboxError(f"they are at {data['url']} in team {data['team']}, and Prime's settings now differ")
         labels = _labels(owner.labels)
         client = Client(SWEEP_TIMEOUT, 1)
-        turns = asyncio.Semaphore(SWEEP_CONCURRENCY)
-        removed: set[str] = set()
 
-        async def remove(sandbox_id: str) -> None:
-            async with turns:
-                await client.delete(sandbox_id)
-            removed.add(sandbox_id)
+        async def find() -> list[str]:
+            return [each for each, carried in (await client.find(labels[0])).items() if set(labels) <= set(carried)]
 
         try:
-            for pause in (0, 0.5):  # The service finishes a create whose sender has died.
-                await asyncio.sleep(pause)
-                found = await client.find(labels[0])
-                ours = [each for each in found.keys() - removed if set(labels) <= set(found[each])]
-                if fault := next(filter(None, await asyncio.gather(*map(remove, ours), return_exceptions=True)), None):
-                    raise fault
+            removed = await remove_all(find, client.delete)
         finally:
             await client.aclose()
         if data.get("tunnels"):
             await sweep_tunnels(labels, SWEEP_TIMEOUT)
-        return len(removed)
+        return removed
 
     def _note(self, **facts: Any) -> None:
         self.note(self._facts | facts)

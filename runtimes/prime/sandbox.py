@@ -1,7 +1,6 @@
 """A Prime virtual machine as a sandbox."""
 
 import asyncio
-import dataclasses
 import itertools
 import tempfile
 from pathlib import Path
@@ -9,7 +8,7 @@ from urllib.parse import urlsplit
 
 from .. import guest_shell as shell
 from ..errors import SandboxError
-from ..sandbox import KILLED, MAX_FILE, Command, HostAccess, RunResult, Sandbox, too_large
+from ..sandbox import MAX_FILE, Command, HostAccess, Sandbox, too_large
 from .calls import prime_call
 from .jobs import Job
 from .machine import Machine
@@ -44,26 +43,15 @@ class PrimeSandbox(Sandbox):
             raise
         return job
 
-    async def _run(self, command: Command, timeout: float | None) -> RunResult:
-        job = await self._start(command)
-        waiting = self._tasks.spawn(job.wait())
-        try:
-            await asyncio.wait([waiting], timeout=timeout)
-            if late := not waiting.done():
-                await self._tasks.outcome(self._tasks.spawn(job.kill()))
-            result = await self._tasks.outcome(waiting)
-        except asyncio.CancelledError:
-            await asyncio.wait([self._tasks.spawn(job.kill())])
-            raise
-        # News of the end can lag by a poll or a 429, and a command that finished by itself has not timed out.
-        return dataclasses.replace(result, timed_out=late and result.exit_code == KILLED)
-
     async def _read(self, path: str) -> bytes:
         await self._check(path, shell.check_readable(path))
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=self._folder) as copy:
-            await self._tasks.run(self._machine.download(path, copy.name))
-            data = await asyncio.to_thread(Path(copy.name).read_bytes)
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=self._folder) as copy:
+                await self._tasks.run(self._machine.download(path, copy.name))
+                data = await asyncio.to_thread(Path(copy.name).read_bytes)
+        except OSError as error:  # It is about the worker's disk, and would pass for one about the model's file.
+            raise SandboxError(f"the worker could not keep a copy of {path}: {error}") from error
         if len(data) > MAX_FILE:
             raise too_large(path)
         return data

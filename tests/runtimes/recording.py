@@ -5,12 +5,12 @@ import json
 import time
 from pathlib import Path
 
-from rolloutd.runtimes import RuntimeOptions
+from rolloutd.runtimes import Runtime
 from rolloutd.runtimes.subprocess import SubprocessRuntime
 
 
 class RecordingRuntime(SubprocessRuntime):
-    class Options(RuntimeOptions):
+    class Options(Runtime.Options):
         folder: Path
         delay: float = 0
 

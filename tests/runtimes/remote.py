@@ -33,6 +33,10 @@ async def eventually(condition, timeout=120):
 class GuestShellConformance(RuntimeConformance):
     """The suite, and the cases that a runtime made of shell text could get wrong."""
 
+    @pytest.fixture
+    def settings(self, settings):
+        return settings  # the module's
+
     async def test_long_arguments_pass_and_one_past_the_kernels_limit_is_a_result(self, box):
         word = "'\n\\" * 20_000
         assert (await box.run(["printf", "%s", word])).stdout == word

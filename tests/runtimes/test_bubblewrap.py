@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 from rolloutd.protocol.errors import SetupError
-from rolloutd.runtimes import SandboxGone, SandboxSpec, SandboxStartError
+from rolloutd.runtimes import SandboxGone, SandboxSpec
 from rolloutd.runtimes.conformance import until
+from rolloutd.runtimes.errors import SandboxStartError
 from rolloutd.runtimes.manager import check_spec
 from rolloutd.runtimes.settings import RuntimeSettings
 from tests.runtimes.local import manager, need_bubblewrap, outlast, sandbox

@@ -8,8 +8,9 @@ import json
 import pytest
 
 from rolloutd.protocol.errors import SetupError
-from rolloutd.runtimes import Owner, RunResult, SandboxError, SandboxGone, SandboxSpec, SandboxStartError
+from rolloutd.runtimes import Owner, RunResult, SandboxError, SandboxGone, SandboxSpec
 from rolloutd.runtimes.conformance import until
+from rolloutd.runtimes.errors import SandboxStartError
 from rolloutd.runtimes.manager import Sandboxes, check_spec
 from rolloutd.runtimes.settings import RuntimeSettings
 from rolloutd.runtimes.sweep import sweep

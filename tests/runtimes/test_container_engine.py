@@ -6,7 +6,8 @@ import pytest
 from aiohttp import web
 
 from rolloutd.protocol.errors import SetupError
-from rolloutd.runtimes import Owner, SandboxError, SandboxSpec, SandboxStartError
+from rolloutd.runtimes import Owner, SandboxError, SandboxSpec
+from rolloutd.runtimes.errors import SandboxStartError
 from rolloutd.runtimes.manager import Sandboxes, check_spec
 from rolloutd.runtimes.settings import RuntimeSettings
 from rolloutd.runtimes.sweep import sweep

@@ -11,7 +11,8 @@ import pytest
 from structlog.testing import capture_logs
 
 from rolloutd.protocol.errors import SetupError
-from rolloutd.runtimes import Owner, RunResult, SandboxError, SandboxGone, SandboxSpec, SandboxStartError
+from rolloutd.runtimes import Owner, RunResult, SandboxError, SandboxGone, SandboxSpec
+from rolloutd.runtimes.errors import SandboxStartError
 from rolloutd.runtimes.manager import Sandboxes, check_spec
 from rolloutd.runtimes.prime import client, jobs
 from rolloutd.runtimes.settings import RuntimeSettings

@@ -10,7 +10,6 @@ import pytest
 
 from rolloutd.runtimes import SandboxSpec
 from rolloutd.runtimes.conformance import RuntimeConformance
-from rolloutd.runtimes.settings import RuntimeSettings
 
 pytestmark = [
     pytest.mark.slow,
@@ -25,9 +24,11 @@ FETCH = "import sys, urllib.request; print(urllib.request.urlopen(sys.argv[1], t
 
 
 class TestHostedService(RuntimeConformance):
+    runtime = "prime"
+
     @pytest.fixture
-    def settings(self):
-        return RuntimeSettings(runtime="prime", options={"prime": {"idle_timeout": 300}})
+    def options(self):
+        return {"idle_timeout": 300}
 
     async def test_a_checkpoint_restores_the_disk(self, sandboxes, box):
         await box.write("state", "kept")
