@@ -88,10 +88,9 @@ class Daemon:
         self._frontend = Frontend(self._broker, self._reload, self._drain)
         self._access = Access(context, config.keys, config.allow)
         self._endpoints = Endpoints(context, self._broker, self._frontend, self._access)
-        if config.launcher == "ray":
-            self._broker.supervisor.ray = RayCluster(config, self._access)
         self._systemd = Systemd()
         self._reloads: set[asyncio.Task[None]] = set()
+        self._started = asyncio.Event()
         self._signalled = False
         self._hurried = False
 
@@ -102,6 +101,8 @@ class Daemon:
         loop.add_signal_handler(signal.SIGHUP, self._reload)
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(self._access.close)
+            if self._config.launcher == "ray":
+                self._broker.supervisor.ray = RayCluster(self._config, self._access)
             stack.push_async_callback(self._close_endpoints)
             self._endpoints.bind()
             if self._config.http:
@@ -126,6 +127,7 @@ class Daemon:
         self._endpoints.choose_dialects(supervisor.infos)
         self._frontend.open()
         await _all(*map(supervisor.wait_for_worker, self._config.envs))
+        self._started.set()
         gc.freeze()  # What exists now lasts, so collections need not walk it.
         log.info("ready", address=self._config.bind, envs=list(self._config.envs), pid=os.getpid())
         self._systemd.notify("READY=1", f"STATUS=Serving {', '.join(self._config.envs)}")
@@ -171,6 +173,7 @@ class Daemon:
         return task
 
     async def _reload_keys_and_code(self) -> None:
+        await self._started.wait()  # The start needs its own generation of each environment until then.
         try:
             self._access.reload()
         except SetupError as error:
