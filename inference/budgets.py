@@ -5,7 +5,7 @@ from ..protocol.messages import Budgets
 from .call import Call
 from .completion import Completion
 
-_BYTES_PER_TOKEN = 4
+BYTES_PER_TOKEN = 4  # For estimates.
 
 
 class Ledger:
@@ -41,5 +41,5 @@ class Ledger:
             self._input += completion.input_tokens
             self._output += completion.output_tokens
         else:  # Without an estimate, an endpoint that reports no usage would have no budget.
-            self._input += len(to_json([call.messages, call.tools])) // _BYTES_PER_TOKEN
-            self._output += len(to_json(completion.message)) // _BYTES_PER_TOKEN
+            self._input += len(to_json([call.messages, call.tools])) // BYTES_PER_TOKEN
+            self._output += len(to_json(completion.message)) // BYTES_PER_TOKEN

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import secrets
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -76,7 +77,10 @@ async def run_agent(
                 cwd=cwd,
                 stdin=prompt if isinstance(prompt, str) else to_json(prompt),
             )
+            started = time.monotonic()
             result = await _wait(process, link, timeout)
+            if link.stalled and not link.refused:  # It may have given up on its calls, and exited as if it were done.
+                _check_engine(link, time.monotonic() - started)
         _conclude(r, link, result, words[0], check=check, tunnelled=box.host.route == "tunnel")
     except Failure as failure:
         scope.failure = scope.failure or failure  # Catching it must not turn it into a 0.
@@ -111,9 +115,8 @@ async def _wait(process: Process, link: Link, timeout: float | None) -> RunResul
         if ended.done():
             return ended.result()
         timed_out = not stop.done()
-        if timed_out and timeout and link.waiting > timeout / 2:  # A stalled engine must not be scored as a slow agent.
-            cause = f"one model call took over half of the agent's timeout ({timeout:g} s). Check the engine."
-            link.fault = Failure(cause, phase="model", code="model_unavailable", retryable=True)
+        if timed_out and timeout:
+            _check_engine(link, timeout)
         link.revoked = True  # Before the kill, so that the streams it breaks are not taken for faults.
         await process.kill()
         return replace(await ended, timed_out=timed_out)
@@ -125,17 +128,28 @@ async def _wait(process: Process, link: Link, timeout: float | None) -> RunResul
         stop.cancel()
 
 
+def _check_engine(link: Link, seconds: float) -> None:
+    """A stalled engine must not be scored as a slow or idle agent."""
+    if link.fault is None and (waited := link.waiting) > seconds / 2:
+        cause = f"the agent ended after waiting {waited:.1f} of its {seconds:.1f} s for an answer. Check the engine."
+        link.fault = Failure(cause, phase="model", code="model_unavailable", retryable=True)
+
+
 def _conclude(r: Rollout, link: Link, result: RunResult, program: str, *, check: bool, tunnelled: bool) -> None:
     """Raise unless the rollout can be scored. A false 0 harms training more than a lost rollout does."""
-    if failure := link.fault or r.scope.session.failure:
+    if failure := r.scope.session.failure or link.fault:
         raise failure
     if link.dropped:
         if tunnelled:
             cause = "a stream to the agent broke off midway, perhaps in the tunnel, and the agent did not ask again"
             raise Failure(cause, phase="agent", code="agent_stream_cut", retryable=True)
+        if not link.answered:
+            raise _failure(f"{program} read no reply to its end, so there is no turn", "agent_stream_cut", link, result)
         r.metrics["agent_dropped_streams"] = r.metrics.get("agent_dropped_streams", 0) + len(link.dropped)
     if link.refused:
         return  # Agents often crash on the empty reply.
+    if link.rejected:
+        raise _failure(f"the proxy could not pass on the last model call of {program}", "agent_rejected", link, result)
     if link.stop.is_set():
         raise _failure(f"{program} was stopped, as it kept leaving calls unfinished", "agent_exit", link, result)
     if not link.answered and (result.timed_out or result.exit_code):

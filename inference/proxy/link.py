@@ -19,11 +19,16 @@ from .streaming import Emit
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 MAX_OPEN_REQUESTS = 256
+MAX_OPEN_BYTES = 1 << 30  # Of their bodies together, unless one body may be larger.
 
 # An agent whose calls go unanswered is stopped after this many, or this long. The allowance lets parallel
 # sub-agents each get their refusal, and the agent end in its own way.
 PATIENCE_CALLS = 32
 PATIENCE_SECONDS = 5.0
+
+
+class ModelFault(Rejected):
+    """A call that the proxy passed on, and that failed."""
 
 
 class Link:
@@ -40,19 +45,29 @@ class Link:
         self.refused = False
         self.dropped: set[bytes] = set()  # Digests of requests whose streams the agent left midway.
         self.fault: Failure | None = None
-        self.last_rejection: str | None = None
+        self.last_rejection: str | None = None  # Of any request.
+        self.rejected = False  # A model call was, and no trained one has been answered since.
         self._session = session
-        self._requests: set[asyncio.Task[object]] = set()
+        self._requests: dict[asyncio.Task[object], int] = {}  # With the bytes that each has read.
         self._calls: list[float] = []  # When each call in flight began, oldest first.
         self._unanswered = 0  # Since the last trained answer.
         self._lost_since: float | None = None
-        self._out_of_patience = False
+        self._patience_ended: float | None = None
+        self._waited = 0.0  # Seconds with a call in flight, from the last answer until `_tallied`.
+        self._tallied = 0.0
         self._reasoning_field = "reasoning_content"
 
     @property
     def waiting(self) -> float:
-        """Seconds that the oldest call in flight has taken."""
-        return time.monotonic() - self._calls[0] if self._calls else 0.0
+        """Seconds spent on calls since the last answer, abandoned ones too, or on the oldest call if that is more."""
+        now = self._tally()
+        return max(self._waited, now - self._calls[0]) if self._calls else self._waited
+
+    @property
+    def stalled(self) -> bool:
+        """Whether the wait since the last answer is too long for a call that the agent merely lost interest in."""
+        self._tally()
+        return self._waited > PATIENCE_SECONDS
 
     @contextmanager
     def request(self) -> Iterator[None]:
@@ -61,11 +76,24 @@ class Link:
             raise Rejected(f"an agent may have {MAX_OPEN_REQUESTS} requests open at once", 429)
         task = asyncio.current_task()
         assert task is not None
-        self._requests.add(task)
+        self._requests[task] = 0
         try:
             yield
         finally:
-            self._requests.discard(task)
+            del self._requests[task]
+
+    async def read(self, request: web.Request) -> bytes:
+        """A request's body, from within `request()`. A cap on each body alone would let an agent hold 256 of them."""
+        task, cap, blocks = asyncio.current_task(), request.client_max_size, []
+        assert task is not None
+        while block := await request.content.readany():
+            blocks.append(block)
+            self._requests[task] += len(block)
+            if self._requests[task] > cap:
+                raise web.HTTPRequestEntityTooLarge(cap, self._requests[task])
+            if sum(self._requests.values()) > (limit := max(cap, MAX_OPEN_BYTES)):
+                raise Rejected(f"an agent's open requests may hold {limit} bytes together", 429)
+        return b"".join(blocks)
 
     async def hang_up(self) -> None:
         """End the requests in flight, and wait, so that none adds a turn to a finished trace."""
@@ -73,15 +101,20 @@ class Link:
         for task in self._requests:
             task.cancel()
         if self._requests:
-            await asyncio.wait(self._requests)
+            await asyncio.wait(list(self._requests))
 
     def break_down(self, error: Exception) -> None:
         self.fault = self.fault or Failure(f"the model proxy failed: {error!r}", phase="agent", code="exception")
         self.stop.set()
 
+    def reject_call(self) -> None:
+        """Note a model call that the proxy could not pass on."""
+        self.rejected = True
+        self._count(None, hidden=False)
+
     async def answer(self, call: Call, *, hidden: bool, retry: bool | None, emit: Emit | None = None) -> Answer:
         """Ask the model, streaming to `emit` if there is one. Raises Rejected."""
-        self._calls.append(began := time.monotonic())
+        self._calls.append(began := self._tally())
         answer = None
         try:
             answer = self._read(await self._ask(call, hidden, retry, emit))
@@ -89,8 +122,9 @@ class Link:
         except Failure as failure:
             # The cause names the endpoint and quotes it, which is not for the sandbox to see.
             problem = f"the model call failed ({failure.code}). The rollout's trace has the cause."
-            raise Rejected(problem, 502 if failure.retryable else 400) from None
+            raise ModelFault(problem, 502 if failure.retryable else 400) from None
         finally:
+            self._tally()
             self._calls.remove(began)
             self._count(answer, hidden)
 
@@ -128,18 +162,32 @@ class Link:
             refused=bool(completion.refused),
         )
 
+    def _tally(self) -> float:
+        """Bring `_waited` up to now, which is returned. Done before `_calls` changes."""
+        now = time.monotonic()
+        if self._calls:
+            self._waited += now - self._tallied
+        self._tallied = now
+        return now
+
     def _count(self, answer: Answer | None, hidden: bool) -> None:
+        now = time.monotonic()
         if answer is None or answer.refused:
             self.refused |= answer is not None
             self._unanswered += 1
-            self._out_of_patience |= self._unanswered > PATIENCE_CALLS
             # An agent may abandon a call now and then, so the clock runs only once the rollout is over or failing.
             if self.refused or self._session.failure:
-                self._lost_since = self._lost_since or time.monotonic()
-                self._out_of_patience |= time.monotonic() - self._lost_since > PATIENCE_SECONDS
-        elif not hidden:
-            self.answered = True
-            self._unanswered, self._lost_since = 0, None
-            self._out_of_patience &= self.refused  # An agent that mended a fault may go on.
-        if self._out_of_patience and not self._calls and not self.revoked:  # Calls that hold a turn finish first.
+                self._lost_since = self._lost_since or now
+            if self._unanswered > PATIENCE_CALLS or now - (self._lost_since or now) > PATIENCE_SECONDS:
+                self._patience_ended = self._patience_ended or now
+        else:
+            self._waited = 0.0
+            if not hidden:
+                self.answered, self.rejected = True, False
+                self._unanswered, self._lost_since = 0, None
+                if not self.refused:  # An agent that mended a fault may go on.
+                    self._patience_ended = None
+        # Calls that held a turn by then finish first. Waiting for later ones too could go on forever.
+        ended = self._patience_ended
+        if ended and not self.revoked and not (self._calls and self._calls[0] <= ended):
             self.stop.set()

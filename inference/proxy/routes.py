@@ -6,6 +6,7 @@ from functools import partial
 from aiohttp import web
 
 from ...protocol.codec import DecodeError, from_json, to_json
+from ..budgets import BYTES_PER_TOKEN
 from .anthropic import AnthropicExchange
 from .api import Call, Exchange, Json, Rejected
 from .chat import ChatExchange
@@ -17,17 +18,24 @@ HIDDEN_HEADER = "X-Rolloutd-Hidden"
 
 _MODEL_PATHS = ("/chat/completions", "/responses", "/messages")
 _COUNT_PATHS = ("/responses/input_tokens", "/messages/count_tokens")
-_BYTES_PER_TOKEN = 4
 _TOKENS_PER_MEDIUM = 1000
 
 
-async def route(request: web.Request, link: Link) -> web.StreamResponse:
+def is_model_call(request: web.Request) -> bool:
+    return request.method == "POST" and _path(request) in _MODEL_PATHS
+
+
+def _path(request: web.Request) -> str:
     # OpenAI's base URL ends in /v1 and Anthropic's does not, and clients differ on who adds it.
-    path = request.path.rstrip("/").removeprefix("/v1").removeprefix("/v1")
-    if request.method == "POST" and path in _MODEL_PATHS:
+    return request.path.rstrip("/").removeprefix("/v1").removeprefix("/v1")
+
+
+async def route(request: web.Request, link: Link) -> web.StreamResponse:
+    path = _path(request)
+    if is_model_call(request):
         return await _complete(request, path, link)
     if request.method == "POST" and path in _COUNT_PATHS:
-        call = _read(path, await request.read(), link).call
+        call = _read(path, await link.read(request), link).call
         return _json({"object": "response.input_tokens", "input_tokens": _estimate_tokens(call)})
     if request.method == "GET" and path == "/models":
         name = link.model_name
@@ -43,10 +51,11 @@ async def route(request: web.Request, link: Link) -> web.StreamResponse:
 
 
 async def _complete(request: web.Request, path: str, link: Link) -> web.StreamResponse:
-    body = await request.read()
+    body = await link.read(request)
     exchange = _read(path, body, link)
+    digest = hashlib.sha256(body).digest() if exchange.streamed else b""  # Only a stream can be dropped.
+    del body  # The call may take minutes.
     hidden = link.hidden_calls and request.headers.get(HIDDEN_HEADER, "").lower() in ("1", "true")
-    digest = hashlib.sha256(body).digest()
     retry = True if digest in link.dropped else _says_retry(request)
     ask = partial(link.answer, exchange.call, hidden=hidden, retry=retry)
     if not exchange.streamed:
@@ -100,7 +109,7 @@ def _estimate_tokens(call: Call) -> int:
     """Agents count tokens to decide when to compact. A chat engine has no standard route for it."""
     media = _media(call)
     text_bytes = len(to_json([call.messages, call.tools])) - len(to_json(media))
-    return text_bytes // _BYTES_PER_TOKEN + len(media) * _TOKENS_PER_MEDIUM
+    return text_bytes // BYTES_PER_TOKEN + len(media) * _TOKENS_PER_MEDIUM
 
 
 def _model(name: str) -> Json:

@@ -14,8 +14,8 @@ from aiohttp import HttpVersion11, web
 from ...protocol.codec import to_json
 from .anthropic import anthropic_error
 from .api import Rejected, openai_error
-from .link import Link
-from .routes import route
+from .link import Link, ModelFault
+from .routes import is_model_call, route
 
 log = structlog.get_logger()
 
@@ -113,6 +113,8 @@ class Proxy:
             link.break_down(fault)
             raise web.HTTPInternalServerError from None
         link.last_rejection = f"{request.method} {request.path[:100]} got {error.status}: {error}"
+        if is_model_call(request) and error.status != 429 and not isinstance(error, ModelFault):
+            link.reject_call()
         return _error_response(request, error)
 
     def _too_large(self) -> Rejected:

@@ -13,6 +13,7 @@ from aiohttp import web
 from rolloutd.envs import reward
 from rolloutd.envs.local import local_runner
 from rolloutd.inference.engine import Inference
+from rolloutd.inference.proxy import link as link_module
 from rolloutd.inference.settings import InferenceSettings
 from rolloutd.protocol.errors import Failure
 from rolloutd.protocol.messages import Budgets, ModelSpec
@@ -297,6 +298,50 @@ async def test_a_timeout_spent_waiting_for_the_engine_is_an_error():
         if trace.error and trace.error.phase == "model":
             break
     assert (trace.reward, trace.error.code, trace.completion) == (None, "model_unavailable", "a")
+
+
+@pytest.mark.parametrize("before", ["", "ask('a');"])
+async def test_a_last_call_that_the_proxy_rejects_is_an_error_though_the_agent_exits_0(before):
+    trace = await run(agent(before + "post([{'type': 'image_url', 'image_url': 'file:///a'}]).read()"), check=False)
+    assert (trace.reward, trace.error.code) == (None, "agent_rejected")
+    assert "media_urls=True" in trace.error.cause
+
+
+async def test_a_rejected_call_is_forgiven_if_the_agent_finds_another_way():
+    trace = await run(agent("assert post(7).status == 400; ask('a')"))
+    assert (trace.error, trace.reward) == (None, 1.0)
+
+
+async def test_an_agent_that_keeps_sending_a_rejected_call_is_stopped():
+    trace = await run(agent("ask('a')\nwhile True: post(7).read()"), timeout=20)
+    assert (trace.reward, trace.error.code) == (None, "agent_rejected")
+
+
+async def test_an_agent_that_left_its_only_stream_has_no_turn_to_score():
+    trace = await run(agent("read_until(post('a', stream=True), b'start')"), stalls)
+    assert (trace.reward, trace.error.code, trace.turns) == (None, "agent_stream_cut", [])
+
+
+@pytest.mark.parametrize("own_end", [True, False], ids=["exits 0", "is timed out"])
+async def test_an_agent_whose_own_time_outs_hide_a_stalled_engine_is_not_scored(own_end, monkeypatch):
+    monkeypatch.setattr(link_module, "PATIENCE_SECONDS", 0.1)
+    code = """
+import socket
+ask("a")
+socket.setdefaulttimeout(%s / 5)
+for _ in range(%s):
+    try: ask("b")
+    except OSError: pass
+"""
+
+    def reply(body):
+        return "a" if body["messages"][0]["content"] == "a" else asyncio.Event().wait()
+
+    for seconds in (1, 8):  # A loaded machine may spend half of it on the agent's start.
+        trace = await run(agent(code % (seconds, 5 if own_end else 30)), reply, timeout=None if own_end else seconds)
+        if trace.error and trace.error.phase == "model":
+            break
+    assert (trace.reward, trace.error.code, trace.error.retryable) == (None, "model_unavailable", True)
 
 
 @pytest.mark.parametrize("allowed", [True, False])

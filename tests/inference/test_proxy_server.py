@@ -132,6 +132,19 @@ async def test_open_requests_are_bounded(monkeypatch):
             await ChatAgent(rig, False).say("more")
 
 
+async def test_open_requests_share_one_bound_on_their_bodies(monkeypatch):
+    monkeypatch.setattr(link_module, "MAX_OPEN_BYTES", 0)
+    async with proxied(never, max_body=1000) as rig:
+        first = asyncio.create_task(ChatAgent(rig, False).say("a" * 600))
+        await eventually(lambda: rig.endpoint.open)
+        with pytest.raises(openai.RateLimitError, match="1000 bytes"):
+            await asyncio.wait_for(ChatAgent(rig, False).say("b" * 600), 20)
+        first.cancel()
+        await eventually(lambda: rig.endpoint.disconnects)
+        rig.endpoint.reply = script("room again")
+        assert (await ChatAgent(rig, False).say("b" * 600)).text == "room again"
+
+
 async def test_the_buffer_holds_sixteen_chunks():
     taken = 0
 
@@ -330,3 +343,25 @@ async def test_a_stop_waits_for_the_calls_that_hold_a_turn(monkeypatch):
         await first
         assert rig.link.stop.is_set()
     assert rig.trace.completion == "answer"
+
+
+async def test_calls_that_overlap_do_not_put_off_a_stop(monkeypatch):
+    monkeypatch.setattr(link_module, "PATIENCE_CALLS", 0)
+    released = set()
+
+    async def fails(body):
+        await eventually(lambda: body["messages"][0]["content"] in released)
+        return web.Response(status=503)
+
+    async with proxied(fails, settings={"retries": 0}) as rig:
+        calls = {}
+        for name, ending in ("a", None), ("b", "a"), ("c", "b"):
+            assert not rig.link.stop.is_set()
+            calls[name] = asyncio.create_task(ChatAgent(rig, False).say(name))
+            await eventually(lambda: len(rig.endpoint.requests) == len(calls))
+            if ending:
+                released.add(ending)
+                await asyncio.wait([calls[ending]])
+        assert rig.link.stop.is_set()
+        released.add("c")
+        await asyncio.gather(*calls.values(), return_exceptions=True)
