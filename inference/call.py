@@ -24,6 +24,7 @@ class Call:
     extra: Settings  # An agent's, which give way.
     trained: bool
     counted: bool  # Against the token budgets.
+    parallel: bool = False  # An identical call was made beside it, so its caller wants several samples.
 
     def body(self) -> dict[str, Any]:
         body = {"model": self.model.name, "messages": self.messages, **self.settings()}

@@ -10,9 +10,7 @@ from .completion import Completion
 from .messages import snapshot
 from .recorder import Answer
 
-# An agent that loops on one prompt must use up its turns in the end.
-_MAX_GUESSED_REPLAYS = 2
-_MAX_REPLAYS = 10
+_MAX_REPLAYS = 10  # An agent that loops on one prompt must use up its turns in the end.
 _REMEMBERED = 64
 
 
@@ -58,17 +56,20 @@ class Repeats:
         """The recorded answer, if this call repeats one that was answered."""
         if twin := next((other for other in self._flying if _identical(call, other)), None):
             if not certain:  # Both are wanted: this is sampling in parallel.
+                call.parallel = twin.parallel = True
                 return None
             # The agent gave up on the twin, and its disconnect has not reached us yet.
             event = self._flying[twin] = self._flying[twin] or asyncio.Event()
             await event.wait()
         twins = [entry for entry in self._answered if _identical(call, entry.call)]
-        if not twins or (len(twins) > 1 and not certain) or self.unmended(call):
+        if not twins or self.unmended(call):
             return None
         entry = twins[-1]
         answer = entry.answer
-        # An answer that a later prompt quotes did arrive.
-        if answer.node.continued or entry.replays >= (_MAX_REPLAYS if certain else _MAX_GUESSED_REPLAYS):
+        if answer.node.continued or entry.replays >= _MAX_REPLAYS:  # An answer that a later prompt quotes did arrive.
+            return None
+        # Answers are seldom lost, so only a lone call's first repeat is guessed to be a retry.
+        if not certain and (len(twins) > 1 or entry.replays or entry.call.parallel):
             return None
         entry.replays += 1
         return Completion(

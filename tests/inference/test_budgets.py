@@ -80,4 +80,20 @@ async def test_an_agent_that_repeats_one_call_forever_runs_out_of_turns():
     with ScriptedEndpoint() as endpoint:
         async with rollout(endpoint, budgets=Budgets(max_turns=2)) as (session, _):
             answers = [await session.complete([user("hi")], retry=None) for _ in range(10)]
-    assert (answers[-1].refused, len(endpoint.requests)) == ("max_turns_reached", 2)
+    assert [answer.refused for answer in answers] == [None] * 3 + ["max_turns_reached"] * 7  # One is taken for a retry.
+    assert len(endpoint.requests) == 2
+
+
+@pytest.mark.parametrize("max_turns", [1, None])
+async def test_a_late_one_of_calls_sent_together_is_not_taken_for_a_retry(max_turns):
+    replies = iter([lambda: "first", lambda: asyncio.Event().wait(), lambda: "late"])
+    with ScriptedEndpoint(lambda body: next(replies)()) as endpoint:
+        async with rollout(endpoint, budgets=Budgets(max_turns=max_turns)) as (session, _):
+            together = [asyncio.create_task(session.complete([user("hi")], retry=None)) for _ in range(2)]
+            await eventually(lambda: sum(call.done() for call in together) == len(together) - (not max_turns))
+            await eventually(lambda: len(endpoint.requests) == (max_turns or 2))
+            for call in together:
+                call.cancel()
+            await asyncio.wait(together)
+            late = await session.complete([user("hi")], retry=None)
+    assert late.message == assistant("" if max_turns else "late")

@@ -11,6 +11,7 @@ from aiohttp import web
 from rolloutd.inference.faults import _seconds
 from rolloutd.protocol.errors import Failure
 from rolloutd.protocol.messages import ModelSpec
+from rolloutd.protocol.trace import Trace
 from tests.endpoint import ScriptedEndpoint, tool_call
 from tests.inference.sessions import assistant, drain, eventually, open_session, rollout, user, worker
 
@@ -57,6 +58,13 @@ async def test_the_trainers_settings_win_over_an_agents():
             await session.complete([user("hi")], extra=extra)
     sent = {"temperature": 1, "max_tokens": 5, "stop": ["x"], "cache_salt": "0"}
     assert endpoint.requests == [{"model": "policy", "messages": [user("hi")], **sent}]
+
+
+async def test_any_request_id_makes_a_plain_session_header():
+    with ScriptedEndpoint() as endpoint:
+        async with rollout(endpoint, trace=Trace(id="a\r\nb: \0é\ud800")) as (session, _):
+            await session.complete([user("hi")])
+    assert endpoint.headers[0]["x-session-id"] == "a%0D%0Ab%3A%20%00%C3%A9%3F"
 
 
 async def test_a_judge_gets_nothing_of_the_policys_and_needs_no_permission():
