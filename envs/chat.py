@@ -11,6 +11,7 @@ from ..inference.messages import text_of
 from ..protocol.messages import ModelSpec
 from ..protocol.trace import Message
 from .faults import BudgetSpent
+from .scope import must_await
 from .tools import Tool, ToolLike, answer_calls, resolve_tools
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class Chat:
         self._sampling = sampling
         self._refused_at: int | None = None
 
+    @must_await
     async def send(self, content: str | Message | Iterable[Message] | None = None) -> str:
         """Add a user's text, or whole messages, and run tool calls until the model answers. Gives the answer's text.
 
@@ -90,6 +92,10 @@ class Chat:
             completion = await scope.session.complete(
                 self.messages.copy(), tools=schemas, trained=self._trained, model=self._model, sampling=self._sampling
             )
+        except BaseException:
+            if self._trained and scope.phase == "rollout" and not self._r.trace.messages:
+                self._r.trace.messages = self.messages.copy()  # Shows what was asked, if no call is ever answered.
+            raise
         finally:
             scope.calls -= 1
             scope.job.phase = scope.phase

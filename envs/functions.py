@@ -51,8 +51,7 @@ def function_tool(function: Callable[..., Any], r: Rollout) -> Tool:
             values[name] = r if kind is Rollout else r.box
         if signature.is_async:
             return await function(**values)
-        result = await r.scope.worker.threads.run(lambda: function(**values), f"tool {signature.name}")
-        return await result if inspect.isawaitable(result) else result
+        return await r.scope.worker.threads.run(lambda: function(**values), f"tool {signature.name}")
 
     return Tool(signature.name, signature.description, signature.parameters, call)
 

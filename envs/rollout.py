@@ -13,9 +13,9 @@ from ..protocol.messages import ModelSpec
 from ..protocol.trace import Message, Trace
 from ..runtimes import RunResult, Sandbox, SandboxSpec
 from .chat import Chat
+from .scope import Scope, must_await
 
 if TYPE_CHECKING:
-    from .scope import Scope
     from .tools import ToolLike
 
 
@@ -113,6 +113,7 @@ class Rollout:
         scope.hold(box, stack)
         return box
 
+    @must_await
     async def run_agent(
         self,
         argv: Sequence[str | os.PathLike[str]] | str,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import time
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Self
@@ -198,6 +199,7 @@ class Runner:
         finally:
             self._record_turns(r)
         self._check_swallowed(r)
+        self._check_awaited(r)
         if r.trace.error is None:
             await self._rescore(r)
 
@@ -232,3 +234,12 @@ class Runner:
     def _check_swallowed(self, r: Rollout) -> None:
         if failure := r.scope.fault():
             r.trace.fail(trace_error(failure, r.scope.phase, "the rollout"))
+
+    def _check_awaited(self, r: Rollout) -> None:
+        for coroutine in r.scope.to_await:
+            if inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED:
+                coroutine.close()
+                if not r.scope.refusals:  # A budget may have ended it before it got that far.
+                    cause = f"{coroutine.__qualname__}() was never awaited. Put `await` before it."
+                    r.trace.fail(TraceError("rollout", cause, False, "exception"))
+        r.scope.to_await.clear()

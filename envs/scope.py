@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import functools
 from collections.abc import Callable, Coroutine, Hashable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 import structlog
 
@@ -34,6 +35,7 @@ class Closeable(Protocol):
 
 
 ServiceT = TypeVar("ServiceT", bound=Closeable)
+AsyncT = TypeVar("AsyncT", bound=Callable[..., Coroutine[Any, Any, Any]])
 
 
 @dataclass(slots=True)
@@ -87,10 +89,10 @@ class Scope:
         "phase",
         "refusals",
         "rescoring",
-        "sends",
         "session",
         "stopping",
         "tasks",
+        "to_await",
         "used_model",
         "worker",
     )
@@ -105,7 +107,7 @@ class Scope:
         self.failure: Failure | None = None  # Fails the rollout, even if the environment caught it.
         self.calls = 0  # Model calls in flight.
         self.refusals = 0
-        self.sends: list[Coroutine[Any, Any, str]] = []  # To find one that was never awaited.
+        self.to_await: list[Coroutine[Any, Any, Any]] = []  # See `must_await`.
         self.used_model = False  # Since the session last wrote to the trace.
         self.boxes: list[Sandbox] = []  # Open now, oldest first.
         self.opened: dict[Hashable, Any] = {}  # Per-rollout values of toolsets and the like.
@@ -151,6 +153,19 @@ class Scope:
 
 
 current_scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("rolloutd_scope", default=None)
+
+
+def must_await(method: AsyncT) -> AsyncT:
+    """Python only warns of a missing `await`, and the model would get 0 for a question that it never saw."""
+
+    @functools.wraps(method)
+    def call(*args: Any, **options: Any) -> Any:
+        coroutine = method(*args, **options)
+        if (scope := current_scope.get()) and scope.phase == "rollout":
+            scope.to_await.append(coroutine)
+        return coroutine
+
+    return cast(AsyncT, call)
 
 
 class TaskAdopter:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 from abc import ABC, abstractmethod
 from bdb import BdbQuit
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -113,20 +114,29 @@ async def run_tool(tool: Tool, arguments: Any, r: Rollout) -> tuple[str, bool]:
     try:
         async with timeout:
             result = await tool.call(_parse_arguments(arguments))
+            while inspect.isawaitable(result):  # As from `return box.run(...)`, or a plain decorator.
+                result = await result
     except ToolError as error:
         return f"Error: {error}", True
     except (SystemExit, KeyboardInterrupt, BdbQuit) as error:
-        failure = Failure(f"tool {tool.name} raised {describe(error)}", phase="rollout", code="exception")
-        r.scope.failure = r.scope.failure or failure
-        raise failure from error
+        raise _fail(r, f"tool {tool.name} raised {describe(error)}") from error
     except Exception as error:
         if failure := find_failure(error):
             r.scope.failure = r.scope.failure or failure
             raise
+        if isinstance(error, AttributeError) and inspect.iscoroutine(error.obj):
+            error.obj.close()
+            raise _fail(r, f"tool {tool.name} raised {describe(error)}. Is an `await` missing?") from error
         if timeout.expired():
             return f"Error: {tool.name} did not finish in {seconds:g} s.", True
         return f"Error: {describe(error)}", True
     return clip(as_text(result), MAX_RESULT), False
+
+
+def _fail(r: Rollout, cause: str) -> Failure:
+    failure = Failure(cause, phase="rollout", code="exception")
+    r.scope.failure = r.scope.failure or failure
+    return failure
 
 
 def _parse_arguments(arguments: Any) -> dict[str, Any]:

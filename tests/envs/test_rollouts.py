@@ -322,3 +322,35 @@ def test_the_helper_reports_failures_and_short_scripts():
 async def test_the_helper_works_inside_a_running_loop():
     task = Sum(prompt="What is 3 + 4?", answer="7")
     assert [trace.reward for trace in run_group(Sums, task, replies=["7", "8", "7"])] == [1, 0, 1]
+
+
+@pytest.mark.parametrize("forgotten", ["Chat.send", "Rollout.run_agent"])
+def test_a_missing_await_is_an_error_and_not_a_zero(forgotten):
+    class Forgets(Sums):
+        async def rollout(self, task, r):
+            chat = r.chat()
+            await chat.send(task.prompt)
+            (chat.send if forgotten == "Chat.send" else r.run_agent)("true")
+
+    trace = run_rollout(Forgets, replies=["4", "5"], allow_errors=True)
+    assert (trace.reward, trace.error.code, trace.completion) == (None, "exception", "4")
+    assert f"{forgotten}() was never awaited" in trace.error.cause
+
+
+def test_a_send_in_a_task_that_never_began_is_no_missing_await():
+    class Leaves(Sums):
+        async def rollout(self, task, r):
+            await r.chat().send(task.prompt)
+            self.left = asyncio.create_task(r.chat().send("Too late."))
+
+    assert run_rollout(Leaves, replies=["5"]).reward == 1
+
+
+async def test_a_rollout_whose_first_call_fails_shows_what_it_asked():
+    async with serve(Sums, lambda body: web.Response(status=400)) as served:
+        refused = await served.one()
+        served.endpoint.reply = lambda body: asyncio.Event().wait()
+        late = await served.one(timeout=0.2)
+    for trace in (refused, late):
+        assert (trace.reward, trace.turns, trace.completion) == (None, [], "")
+        assert trace.messages == [{"role": "user", "content": "What is 2 + 3?"}]

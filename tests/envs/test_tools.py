@@ -151,3 +151,15 @@ def takes_a_thread(thread: threading.Thread):
 def test_unusable_tools_are_refused_at_load(tool, words):
     with pytest.raises(SetupError, match=words):
         load(type("Tooled", (Base,), {"tools": [tool]}))
+
+
+def test_a_missing_await_in_a_tool_is_not_held_against_the_model():
+    async def returns():
+        return asyncio.sleep(0, "result")
+
+    async def reads():
+        return asyncio.sleep(0, "result").stdout
+
+    assert answers([returns], tool_call("returns")) == ["result"]
+    with pytest.raises(AssertionError, match="Is an `await` missing"):
+        answers([reads], tool_call("reads"))
