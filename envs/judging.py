@@ -1,5 +1,6 @@
 """A reward that asks a model for its verdict."""
 
+import difflib
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -86,6 +87,10 @@ def parse_verdict(answer: str) -> str:
 def _fill(question: str, task: Task) -> str:
     """Other braces stay, as in LaTeX or JSON."""
     fields = dict(task)
+    for name in re.findall(r"(?<![\w}^])\{(\w{4,})\}", question):
+        if name not in fields and (meant := difflib.get_close_matches(name.lower(), fields, n=1, cutoff=0.8)):
+            # The judge would give verdicts all the same, without the reference.
+            raise ValueError(f"the judge's question has {{{name}}}, but the task's field is {{{meant[0]}}}")
     return re.sub(r"\{(\w+)\}", lambda match: str(fields.get(match[1], match[0])), question)
 
 

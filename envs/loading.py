@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import inspect
 import typing
 from dataclasses import dataclass
@@ -89,6 +90,7 @@ def load_class(name: str, cls: type[Env[Any]], settings: EnvSettings, runtime: R
     env.__init__()
     _check_attributes(env)
     scorers = find_scorers(env)
+    _warn_of_misspellings(cls, scorers)
     if not scorers:
         log.warning("the environment has no @reward, so every rollout scores 0", env=name)
     tasks, maker = _load_tasks(env, declared, settings)
@@ -98,6 +100,8 @@ def load_class(name: str, cls: type[Env[Any]], settings: EnvSettings, runtime: R
         "tasks": fingerprints.of_models(tasks),
         "options": fingerprints.of_models([options]),
     }
+    if env.system_prompt:  # It may come from a file or a variable, which the code's digest does not see.
+        prints["system_prompt"] = fingerprints.digest([env.system_prompt.encode(errors="surrogatepass")])
     info = EnvInfo(
         name=name,
         num_tasks=len(tasks),
@@ -180,6 +184,15 @@ def _check_attributes(env: Env[Any]) -> None:
                 signature_of(tool)  # Workers then inherit the schema.
     except TypeError as error:
         raise SetupError(f"{name}.tools: {error}") from None
+
+
+def _warn_of_misspellings(cls: type[Env[Any]], scorers: list[Scorer]) -> None:
+    """`def rolout` leaves the default in force, and nothing else would tell."""
+    defined = {name for base in cls.__mro__ if base not in Env.__mro__ for name in vars(base) if name[0] != "_"}
+    members = {name for name in vars(Env) if name[0] != "_"} | {"Options"}
+    for name in sorted(defined - members - {"options", *(scorer.name for scorer in scorers)}):
+        for meant in difflib.get_close_matches(name, members - defined, n=1, cutoff=0.85):
+            log.warning(f"{cls.__name__}.{name} means nothing to rolloutd. Did you mean {meant}?")
 
 
 def _load_tasks(env: Env[Any], declared: type[Task] | None, settings: EnvSettings) -> tuple[list[Task], TaskMaker]:

@@ -7,6 +7,7 @@ import inspect
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence, Set
+from numbers import Real
 from typing import Any
 
 from ..protocol.errors import Refused
@@ -143,7 +144,7 @@ def _clean_metrics(trace: Trace) -> None:
     """None and NaN mean that there is no value. JSON could not carry them."""
     given, trace.metrics = trace.metrics, {}
     for name, value in given.items():
-        if value is not None and not (isinstance(value, float) and not math.isfinite(value)):
+        if value is not None and not (isinstance(value, Real) and (value != value or abs(value) == math.inf)):
             try:
                 trace.metrics[str(name)] = finite(value)
             except NotANumber as error:

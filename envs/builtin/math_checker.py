@@ -96,7 +96,11 @@ def _verdict(answer: str, reply: str) -> str:
     from math_verify import parse, verify
 
     marked = r"\boxed" in answer or answer.replace(r"\$", "").count("$") >= 2
-    if not (gold := parse(answer if marked else rf"\boxed{{{answer}}}", parsing_timeout=0)):
+    try:
+        gold = parse(answer if marked else rf"\boxed{{{answer}}}", parsing_timeout=0)
+    except _TooSlow:  # The task's fault, which must not score every reply 0.
+        gold = None
+    if not gold:
         return "bad_answer"
     return "equal" if verify(gold, parse(reply, parsing_timeout=0), timeout_seconds=0) else "different"
 

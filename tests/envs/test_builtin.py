@@ -61,6 +61,9 @@ async def test_math_compares_values_and_survives_its_checker():
         trace = await served.one(endless)
         assert (trace.reward, trace.metrics) == (0, {"check_timed_out": 1})
 
+        trace = await served.one({"problem": "1", "answer": "+".join([r"\frac{x}{(y+2)}"] * 2000)})
+        assert (trace.reward, trace.error.code) == (None, "bad_reward")
+
         job = served.job(endless)
         cancelled = asyncio.create_task(served.runner.run(job))
         await eventually(lambda: job.phase == "scoring")

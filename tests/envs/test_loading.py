@@ -7,7 +7,7 @@ import sys
 import pytest
 from pydantic import BaseModel
 
-from rolloutd.envs import Env
+from rolloutd.envs import Env, loading, reward
 from rolloutd.envs.finding import find_env
 from rolloutd.protocol import SetupError
 from tests.envs.harness import Base, load
@@ -178,3 +178,35 @@ def test_the_broker_can_import_settings_without_the_rest():
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == (
         "['rolloutd.envs', 'rolloutd.envs.settings']\n"
     )
+
+
+def test_a_system_prompt_from_a_file_is_in_the_fingerprint(tmp_path):
+    class Prompted(Base):
+        def __init__(self):
+            self.system_prompt = (tmp_path / "prompt.txt").read_text()
+
+    seen = []
+    for text in ("Be brief.", "Be brief!", "Be brief."):
+        (tmp_path / "prompt.txt").write_text(text)
+        seen.append(load(Prompted).info.fingerprint)
+    assert seen[0] == seen[2] != seen[1]
+
+
+def test_a_misspelt_member_gets_a_warning(monkeypatch):
+    class Slips(Base):
+        max_turn = 3
+        task = tool_names = "the author's own"
+
+        async def rolout(self, task, r): ...
+
+        @reward
+        def tool(self):
+            return 1
+
+    warnings = []
+    monkeypatch.setattr(loading.log, "warning", warnings.append)
+    load(Slips)
+    assert warnings == [
+        "Slips.max_turn means nothing to rolloutd. Did you mean max_turns?",
+        "Slips.rolout means nothing to rolloutd. Did you mean rollout?",
+    ]

@@ -344,3 +344,19 @@ async def test_a_judge_with_its_own_endpoint_and_key(monkeypatch):
     assert (other.requests[0]["model"], other.requests[0]["temperature"]) == ("j", 0)
     assert other.headers[0]["authorization"] == "Bearer sk-judge"
     assert "sk-judge" not in repr(trace)
+
+
+def test_a_judges_question_with_a_misspelt_field_is_an_error():
+    class Misspelt(Base):
+        agrees = judge("Does it answer {promt}?")
+
+    trace = run_rollout(Misspelt, replies=["Hi.", "VERDICT: no"], allow_errors=True)
+    assert trace.reward is None and "field is {prompt}" in trace.error.cause
+
+
+def test_a_metric_that_is_numpys_nan_has_no_value():
+    class Measured(Base):
+        async def rollout(self, task, r):
+            r.metrics.update(absent=numpy.float32("nan"), half=numpy.float32(0.5))
+
+    assert run_rollout(Measured, replies=[]).metrics == {"half": 0.5}
