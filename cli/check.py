@@ -2,13 +2,14 @@
 
 import argparse
 import asyncio
-import os
-import traceback
 from typing import Any
 
-from ..envs.faults import clip
+from ..envs.faults import clip, format_traceback
 from ..envs.loading import LoadedEnv, load_env
 from ..envs.local import local_runner
+from ..evals.breaker import ADVICE
+from ..evals.plan import PlannedModel
+from ..evals.run import read_key
 from ..inference.engine import TOY, Inference
 from ..inference.messages import text_of
 from ..protocol.codec import EncodeError, pack
@@ -17,9 +18,9 @@ from ..protocol.job import Job
 from ..protocol.messages import ModelSpec, RunRequest
 from ..protocol.trace import Message, Trace, TraceError
 from ..server.config import Config
-from .eval_flags import count, json_object, seconds
+from .eval_flags import add_endpoint_arguments, check_model, count, json_object, seconds
 from .eval_report import TOY_NOTICE, note, say
-from .options import add_daemon_arguments, daemon_config
+from .options import add_env_arguments, daemon_config
 
 SHOWN = 2_000  # Characters of one message.
 
@@ -34,12 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--task", metavar="INDEX", type=int, action="append", help="run this task instead; may be repeated")
     add("-r", "--rollouts-per-task", metavar="N", type=count, help="default: 1, or 2 with a group reward")
     add("--model", metavar="NAME", default=TOY, help="the model's name at the endpoint (default: toy)")
-    add("--base-url", metavar="URL", help="an OpenAI-compatible endpoint, such as http://127.0.0.1:8000/v1")
-    add("--api-key-var", metavar="NAME", help="the variable that holds the endpoint's key (default: no key)")
+    add_endpoint_arguments(parser)
     add("--sampling", metavar="JSON", type=json_object, help="fields for each model call, such as temperature")
     add("--timeout", metavar="SECONDS", type=seconds, help="the limit for one task (default: none, for debuggers)")
     add("--full", action="store_true", help="print long messages whole")
-    add_daemon_arguments(parser)
+    add_env_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -49,7 +49,9 @@ def run(args: argparse.Namespace) -> int:
         raise SetupError(
             f"check runs rolloutd's own environments. Try: rolloutd eval {args.environment} -n 3 --model toy"
         )
-    model = _model(args)
+    planned = PlannedModel(args.model, args.base_url, args.api_key_var)
+    check_model(planned)
+    model = ModelSpec(planned.name, planned.base_url, read_key(planned))
     config = daemon_config(args, [args.environment])
     name, settings = next(iter(config.envs.items()))
     if settings.python:
@@ -65,26 +67,17 @@ def run(args: argparse.Namespace) -> int:
         raise
     except Refused as error:
         raise SetupError(str(error)) from None
-    except (Exception, SystemExit):
-        note(traceback.format_exc())
+    except (Exception, SystemExit) as error:
+        note(format_traceback(error))
         raise SetupError(f"{name} raised the error above while it was loaded or set up") from None
     if not traces:
         return 0
     rewards = [trace.reward for trace in traces if trace.reward is not None]
     mean = f", mean reward {sum(rewards) / len(rewards):.3g}" if rewards else ""
     say(f"\n{len(rewards)} scored, {len(traces) - len(rewards)} failed{mean}.")
-    if model.name == TOY and not model.base_url:
+    if planned.is_toy:
         say(TOY_NOTICE)
     return int(len(rewards) < len(traces))
-
-
-def _model(args: argparse.Namespace) -> ModelSpec:
-    if args.model != TOY and not args.base_url:
-        raise SetupError(f"--model {args.model} needs --base-url, as in http://127.0.0.1:8000/v1")
-    key = os.environ.get(args.api_key_var) if args.api_key_var else None
-    if args.api_key_var and not key:
-        raise SetupError("the variable that --api-key-var names is not set")  # Its value may be the key, by mistake.
-    return ModelSpec(args.model, args.base_url, key)
 
 
 async def _run_tasks(
@@ -144,6 +137,8 @@ def _print_trace(trace: Trace, limit: int) -> None:
         show_all(branch.messages)
     if trace.error:
         show("failed", f"in {trace.error.phase}: {trace.error.cause}")
+        if advice := ADVICE.get(trace.error.code):
+            show("", advice)
         if trace.error.traceback:
             say(trace.error.traceback.rstrip())
     else:

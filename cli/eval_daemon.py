@@ -21,7 +21,7 @@ from ..server.config import Config
 from ..server.config_sources import env_name
 from ..server.private import private_daemon
 from .connect import add_connect_arguments, connect_options
-from .options import add_daemon_arguments, daemon_config
+from .options import add_daemon_arguments, daemon_config, given_settings
 
 CONNECT_SECONDS = 10
 STORED_SETTINGS = {"envs", "model", "sandbox", "launcher", "ray"}  # The rest are about this machine, or for `serve`.
@@ -73,11 +73,8 @@ class Target:
 
 
 def _running_daemon(args: argparse.Namespace, stored: Plan | None) -> Target:
-    given = {name.removeprefix("setting_"): value for name, value in vars(args).items() if name.startswith("setting_")}
     budgets = dict(stored.budgets) if stored else {}
-    for name, value in given.items():
-        if value is None:
-            continue
+    for name, value in given_settings(args).items():
         if name not in BUDGET_NAMES:
             raise SetupError(f"a running daemon's {name} cannot be set from here. Give that to `rolloutd serve`.")
         try:

@@ -44,11 +44,16 @@ def json_object(text: str) -> dict[str, Any]:
         raise argparse.ArgumentTypeError(f"""needs a JSON object, as in '{{"temperature": 0.7}}' ({error})""") from None
 
 
-def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
-    """Those that `rescore` takes too."""
+def add_endpoint_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--base-url", metavar="URL", help="an OpenAI-compatible endpoint, such as http://127.0.0.1:8000/v1")
     add("--api-key-var", metavar="NAME", help="the variable that holds the endpoint's key (default: no key)")
+
+
+def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
+    """Those that `rescore` takes too."""
+    add_endpoint_arguments(parser)
+    add = parser.add_argument
     add("--max-concurrent", metavar="N", type=count, help=f"rollouts at once (default: {DEFAULT_CONCURRENCY})")
     add(
         "--timeout", metavar="SECONDS", type=seconds, help="the limit for one rollout, or for one group (default: 3600)"
@@ -90,13 +95,13 @@ def plan_from_flags(args: argparse.Namespace, target: Target, stored: Plan | Non
         daemon=target.stored_settings(),
         connect=target.connect,
     )
-    _check_model(plan.model)
+    check_model(plan.model)
     if hasattr(args, "sampling") and list(withheld(plan.sampling)):
         raise SetupError("--sampling held a secret, which config.toml does not keep. Give --sampling again.")
     return plan
 
 
-def _check_model(model: PlannedModel) -> None:
+def check_model(model: PlannedModel) -> None:
     if model.is_toy:
         return
     if model.base_url is None:

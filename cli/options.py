@@ -6,7 +6,6 @@ from typing import Any
 from ..server.config import Config
 from ..server.config_sources import load_config
 from ..server.logs import configure_logs
-from .connect import add_connect_arguments, connect_options  # noqa: F401
 
 _TO_SETTING = "setting_"  # Prefixes the `dest` of a flag that is a setting by another name.
 
@@ -45,13 +44,17 @@ def add_daemon_arguments(parser: argparse.ArgumentParser) -> None:
     add_setting(pool, "--log-level", "LEVEL", "debug, info, warning or error")
 
 
-def daemon_config(args: argparse.Namespace, envs: list[str], base: dict[str, Any] | None = None) -> Config:
-    configure_logs()  # Reading the settings may warn.
-    flags = {
+def given_settings(args: argparse.Namespace) -> dict[str, Any]:
+    return {
         name.removeprefix(_TO_SETTING): value
         for name, value in vars(args).items()
         if name.startswith(_TO_SETTING) and value is not None
     }
+
+
+def daemon_config(args: argparse.Namespace, envs: list[str], base: dict[str, Any] | None = None) -> Config:
+    configure_logs()  # Reading the settings may warn.
+    flags = given_settings(args)
     flags |= {name: dict(flags[name]) for name in ("columns", "options") if name in flags}
     if "secrets" in flags:
         flags["secrets"] = {

@@ -1,5 +1,7 @@
 """Turns what an environment's code raises into a trace's error."""
 
+import asyncio
+import importlib
 import os
 import traceback
 from collections.abc import Iterator
@@ -12,6 +14,7 @@ MAX_CAUSE = 2_000
 MAX_TRACEBACK = 20_000
 
 _HERE = os.path.dirname(__file__)
+_ON_THE_WAY = {_HERE, os.path.join(os.path.dirname(_HERE), "cli"), *asyncio.__path__, *importlib.__path__}
 
 
 class BudgetSpent(BaseException):
@@ -43,9 +46,13 @@ def describe(error: BaseException) -> str:
 def format_traceback(error: BaseException) -> str:
     """It starts at the environment's own code, where there is any."""
     frames = error.__traceback__
-    while frames and frames.tb_next and os.path.dirname(frames.tb_frame.f_code.co_filename) == _HERE:
+    while frames and frames.tb_next and _leads_there(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
     return clip("".join(traceback.format_exception(type(error), error, frames)), MAX_TRACEBACK)
+
+
+def _leads_there(path: str) -> bool:
+    return os.path.dirname(path) in _ON_THE_WAY or path.startswith("<frozen importlib")
 
 
 def format_stack(frame: FrameType) -> str:

@@ -1,10 +1,12 @@
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
 from tests.endpoint import ScriptedEndpoint
+from tests.envs.harness import Base, serve
 
 
 def run(program, *args, typed=""):
@@ -76,6 +78,27 @@ def test_check_shows_a_failure_and_keeps_model_text_from_the_terminal():
     assert checked.returncode == 1
     for words in (r"\x1b[2J\ud800", "reward plain raised AssertionError", 'mine.py", line 14', "1 scored, 1 failed"):
         assert words in checked.stdout
+
+
+def test_a_traceback_of_a_load_starts_at_the_authors_code():
+    Path("mine.py").write_text("import json\njson.lodas('1')\n")
+    checked = run("rolloutd", "check", "mine.py")
+    assert (checked.returncode, checked.stderr.count('  File "')) == (2, 1)
+    assert 'mine.py", line 2' in checked.stderr
+
+
+async def test_a_run_sweeps_the_folder_of_a_killed_one_and_spares_a_live_one(tmp_path, monkeypatch):
+    (temp := tmp_path / "temp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temp))
+    monkeypatch.setattr(tempfile, "tempdir", str(temp))
+    async with serve(Base):
+        (live,) = temp.iterdir()
+        assert check(rollout="import os; os.kill(os.getpid(), 9)").returncode == -9
+        assert len(list(temp.iterdir())) == 2
+        async with serve(Base):
+            pass
+        assert list(temp.iterdir()) == [live]
+    assert not list(temp.iterdir())
 
 
 def test_check_reports_a_broken_row():
