@@ -83,10 +83,11 @@ def booted(*options):
 @contextlib.contextmanager
 def _cgroups():
     hybrid = [CGROUPS / name for name in ("systemd", "unified") if (CGROUPS / name).is_dir()]
-    own = [Path(tempfile.mkdtemp(prefix="rolloutd-rig-", dir=parent)) for parent in hybrid or [CGROUPS]]
+    name = f"rolloutd-rig-{os.urandom(4).hex()}"  # One for both, since nspawn mirrors the second in the first.
+    own = [parent / name for parent in hybrid or [CGROUPS]]
     try:
         for cgroup in own:
-            cgroup.chmod(0o755)
+            cgroup.mkdir()
         yield own
     finally:
         for cgroup in own:
