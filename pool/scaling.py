@@ -58,6 +58,7 @@ class Crashes:
         self.cause = ""
         self.last_at = -math.inf
         self.retry_at = -math.inf
+        self.worked_at = -math.inf  # When a worker last finished a request.
 
     @property
     def looping(self) -> bool:

@@ -121,7 +121,7 @@ class Scheduler:
         if worker is None or request is None:
             return  # A superseded attempt.
         fleet = self.fleets[worker.env]
-        worker.heard_at = now
+        worker.heard_at = fleet.crashes.worked_at = now
         if not request.ended:
             self._forget(request)
             out.append(e.Deliver(request, event.reply))
@@ -191,12 +191,17 @@ class Scheduler:
             if request.ended:
                 continue
             request.worker = None
+            request.first_death_at = request.first_death_at if request.deaths else now
             request.deaths += 1
             request.lone_deaths += len(worker.running) == 1
             if error := _reason_not_to_retry(request, fleet.limits, cause):
                 self._forget(request)
                 out.append(e.Fail(request, error))
-                if request.lone_deaths >= fleet.limits.max_attempts:
+                # If other work has finished meanwhile, the fault is this task's, and not the environment's.
+                if (
+                    request.lone_deaths >= fleet.limits.max_attempts
+                    and fleet.crashes.worked_at < request.first_death_at
+                ):
                     fleet.crashes.add(cause, now)
             elif request.deaths == 1:
                 placement.queue.push_front(request)
@@ -206,10 +211,12 @@ class Scheduler:
         for batch in filter(None, (suspects[:half], suspects[half:])):
             placement.add_batch(batch)
 
-        if fleet.crashes.count >= GIVE_UP_AFTER and worker.state is WorkerState.STARTING and not fleet.ready_workers():
-            error = TraceError("worker", fleet.problem(now) or cause, retryable=True, code="crash_loop")
+        if fleet.crashes.count >= GIVE_UP_AFTER and (problem := fleet.problem(now)):
+            cannot_start = worker.state is WorkerState.STARTING and not fleet.ready_workers()
+            error = TraceError("worker", problem, retryable=True, code="crash_loop")
             for request in placement.waiting():
-                self._end(e.Fail(request, error), out)
+                if cannot_start or request.deaths > 1:  # While workers do start, what is no suspect gets its try.
+                    self._end(e.Fail(request, error), out)
         fleet.reconcile(now, out)
         placement.place(now, out)
 

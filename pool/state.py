@@ -43,6 +43,7 @@ class Request(Struct, eq=False, gc=False):
     deaths: int = 0  # Of workers that were running it.
     lone_deaths: int = 0  # Of workers that were running nothing else.
     submitted_at: float = 0.0
+    first_death_at: float = 0.0
     worker: "Worker | None" = None
     attempt: int = 0  # Names the current attempt, uniquely in this broker.
     overdue: bool = False

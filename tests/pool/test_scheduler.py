@@ -256,3 +256,36 @@ def test_a_drain_finishes_accepted_work_then_fails_what_outlasts_the_grace():
     h.finish(quick)
     assert h.wait(10)[-1] == e.Exit()
     assert (h.outcome(quick), h.outcome(slow).error.code) == (e.Deliver(quick), "shutdown")
+
+
+def run_with_killers(h, requests, deadly):
+    """Gives the longest run of crashes."""
+    longest = 0
+    while not all(request.ended for request in requests):
+        h.now += 0.01
+        if doomed := [request.worker for request in deadly if request.worker]:
+            h.kill(doomed[0])
+        elif running := h.running():
+            h.finish(running[0])
+        else:
+            h.wait(0.5)
+        longest = max(longest, h.fleet.crashes.count)
+    return longest
+
+
+def test_many_rollouts_of_one_deadly_task_are_no_crash_loop_while_others_score():
+    h = fixed(2)
+    requests = [h.submit() for _ in range(64)]
+    assert run_with_killers(h, requests, requests[:16]) == 0
+    assert [h.outcome(request).error.code for request in requests[:16]] == ["worker_died"] * 16
+    assert all(h.outcome(request) == e.Deliver(request) for request in requests[16:])
+
+
+def test_when_every_rollout_kills_its_worker_the_rest_fail_soon_with_the_cause():
+    h = fixed(2, slots=16, max_slots=16)
+    requests = [h.submit() for _ in range(200)]
+    run_with_killers(h, requests, requests)
+    errors = [h.outcome(request).error for request in requests]
+    assert [error.code for error in errors].count("worker_died") == 8
+    assert all("SIGKILL" in error.cause for error in errors)
+    assert h.now < 60
