@@ -1,7 +1,9 @@
 """The file that lets a client or a worker in: its own CURVE keys, and the daemon's public one."""
 
+import codecs
 import re
 import tomllib
+from typing import Any
 
 from msgspec import Struct, ValidationError, convert
 
@@ -23,11 +25,24 @@ def is_key(text: object) -> bool:
     return isinstance(text, str) and bool(_Z85.fullmatch(text))
 
 
+def parse_key_file(data: bytes, source: object) -> dict[str, Any]:
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # As PowerShell's > writes.
+    text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+    try:
+        return tomllib.loads(re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " "))
+    except tomllib.TOMLDecodeError as error:
+        line = re.search(r"at line \d+", str(error))  # The rest of the message could quote the secret.
+        raise SetupError(
+            f"{source} is not valid TOML {line[0] if line else 'at its end'}. "
+            "Copy the whole file again, as `rolloutd keygen` wrote it."
+        ) from None
+
+
 def parse_client_key(data: bytes, source: object) -> ClientKey:
     try:
-        key = convert(tomllib.loads(data.decode("utf-8-sig")), ClientKey)
-    except (ValueError, ValidationError):
-        key = None  # The parser's message could quote the secret.
+        key = convert(parse_key_file(data, source), ClientKey)
+    except ValidationError:
+        key = None
     if key is None or not all(map(is_key, (key.public_key, key.secret_key, key.server_key))):
         raise SetupError(
             f"{source} is not a client's key. Use client.key, operator.key or worker.key from `rolloutd keygen`."

@@ -1,6 +1,5 @@
 """Who may connect, and as what: CURVE keys and an allow-list of addresses, both enforced through ZAP."""
 
-import tomllib
 from dataclasses import dataclass
 from enum import StrEnum
 from ipaddress import IPv4Network, IPv6Address, IPv6Network, ip_address
@@ -10,7 +9,7 @@ import zmq
 from zmq.utils import z85
 
 from ..protocol.errors import SetupError
-from ..protocol.keys import is_key
+from ..protocol.keys import is_key, parse_key_file
 from .channel import Channel
 from .logs import Throttle
 
@@ -34,14 +33,14 @@ class ServerKeys:
         """`path` is server.key, or the folder that holds it."""
         file = Path(path, SERVER_FILE) if Path(path).is_dir() else Path(path)
         try:
-            data = tomllib.loads(file.read_text("utf-8-sig"))
+            data = parse_key_file(file.read_bytes(), file)
             roles = {key: role for role in Role for key in data.get(f"{role}s", {}).values()}
             if "server_key" not in data and all(map(is_key, (data["public_key"], data["secret_key"], *roles))):
                 return cls(data["public_key"], data["secret_key"], roles)
         except OSError as error:
             raise SetupError(f"cannot read {file}: {error.strerror}. Make keys with `rolloutd keygen`.") from None
-        except (ValueError, KeyError, AttributeError, TypeError):
-            pass  # The parser's message could quote the secret.
+        except (KeyError, AttributeError, TypeError):
+            pass
         raise SetupError(f"{file} is not a daemon's keys. Use {SERVER_FILE} from `rolloutd keygen`.")
 
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import tomli_w
 import zmq
 
 from ..protocol.errors import SetupError
+from ..protocol.keys import parse_key_file
 from .access import SERVER_FILE, Role, ServerKeys
 
 _SERVER_NOTE = "# The daemon's keys. To shut a holder out, delete its line and run `rolloutd reload`.\n"
@@ -36,7 +36,7 @@ def make_keys(folder: Path, holders: dict[str, Role]) -> list[Path]:
         server: dict[str, Any] = new_pair()
         if server_file.exists():
             ServerKeys.read(server_file)  # For its errors.
-            server = tomllib.loads(server_file.read_text("utf-8-sig"))
+            server = parse_key_file(server_file.read_bytes(), server_file)
         for name, role in holders.items():
             if any(name in server.get(f"{other}s", {}) for other in Role):
                 raise SetupError(f"{server_file} already lists {name}. Choose another name, or delete that line.")
