@@ -165,7 +165,9 @@ class Connection:
         if self.connected and pending.header.timeout and not waited:
             pending.timer = self.loop.call_later(ANSWER_GRACE, self._expire, pending, True)
             return
-        advice = "It is connected, but silent." if self.connected else "Is `rolloutd serve` running at that address?"
+        advice = "Is `rolloutd serve` running at that address?"
+        if self.connected:
+            advice = "It is connected, but silent. If it is still loading, wait_ready() waits for it."
         pending.outcome.set_exception(Unreachable(f"no answer from {self._address} in {pending.timeout:g} s. {advice}"))
 
     def _end(self, pending: Pending, outcome: tuple[str, Any] | Exception) -> None:

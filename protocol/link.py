@@ -97,6 +97,12 @@ class Answer(_Message):
     attempt: int
 
 
+class Repeat(_Message):
+    """The client has reconnected, and may have missed a `generate` message, or lost its answer on the way."""
+
+    attempt: int
+
+
 class Grant(_Message):
     permit: int
 
@@ -116,4 +122,4 @@ class Stop(_Message):
     refusal: str | None = None  # Why the worker may not join.
 
 
-Order = Run | Abort | Answer | Grant | Lease | Terms | Stop
+Order = Run | Abort | Answer | Repeat | Grant | Lease | Terms | Stop

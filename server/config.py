@@ -66,7 +66,7 @@ class EnvConfig(EnvSettings):
     max_queued: PositiveInt = _DEFAULTS.max_queued
     max_queued_bytes: Size = ByteSize(_DEFAULTS.max_queued_bytes)
     max_attempts: PositiveInt = _DEFAULTS.max_attempts
-    timeout: PositiveFloat = DEFAULT_TIMEOUT
+    timeout: PositiveFloat = Field(default=DEFAULT_TIMEOUT, le=1e9)
     stall_timeout: PositiveFloat = _DEFAULTS.stall_timeout
     start_timeout: PositiveFloat = _DEFAULTS.start_timeout
     shrink_after: NonNegativeFloat = _DEFAULTS.shrink_after

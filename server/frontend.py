@@ -79,8 +79,11 @@ class Frontend:
         self._broker.feed(e.ClientStalled(peer, stalled))
 
     def on_gone(self, peer: Peer) -> None:
-        if requests := self._requests.get(peer):
-            self._throttle.warning("a client has gone, so its work is cancelled", requests=len(requests))
+        if requests := len(self._requests.get(peer, ())) or self._owed[peer]:
+            self._throttle.warning("a client has gone, so its work is cancelled", requests=requests)
+        if self._held and self._owed.pop(peer, 0):
+            self._held = [each for each in self._held if each[1] is not peer]
+            self._held_bytes = sum(_held_size(frames) for *_, frames in self._held)
         self._broker.feed(e.ClientGone(peer))
         self._broker.workers.on_link_lost(peer)
 
@@ -100,6 +103,7 @@ class Frontend:
             if peer.user and endpoint.role_of(peer.user) is None:
                 raise Forbidden("this key is no longer listed. Ask the operator for a new one.")
             if self._held is not None and header.method not in ("health", "status", "drain"):
+                peer.probe = peer.probe or dialect.probe()
                 self._hold(endpoint, peer, frames)
             elif header.method in _WORK:
                 self._submit(endpoint, Message(peer, dialect, header, payload))
@@ -139,7 +143,7 @@ class Frontend:
 
     def _hold(self, endpoint: Endpoint, peer: Peer, frames: list[Any]) -> None:
         assert self._held is not None
-        size = 8 * MESSAGE_OVERHEAD + sum(map(len, frames))
+        size = _held_size(frames)
         if self._held_bytes + size > _MAX_HELD_BYTES:
             raise Overloaded("the daemon is still loading, and has all the requests that it can hold", 1.0)
         self._held_bytes += size
@@ -164,6 +168,8 @@ class Frontend:
         if (requests := self._requests.get(peer)) and (earlier := requests.get(header.id)):
             if not _same_content(earlier.message, message):
                 raise BadRequest(f"the id {header.id!r} is in use for a different request. Give each its own.")
+            if header.resent and earlier.worker:
+                self._broker.workers.send(earlier.worker.id, link.Repeat(earlier.attempt))
             return
         if header.task is not None and header.task >= info.num_tasks:
             raise BadRequest(f"task {header.task} is out of range: {env} has {info.num_tasks} tasks, counted from 0")
@@ -242,6 +248,10 @@ class Frontend:
 
 def _answer(message: Message, value: Any) -> None:
     message.peer.send(message.dialect.answer(message.header, value))
+
+
+def _held_size(frames: list[Any]) -> int:
+    return 8 * MESSAGE_OVERHEAD + sum(map(len, frames))
 
 
 def _can_answer(peer: Peer) -> bool:

@@ -18,8 +18,8 @@ import zmq
 from ...pool.processes import resident_bytes
 from ...protocol import link
 from ...protocol.codec import DecodeError, pack, unpack
-from ...protocol.errors import Refused, SetupError
-from ...protocol.frames import reply_frames
+from ...protocol.errors import BadRequest, Refused, SetupError
+from ...protocol.frames import MAX_REPLY_BYTES, reply_frames
 from ...protocol.messages import Failed, Generate, Generated
 from ...protocol.trace import Trace, TraceError
 from ...runtimes.owner import Owner
@@ -47,6 +47,7 @@ class Worker:
         self._calls: dict[int, tuple[Call, asyncio.Task[None]]] = {}  # By attempt.
         self._aborted_at: dict[int, float] = {}
         self._generations: dict[str, asyncio.Future[Generated]] = {}
+        self._questions: dict[str, tuple[int, list[bytes]]] = {}  # For each of those, its attempt and message.
         self._permits: dict[int, asyncio.Future[None]] = {}
         self._permit_numbers = itertools.count()
         self._finished: list[tuple[float, ...]] = []  # Timings and usage since the last beat.
@@ -95,6 +96,10 @@ class Worker:
                 self._calls[order.attempt][1].cancel()
             case link.Answer():
                 self._on_generated(frames[1].bytes)
+            case link.Repeat():
+                for attempt, question in self._questions.values():
+                    if attempt == order.attempt:
+                        self._emit(attempt, question)
             case link.Grant():
                 _resolve(self._permits.get(order.permit), None)
             case link.Lease() if self._tether:
@@ -117,6 +122,8 @@ class Worker:
         structlog.contextvars.bind_contextvars(request=header.id)
         try:
             reply = await self._host.run(call)
+            if reply.frames and len(reply.frames[-1]) > MAX_REPLY_BYTES:  # It would close our link, and be lost.
+                raise BadRequest(f"the reply has {len(reply.frames[-1]):,} bytes; the limit is 512 MiB. Ask for less.")
         except Refused as refusal:
             self._throttle.warning("refused a request", cause=str(refusal)[:500])
             frames = dialect_named(call.dialect).refusal(header.id, refusal)
@@ -158,12 +165,14 @@ class Worker:
     async def _generate(self, attempt: int, request_id: str, wanted: Generate) -> Generated:
         # Unique, so that an answer to an earlier attempt cannot be taken for this one's.
         call = os.urandom(12).hex()
+        question = reply_frames(request_id, "generate", pack(msgspec.structs.replace(wanted, call=call)))
+        self._questions[call] = attempt, question
         answer = self._generations[call] = self._loop.create_future()
         try:
-            self._emit(attempt, reply_frames(request_id, "generate", pack(msgspec.structs.replace(wanted, call=call))))
+            self._emit(attempt, question)
             return await answer
         finally:
-            del self._generations[call]
+            del self._generations[call], self._questions[call]
 
     def _on_generated(self, payload: bytes) -> None:
         try:

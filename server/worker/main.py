@@ -1,6 +1,7 @@
 """The program of a template: loads one environment, then forks workers. Its argument is its control socket."""
 
 import faulthandler
+import io
 import os
 import signal
 import sys
@@ -89,6 +90,8 @@ def _set_title(role: str) -> None:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Or an environment's print() would reach a log file hours late.
+        sys.stdout.reconfigure(line_buffering=True)
     if len(sys.argv) == 2:
         run_template(Control(int(sys.argv[1])))
     else:

@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rolloutd.clients import AsyncClient, Draining, Model, Overloaded, Unreachable
+from rolloutd.clients import AsyncClient, BadRequest, Draining, Model, Overloaded, Unreachable
 from tests.daemon import Daemon, alive, eventually, free_port, rolloutd, until
 from tests.endpoint import ScriptedEndpoint
 from tests.server.stage import PUPPET, TOY, dealer, receive, request
@@ -192,3 +192,13 @@ async def test_a_stream_gives_what_a_draining_daemon_accepted_before_it_raises(s
                 async for group in client.stream(tasks(), n=2, model=TOY):
                     rewards += [trace.reward for trace in group]
     assert rewards == [1.0, 1.0]
+
+
+async def test_a_page_of_tasks_too_large_to_send_is_refused(tmp_path):
+    file = tmp_path / "large.py"
+    file.write_text(Path(PUPPET).read_text() + "import rolloutd.server.worker.loop as w\nw.MAX_REPLY_BYTES = 100\n")
+    with Daemon(file, "--workers", "1") as daemon:
+        async with AsyncClient(daemon.address) as client:
+            with pytest.raises(BadRequest, match="Ask for less"):
+                await client.tasks()
+            assert [task["prompt"] for task in await client.tasks(count=1)] == ["task 0"]

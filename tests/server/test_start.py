@@ -1,4 +1,5 @@
 import asyncio
+import signal
 import socket
 from pathlib import Path
 
@@ -6,7 +7,7 @@ import pytest
 
 from rolloutd.clients import AsyncClient, NotReady
 from tests.daemon import Daemon, alive, eventually, rolloutd
-from tests.server.stage import PUPPET, TOY
+from tests.server.stage import PUPPET, TOY, dealer, receive, request
 
 
 def failed_start(tmp_path, *args, **variables):
@@ -52,8 +53,7 @@ def test_a_live_socket_and_a_plain_file_are_not_replaced(tmp_path, daemon):
 
 
 async def test_while_loading_health_says_so_and_requests_wait(tmp_path):
-    gate, file = tmp_path / "gate", tmp_path / "slow.py"
-    file.write_text(Path(PUPPET).read_text() + f"while not os.path.exists('{gate}'):\n    time.sleep(0.02)\n")
+    file, gate = slow_to_load(tmp_path)
     with Daemon(file, wait=False) as daemon:
         async with AsyncClient(daemon.address) as client:
             early = asyncio.create_task(client.run_rollout(0, model=TOY))
@@ -71,3 +71,40 @@ async def test_a_daemon_killed_while_loading_leaves_no_process(tmp_path):
         [template] = daemon.descendants()
         daemon.kill()
         await eventually(lambda: not alive(template))
+
+
+def slow_to_load(tmp_path):
+    gate, file = tmp_path / "loaded", tmp_path / "slow.py"
+    file.write_text(Path(PUPPET).read_text() + f"while not os.path.exists('{gate}'):\n    time.sleep(0.02)\n")
+    return file, gate
+
+
+async def test_a_client_that_goes_while_the_daemon_loads_leaves_no_work(tmp_path, stage):
+    file, gate = slow_to_load(tmp_path)
+    with Daemon(file, wait=False) as daemon:
+        with dealer(daemon.address) as leaving:
+            leaving.send_multipart(request("work", fields=stage.task()))
+            leaving.send_multipart(request("health", "health"))
+            assert receive(leaving)[0] == "health"
+        await eventually(lambda: "a client has gone" in daemon.log())
+        gate.touch()
+        await eventually(lambda: daemon.status()["ready"])
+        assert (daemon.status()["running"], daemon.status()["queued"]) == (0, 0)
+
+
+async def test_a_reload_while_one_of_two_environments_loads_waits_for_the_start(tmp_path):
+    file, gate = slow_to_load(tmp_path)
+    with Daemon(PUPPET, file, "--workers", "1", wait=False) as daemon:
+        await eventually(lambda: '"worker ready"' in daemon.log())
+        daemon.process.send_signal(signal.SIGHUP)
+        assert not daemon.status()["ready"]
+        gate.touch()
+        await eventually(lambda: daemon.log().count('"reloaded"') == 2)
+        assert daemon.status()["ready"]
+
+
+async def test_an_environments_print_reaches_a_log_file_at_once():
+    with Daemon(PUPPET, "--workers", "1", env={"PYTHONUNBUFFERED": ""}) as daemon:
+        async with AsyncClient(daemon.address) as client:
+            await client.run_rollout({"then": "print"}, model=TOY)
+        assert "a line from the environment\n" in daemon.log()
