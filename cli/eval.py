@@ -88,7 +88,7 @@ class Evaluation:
         note(f"Saving {plan.rollouts} rollouts of {plan.env.name} in {folder.path}")
         with closing(Progress(plan.rollouts, ledger.kept, ledger.mean)) as progress:
             work = run_owed(client, folder, ledger, progress.add, keep_going=self._args.keep_going)
-            await watching(client, plan, work)
+            await watching(client, plan.env, work)
 
     def conclude(self, ending: Ending) -> int:
         folder, plan = self._folder, self._started

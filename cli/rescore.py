@@ -47,7 +47,8 @@ async def _rescore(args: argparse.Namespace) -> int:
     before = summarize(source, stored)
 
     async with target.open() as (client, info):
-        plan.env = PlannedEnv.of(info)
+        today = PlannedEnv.of(info)
+        plan.env = today.rescoring(stored.env)
         if plan.env.fingerprints.get("tasks") != stored.env.fingerprints.get("tasks") and not args.allow_changed_tasks:
             raise SetupError(
                 "the tasks changed since this run, and a trace names its task only by its place among them. "
@@ -55,7 +56,7 @@ async def _rescore(args: argparse.Namespace) -> int:
             )
         output = output or Folder.fresh(source.path.parent, info.name, "rescored")
         with output.claimed(), closing(Progress(before.rollouts)) as progress:
-            changes = await watching(client, plan, rescore(client, source, output, plan, progress.add))
+            changes = await watching(client, today, rescore(client, source, output, plan, progress.add))
             after = summarize(output, plan)
             write_report(output, output.summary.name, after)
             write_report(output, "changes.json", changes)

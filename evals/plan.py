@@ -48,6 +48,12 @@ class PlannedEnv(Struct, forbid_unknown_fields=True):
     def of(cls, info: EnvInfo) -> "PlannedEnv":
         return cls(info.name, info.requires_group_scoring, info.fingerprints or {"code": info.fingerprint})
 
+    def rescoring(self, old: "PlannedEnv") -> "PlannedEnv":
+        """Rescored traces were still made with the old system prompt, so a resume must not add to them with another."""
+        prints = {part: value for part, value in self.fingerprints.items() if part != "system_prompt"}
+        prints |= {part: value for part, value in old.fingerprints.items() if part == "system_prompt"}
+        return PlannedEnv(self.name, self.grouped, prints)
+
 
 class Plan(Struct, kw_only=True, forbid_unknown_fields=True):
     num_tasks: Count

@@ -11,7 +11,7 @@ from ..protocol.errors import Refused, SetupError, Unreachable
 from ..protocol.trace import Trace
 from .breaker import Breaker, Stopped
 from .folder import Appender, Folder
-from .plan import Plan, PlannedEnv, PlannedModel, env_differences
+from .plan import PlannedEnv, PlannedModel, env_differences
 from .redact import redact_text
 from .resume import Ledger
 from .rows import encode_row
@@ -78,19 +78,19 @@ async def run_owed(
             results.sync()
 
 
-async def watching(client: AsyncClient, plan: Plan, work: Coroutine[Any, Any, T]) -> T:
+async def watching(client: AsyncClient, env: PlannedEnv, work: Coroutine[Any, Any, T]) -> T:
     """Stop `work` if the daemon is lost, which the client would wait out, or if a reload changes the environment."""
 
     async def watch() -> NoReturn:
         while True:
             await asyncio.sleep(WATCH_SECONDS)
             try:
-                info = await client.info(plan.env.name, timeout=SILENCE_SECONDS)
+                info = await client.info(env.name, timeout=SILENCE_SECONDS)
             except Refused:  # It is starting again.
                 continue
             except Unreachable:
                 raise Stopped(f"the daemon stopped answering at {client.address}.") from None
-            if differences := env_differences(plan.env, PlannedEnv.of(info)):
+            if differences := env_differences(env, PlannedEnv.of(info)):
                 raise Stopped(f"{'; '.join(differences)} during the run. The last few rows may come from the change.")
 
     return await first_of(work, watch())

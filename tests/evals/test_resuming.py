@@ -97,14 +97,17 @@ def test_secrets_stay_out_of_the_folder_and_are_asked_for_again(project):
     project.run("rescore", "out", *option)  # With no judge, it needs no key.
 
 
-def test_an_interrupted_run_holds_its_folder_then_prints_a_command_that_finishes_it(project):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_holds_its_folder_then_prints_a_command_that_finishes_it(project, daemon, stop):
+    if stop == signal.SIGTERM:  # A daemon that outlives the run must be told to cancel.
+        project.address = daemon.address
     project.endpoint.reply = lambda body: asyncio.Event().wait() if number_in(body) >= 3 else right_if_even(body)
     with project.start(*project.new_run("-n", "5")) as process:
         until(lambda: len(lines_of(project.out / "results.jsonl")) == 3 and project.endpoint.open == 2)
         assert "another run is using" in project.resume(status=2)
-        os.killpg(process.pid, signal.SIGINT)  # As a terminal does.
+        os.killpg(process.pid, stop)  # As a terminal does.
         _, printed = process.communicate()
-    assert process.returncode == 130 and "Traceback" not in printed
+    assert process.returncode == 128 + stop and "Traceback" not in printed
     assert summary_of(project.out)["missing"] == 2
     until(lambda: project.endpoint.open == 0)
 
@@ -186,7 +189,9 @@ def test_rescore_scores_whole_groups_and_refuses_moved_tasks_and_sandbox_rewards
     project.eval("-n", "2", "-r", "3")
     results = project.out / "results.jsonl"
     results.write_bytes(b"".join(lines_of(results)[:-1]))
+    project.edit("class Contest(Quiz):", "class Contest(Quiz):\n    system_prompt = 'Be brief.'\n")
     project.run("rescore", "out", "quiz.py:Contest", "-o", "grouped", status=1)
+    assert "system_prompt changed" in project.run("eval", "--resume", "grouped", status=2)
     sizes = sorted(row["rewards"]["size"] if row["reward"] else 0 for row in rows_of(project.path / "grouped"))
     assert sizes == [0, 0, 3, 3, 3]
 
