@@ -21,8 +21,7 @@ QUIET = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # See ray_start.py.
     "RAY_AUTH_MODE": "disabled",  # Or it would keep a token in the home folder.
     "RAY_memory_monitor_refresh_ms": "0",  # Other tests' memory is not its business.
-    "RAY_raylet_start_wait_time_s": "140",  # For a loaded machine, as are the next two.
-    "RAY_agent_register_timeout_ms": "140000",
+    "RAY_agent_register_timeout_ms": "140000",  # For a loaded machine, as is the next.
     "RAY_worker_register_timeout_seconds": "140",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from rolloutd.clients import Client
+from rolloutd.clients import AsyncClient, BadRequest, Client
 from rolloutd.server.access import Role
 from rolloutd.server.keygen import make_keys
-from tests.daemon import alive, rolloutd, until
+from tests.daemon import alive, eventually, rolloutd, until
 from tests.rigs.ray_cluster import HEAD, Cluster
 from tests.server.stage import PUPPET, TOY, dealer, receive, request
 
@@ -82,6 +82,24 @@ def test_code_is_shipped_and_reloaded_and_nothing_outlives_a_killed_daemon(clust
         daemon.kill()
         until(lambda: not any(map(alive, everything)), timeout=30)
     assert not list(state.iterdir())
+
+
+async def test_the_pool_grows_as_far_as_ray_has_room_and_withdraws_the_rest(cluster, stage):
+    configure(cluster, "seat")
+    shutil.copy(PUPPET, cluster.project)
+    args = "puppet.py", "-c", "ray.toml", "--workers", "1:3", "--slots", "1", "--shrink-after", "0"
+    with cluster.daemon(*args) as daemon:
+        async with AsyncClient(daemon.address) as client:
+            running = [stage.start(client) for _ in range(3)]
+            await eventually(lambda: len(daemon.workers("starting")) == 2)
+            stage.open()
+            assert [(await each).reward for each in running] == [1.0] * 3
+            with pytest.raises(BadRequest):
+                await client.run_rollout({"size": "large"}, model=TOY)
+        until(lambda: len(daemon.status()["workers"]) == 1, timeout=30)
+        assert daemon.status()["envs"][0]["restarts"] == 0
+        [line] = until(lambda: [line for line in daemon.log().splitlines() if "refused a request" in line])
+        assert json.loads(line)["worker"] == "w1"  # A worker's log comes through Ray unchanged.
 
 
 def test_a_wrong_address_fails_the_start_at_once(cluster):
