@@ -119,7 +119,8 @@ class ContainerRuntime(Runtime):
     async def _make(self, docker: "Docker", name: str, config: dict[str, Any]) -> Link:
         async def make() -> Link:
             async with engine_call("create a container", self.options.call_timeout):
-                link = Link(name, await docker.containers.create(config, name=name), self.options.call_timeout)
+                container = await docker.containers.create(config, name=name)
+            link = Link(name, container, self.options.call_timeout, config["HostConfig"].get("PidsLimit"))
             try:
                 async with engine_call(f"start {config['Image']}", self.options.call_timeout):
                     await link.boot()

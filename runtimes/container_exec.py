@@ -1,7 +1,9 @@
 """Running and ending processes in a container."""
 
 import asyncio
+import errno
 import itertools
+import re
 import shlex
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 
 # The API cannot signal an exec, and a second exec cannot start once processes have run out, so PID 1 kills on request.
 # As PID 1 it is safe from `kill -9 -1`, and has to reap orphans. It exits, and the container with it, when the
-# worker's connection closes.
+# worker's connection closes. Each answer counts the container's threads, and the programs left of those that we need.
 KEEPER = f"""
 {shell.KILL_MARKED}
 trap '' HUP INT QUIT TERM
@@ -33,7 +35,10 @@ while :; do
             all) kill -KILL -1;;
             [0-9]*) kill_marked $mark; [ -z "$group" ] || kill -KILL -$group;;
         esac 2>/dev/null
-        echo "<$number>"
+        hash -r; tools=0
+        for tool in sh env head cat stat tee mkdir; do command -v $tool > /dev/null && tools=$((tools + 1)); done
+        set -- /proc/[0-9]*/task/*
+        echo "<$number $# $tools>"
     elif [ -z "$interrupted" ]; then
         exit
     fi
@@ -65,12 +70,14 @@ class Output:
 class Link:
     """A worker's connection to one container's keeper, and the tasks that end when the container does."""
 
-    def __init__(self, name: str, container: "DockerContainer", timeout: float) -> None:
+    def __init__(self, name: str, container: "DockerContainer", timeout: float, processes: int | None) -> None:
         self.name = name
         self.container = container
         self.timeout = timeout
         self.tasks = Tasks(name)
         self.marks = itertools.count(shell.FIRST_MARK)
+        self._processes = processes
+        self._tools = 0
         self._requests = itertools.count()
         self._keeper = container.attach(stdin=True, stdout=True)
         self._turn = asyncio.Lock()
@@ -78,7 +85,7 @@ class Link:
     async def boot(self) -> None:
         await self.container.start()
         await self._keeper.__aenter__()
-        await self.check_alive()
+        _, self._tools = await self._ask("")
 
     async def close(self) -> None:
         await self.tasks.close()
@@ -87,19 +94,28 @@ class Link:
     async def check_alive(self) -> None:
         await self._ask("")
 
+    async def damage(self) -> OSError | None:
+        """What the model's code has done that explains why nothing can start. Raises if the container has stopped."""
+        threads, tools = await self._ask("")
+        if tools < self._tools:
+            return OSError(errno.ENOEXEC, "The sandbox's shell or core programs were removed")
+        if self._processes and 2 * threads >= self._processes:  # A fork bomb's count goes up and down.
+            return OSError(errno.EAGAIN, "The sandbox has too many processes")
+        return None
+
     async def kill(self, request: str) -> None:
         await self.tasks.outcome(self.tasks.spawn(self._ask(request)))
 
-    async def _ask(self, request: str) -> None:
+    async def _ask(self, request: str) -> tuple[int, int]:
         async with self._turn, engine_call("reach the container", self.timeout):
             number = next(self._requests)
             heard = b""
             with suppress(OSError, AssertionError):  # aiodocker asserts that its connection is open.
                 await self._keeper.write_in(f"{number} {request}\n".encode())
                 while message := await self._keeper.read_out():
-                    heard = heard[-32:] + message.data
-                    if b"<%d>" % number in heard:
-                        return
+                    heard = heard[-64:] + message.data
+                    if answer := re.search(rb"<%d (\d+) (\d+)>" % number, heard):
+                        return int(answer[1]), int(answer[2])
         raise SandboxGone(f"container {self.name} has stopped")
 
 
@@ -149,8 +165,11 @@ class ContainerProcess(Process):
             async with engine_call("report an exit code", self._link.timeout):
                 exit_code = await _exit_code(execution)
         except EngineError:
-            await self._link.check_alive()
-            raise
+            damage = await self._link.damage()
+            if not damage or self._pid.done():
+                raise
+            self.stderr.add(f"{damage.strerror}\n".encode())
+            return 126
         if exit_code:  # A container's death looks like a command's.
             await self._link.check_alive()
         return exit_code

@@ -39,7 +39,7 @@ class ContainerSandbox(Sandbox):
         if len(output) > MAX_FILE:
             raise too_large(path)
         if len(output) < size and not path.startswith("/sys/"):  # Files there overstate their size.
-            raise SandboxError(f"{len(output)} of the {size} bytes of {path} arrived")
+            raise await self._blame(SandboxError(f"{len(output)} of the {size} bytes of {path} arrived"))
         return bytes(output)
 
     async def _write(self, path: str, data: bytes) -> None:
@@ -47,7 +47,7 @@ class ContainerSandbox(Sandbox):
         store = f'({shell.make_writable(path)}; cat > "$file" && stat -L -c %s "$file")'
         script = f"head -c {len(data)} | {{ {store} || {{ cat > /dev/null; exit 1; }}; }}"
         if (size := int(await self._transfer(path, script, data, 1 << 16))) != len(data):
-            raise SandboxError(f"{size} of the {len(data)} bytes of {path} arrived")
+            raise await self._blame(SandboxError(f"{size} of the {len(data)} bytes of {path} arrived"))
 
     async def _kill_all(self) -> None:
         await self._link.kill("all")
@@ -61,8 +61,12 @@ class ContainerSandbox(Sandbox):
             process.abandon()
             raise
         if exit_code:
-            raise shell.file_error(path, process.stderr.text)
+            raise await self._blame(shell.file_error(path, process.stderr.text))
         return process.stdout.data
+
+    async def _blame(self, error: Exception) -> Exception:
+        """A transfer needs processes and programs, and it is no fault of ours if the model has taken them."""
+        return error if isinstance(error, OSError) else await self._link.tasks.run(self._link.damage()) or error
 
     async def _launch(self, script: str, stdin: bytes, max_output: int) -> ContainerProcess:
         process = ContainerProcess(self._link, script, stdin, max_output)

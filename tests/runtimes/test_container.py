@@ -14,8 +14,9 @@ from rolloutd.runtimes.errors import SandboxStartError
 from rolloutd.runtimes.manager import Sandboxes, check_spec
 from rolloutd.runtimes.settings import RuntimeSettings
 from rolloutd.runtimes.sweep import sweep
+from tests.daemon import eventually
 from tests.rigs.podman import podman
-from tests.runtimes.remote import GuestShellConformance, eventually, owner, sandboxes
+from tests.runtimes.remote import GuestShellConformance, owner, sandboxes
 
 pytestmark = pytest.mark.rig
 
@@ -24,6 +25,16 @@ pytestmark = pytest.mark.rig
 def settings(podman):
     yield RuntimeSettings(runtime="container", options={"container": {"url": podman.url, "image": podman.image}})
     assert podman.containers() == []
+
+
+FILL = "import os, time\nwhile True:\n  try: os.fork()\n  except OSError: os.write(1, b'.'); time.sleep(0.2)"
+
+
+async def fill(box):
+    """Start a command, and return it once it has used up the sandbox's processes."""
+    process = await box.start(["python3", "-c", FILL])
+    await eventually(lambda: process._process.stdout.data)
+    return process
 
 
 class TestConformance(GuestShellConformance):
@@ -62,10 +73,8 @@ async def test_a_memory_hog_fails_and_the_sandbox_lives(sandboxes):
 
 
 async def test_a_command_that_uses_up_the_processes_can_still_be_killed(sandboxes):
-    fill = "import os, time\nwhile True:\n  try: os.fork()\n  except OSError: os.write(1, b'.'); time.sleep(0.05)"
-    async with sandboxes.open(SandboxSpec(processes=32)) as box:
-        result = await box.run(["python3", "-c", fill], timeout=2)
-        assert result.timed_out and "." in result.stdout
+    async with sandboxes.open(SandboxSpec(processes=16)) as box:
+        await (await fill(box)).kill()
         await until(box, "! grep -qs '^Name:.python' /proc/[0-9]*/status")  # Not even as zombies.
 
 
@@ -117,3 +126,20 @@ async def test_a_sweep_takes_one_workers_containers_and_no_others(settings, sand
         assert await third.run("true") == RunResult(0)
     await sibling.aclose()
     await neighbour.aclose()
+
+
+async def test_a_sandbox_that_the_model_filled_or_wrecked_is_no_fault(sandboxes):
+
+    async def unusable():
+        assert (await box.run("true")).exit_code != 0
+        for call in (box.read("/etc/passwd"), box.write("f", "x")):
+            with pytest.raises(OSError):
+                await call
+
+    async with sandboxes.open(SandboxSpec(processes=16)) as box:
+        await fill(box)
+        await unusable()
+        await box.kill_all()
+        assert await box.run("rm $(command -v sh)") == RunResult(0)
+        await unusable()
+        assert box.failure is None
