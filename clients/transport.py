@@ -1,6 +1,7 @@
 """A DEALER socket on the event loop, and whether a daemon is at its other end."""
 
 import asyncio
+import contextlib
 import os
 import sys
 from collections.abc import Callable
@@ -18,7 +19,7 @@ _WATCHED = (
     | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 )
 # A daemon that cannot decrypt our greeting just hangs up. So does one that is dying, hence more than once.
-_HANGUPS_MEANING_WRONG_KEY = 15
+_HANGUPS_MEANING_WRONG_KEY = 10
 
 
 class Transport:
@@ -33,7 +34,8 @@ class Transport:
         self.connected = False
         self._address, self._key = address, key
         self._on_message, self._on_connected, self._on_denied = on_message, on_connected, on_denied
-        self._hangups: int | None = 0  # None once a handshake has succeeded.
+        self._hangups = 0  # In a row, by a live daemon.
+        self._judging: asyncio.Task[None] | None = None
         self._will_read = False
         self._loop = asyncio.get_running_loop()
         self._context = zmq.Context()
@@ -78,6 +80,8 @@ class Transport:
         if not self._loop.is_closed():
             self._loop.remove_reader(self._socket.fileno())
             self._loop.remove_reader(self._monitor.fileno())
+            if self._judging:
+                self._judging.cancel()
         self._socket.disable_monitor()
         self._monitor.close(0)
         self._socket.close(200 if self.connected else 0)  # Time for the last cancel to leave.
@@ -88,11 +92,21 @@ class Transport:
             event = int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder)
             self.connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
             if self.connected:
-                self._hangups = None
+                self._hangups = 0
                 self.read()  # What the last daemon answered need not be sent again.
                 self._on_connected()
             elif denial := self._denial(event):
                 self._on_denied(denial)
+            elif event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL and self._key and not self._judging:
+                self._judging = self._loop.create_task(self._judge_hangup())
+
+    async def _judge_hangup(self) -> None:
+        """An SSH tunnel or a container's port hangs up too, while no daemon is behind it."""
+        self._hangups = self._hangups + 1 if await _greets(self._address) and not self.connected else 0
+        self._judging = None
+        if self._hangups >= _HANGUPS_MEANING_WRONG_KEY:
+            daemon = f"the daemon at {self._address}"
+            self._on_denied(f"{daemon} hangs up on this key. It was probably made for another daemon's server.key.")
 
     def _denial(self, event: int) -> str | None:
         daemon = f"the daemon at {self._address}"
@@ -103,8 +117,16 @@ class Transport:
             if self._key:
                 return f"{daemon} does not use keys. Connect without one, or start it with --keys."
             return f"{daemon} needs a key. Pass the client.key that `rolloutd keygen` made, as key= or --key."
-        if event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL and self._key and self._hangups is not None:
-            self._hangups += 1
-            if self._hangups >= _HANGUPS_MEANING_WRONG_KEY:
-                return f"{daemon} hangs up on this key. It was probably made for another daemon's server.key."
         return None
+
+
+async def _greets(address: str) -> bool:
+    """Whether a ZeroMQ socket is at this TCP address. One speaks first, with the byte 255."""
+    host, _, port = address.removeprefix("tcp://").rpartition(":")
+    try:
+        async with asyncio.timeout(10):
+            reader, writer = await asyncio.open_connection(host.strip("[]"), int(port))
+            with contextlib.closing(writer):
+                return await reader.read(1) == b"\xff"
+    except OSError:
+        return False
