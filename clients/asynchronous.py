@@ -145,6 +145,8 @@ class AsyncClient:
         """End this client's requests with that tag, or an earlier policy version. Their callers get Cancelled."""
         if tag is None and older_than is None:
             raise BadRequest("say what to cancel: give tag, older_than or both")
+        if not (isinstance(tag, str | None) and isinstance(older_than, SupportsIndex | None)):
+            raise BadRequest("cancel takes one string as tag, and a whole number as older_than")
         connection, _ = self._connect()
         wanted = CancelRequest(tag=tag, older_than=older_than)
         connection.notify(Header(connection.new_id(), "cancel"), pack(wanted))

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import os
 import threading
+import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
@@ -43,8 +44,13 @@ class Client:
         self._closed = False
         self._pid = os.getpid()
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="rolloutd-client", daemon=True)
+        self._thread = threading.Thread(
+            target=_serve, args=(self._loop, self._client), name="rolloutd-client", daemon=True
+        )
         self._thread.start()
+        # Also for a client that is dropped unclosed, or a loop that makes one each step would run out of descriptors.
+        self._stop = weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
+        self._stop.atexit = False
 
     health = _blocking(AsyncClient.health)
     wait_ready = _blocking(AsyncClient.wait_ready)
@@ -72,7 +78,8 @@ class Client:
                 yield group
         finally:
             with self._lock:
-                if not self._closed:  # Not awaited: a collector may run this on any thread, ours too.
+                if not self._closed and self._stop.alive:
+                    # Not awaited: a collector may run this on any thread, ours too.
                     asyncio.run_coroutine_threadsafe(step(close=True), self._loop)
 
     def __enter__(self) -> Self:
@@ -87,18 +94,8 @@ class Client:
             if self._closed or self._pid != os.getpid():
                 return
             self._closed = True
-        asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._stop()
         self._thread.join()
-        self._loop.close()
-
-    async def _shut_down(self) -> None:
-        await self._client.close()
-        if others := asyncio.all_tasks() - {asyncio.current_task()}:
-            _, left = await asyncio.wait(others, timeout=0.2)
-            for task in left:
-                task.cancel()
-            await asyncio.gather(*left, return_exceptions=True)
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         with self._lock:
@@ -112,6 +109,21 @@ class Client:
             return future.result()
         finally:
             future.cancel()  # After Ctrl-C, this cancels the rollout.
+
+
+def _serve(loop: asyncio.AbstractEventLoop, client: AsyncClient) -> None:
+    loop.run_forever()
+    loop.run_until_complete(_shut_down(client))
+    loop.close()
+
+
+async def _shut_down(client: AsyncClient) -> None:
+    await client.close()
+    if others := asyncio.all_tasks() - {asyncio.current_task()}:
+        _, left = await asyncio.wait(others, timeout=0.2)
+        for task in left:
+            task.cancel()
+        await asyncio.gather(*left, return_exceptions=True)
 
 
 async def _off_the_loop(tasks: Iterable[TaskRef]) -> AsyncIterator[Any]:

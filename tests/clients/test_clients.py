@@ -2,6 +2,7 @@ import asyncio
 import itertools
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -134,3 +135,15 @@ async def test_closing_the_client_ends_its_stream(daemon, stage):
         await stage.started(9)
     with pytest.raises(Cancelled, match="closed"):
         await taking
+
+
+def test_a_client_that_is_dropped_unclosed_gives_back_its_thread(daemon):
+    before = set(threading.enumerate())
+    assert Client(daemon.address).info().num_tasks == 3
+    until(lambda: set(threading.enumerate()) <= before)
+
+
+@pytest.mark.parametrize("wanted", [{"tag": ["eval"]}, {"older_than": 2.5}])
+async def test_a_cancel_that_the_daemon_would_not_understand_raises(client, wanted):
+    with pytest.raises(BadRequest, match="one string as tag"):
+        await client.cancel(**wanted)
