@@ -45,7 +45,15 @@ def _worker_range(value: Any) -> Any:
 
 
 def _networks(value: Any) -> Any:
-    return [ip_network(str(each).strip(), strict=False) for each in (value if isinstance(value, list) else [value])]
+    text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    try:
+        return [ip_network(each.strip(), strict=False) for each in text.split(",")] if value != [] else []
+    except ValueError as error:
+        raise ValueError(f"{error}. Write addresses and not names, such as 10.0.0.7 or 10.0.0.0/24") from None
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
 
 
 Address = Annotated[str, AfterValidator(normal_address)]
@@ -100,7 +108,7 @@ class Config(BaseModel):
     ray: RaySettings = Field(default_factory=RaySettings)
     state_dir: str | None = None
     drain_timeout: NonNegativeFloat = 60.0
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower)] = "info"
     log_format: Literal["auto", "console", "json"] = "auto"
     model: InferenceSettings = InferenceSettings.model_validate({})
     sandbox: RuntimeSettings = Field(default_factory=RuntimeSettings)

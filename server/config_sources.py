@@ -79,18 +79,22 @@ def env_name(spec: str) -> str:
 
 
 def _choose_envs(named: list[str], tables: Any, sole: Any) -> dict[str, Settings]:
-    if isinstance(tables, list):
-        named, tables = named or [str(spec) for spec in tables], {}
+    if isinstance(tables, list) and all(isinstance(spec, str) for spec in tables):
+        named, tables = named or tables, {}
+    if not isinstance(sole, str | None):
+        raise SetupError('`env` names one environment, such as env = "sums.py". Its table would be [envs.sums].')
     if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
         raise SetupError('`envs` holds a table for each environment, such as [envs.sums] with env = "sums.py"')
     tables = {name: {"env": name} | table for name, table in tables.items()}
     if not named and sole is not None:
-        named = [*tables, str(sole)]
+        named = [*tables, sole]
     chosen = {} if named else tables
     for text in named:
         name, equals, spec = text.partition("=")
-        if not equals:
+        if not equals or "/" in name:  # A folder may be called lr=3.
             name, spec = (text, None) if text in tables else (env_name(text), text)
+        if not name or spec == "":
+            raise SetupError(f"{text!r} names no environment. Write ENV or NAME=ENV, such as easy=arithmetic.")
         if name in chosen:
             raise SetupError(f"two environments are named {name}. Name one yourself: NAME={spec or text}")
         chosen[name] = tables.get(name, {}) | (_anchored({"env": spec}, Path.cwd()) if spec else {})

@@ -62,6 +62,10 @@ def test_a_stored_config_loads_again_unchanged(tmp_path):
         ("slots = 0", {}, "bad setting slots = 0"),
         ("slots = 8\nmax_slots = 4", {}, "max_slots (4) is below slots (8)"),
         ("bind = '5000'", {}, "Write tcp://HOST:PORT"),
+        ("[[envs]]\nenv = 'guess'", {}, "such as [envs.sums]"),
+        ("[env]\nname = 'guess'", {}, "`env` names one environment"),
+        ("allow = ['trainer1']", {}, "addresses and not names"),
+        ("timeout = 1e308", {}, "bad setting timeout"),
         ("slots = ", {}, "rolloutd.toml is not valid TOML"),
     ],
 )
@@ -92,3 +96,16 @@ def test_the_default_maximum_follows_the_cgroup(tmp_path, monkeypatch, files, ex
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert cpus(tmp_path) == expected
+
+
+def test_flags_read_as_people_type_them(tmp_path):
+    flags = {"allow": ["10.0.0.1, 10.0.1.0/24", "::1"], "log_level": "INFO"}
+    config = load(tmp_path, envs=["/runs/lr=3/sums.py"], flags=flags)
+    assert ([*map(str, config.allow)], config.log_level) == (["10.0.0.1/32", "10.0.1.0/24", "::1/128"], "info")
+    assert config.envs["sums"].env == "/runs/lr=3/sums.py"
+
+
+@pytest.mark.parametrize("text", ["", "easy=", "=arithmetic"])
+def test_an_empty_shell_variable_is_no_environment(tmp_path, text):
+    with pytest.raises(SetupError, match="names no environment"):
+        load(tmp_path, envs=[text])
