@@ -21,6 +21,7 @@ VLLM, VLLM_NATIVE, SGLANG, LLAMA_CPP = ENGINES = ("vllm", "vllm-native", "sglang
 _OWNERS = {"vllm": VLLM, "sglang": SGLANG, "llamacpp": LLAMA_CPP}
 # Engines default to narrowed sampling, or take the model's defaults, and the logprobs would then not be the policy's.
 _PLAIN_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+_NOT_AN_AGENTS = ("presence_penalty", "frequency_penalty", "seed")  # One seed would make a group's rollouts alike.
 _CHAT_ONLY = ("chat_template_kwargs", "reasoning_effort", "tool_choice", "parallel_tool_calls", "top_logprobs")
 _FALLBACK_MAX_TOKENS = 4096  # When nothing tells the context window. The engines' own default is 16.
 _SGLANG_RESERVE = 64  # With speculative decoding it keeps the window's end for drafts, and does not say how much.
@@ -74,7 +75,8 @@ async def probe(link: Link, model: ModelSpec) -> Engine:
 async def chat_with_ids(link: Link, call: Call) -> Completion:
     """The engine renders the prompt, and tells its ids."""
     url = link.endpoint.chat_url
-    body = {**call.body(), **_PLAIN_SAMPLING, **call.sampling}
+    body = {name: value for name, value in call.body().items() if name not in _NOT_AN_AGENTS}
+    body |= _PLAIN_SAMPLING | call.sampling
     body |= {"logprobs": True, "top_logprobs": 0, "return_token_ids": True}  # llama.cpp would list the top 20.
     try:
         completion, generation = await link.fetch(url, body, read_chat)

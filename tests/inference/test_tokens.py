@@ -265,6 +265,18 @@ async def test_only_a_prompt_that_does_not_fit_overflows(tokenizers, kind, route
     assert (trace.completion, trace.stop_condition) == ("hello", "context_overflow")
 
 
+@pytest.mark.parametrize("by_ids", [True, False])
+async def test_an_agent_cannot_bend_the_sampling_or_make_a_group_alike(tokenizers, by_ids):
+    tokenizer = tokenizers["chatml"]
+    asked = {"temperature": 0, "seed": 1, "presence_penalty": 2, "frequency_penalty": 2, "max_tokens": 9}
+    with VLLM(tokenizer, [encode(tokenizer, "hi", CLOSE["chatml"])]) as engine:
+        model = token_in(engine) if by_ids else ModelSpec("policy", engine.url, tokens=True)
+        async with rollout(model, sampling={"frequency_penalty": 0.5}) as (session, _):
+            await session.complete([user("a")], extra=asked)
+    sent = {name: value for name, value in engine.requests[0].items() if name in asked}
+    assert sent == {"temperature": 1.0, "frequency_penalty": 0.5, "max_tokens": 9}
+
+
 async def test_a_stop_string_is_cut_from_the_text_and_kept_in_the_ids(tokenizers):
     tokenizer = tokenizers["chatml"]
     with VLLM(tokenizer, [encode(tokenizer, "hello world")] * 2) as engine:
