@@ -13,6 +13,7 @@ import httpx2
 from mcp import Client, StdioServerParameters, types
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
+from mcp.types.version import LATEST_MODERN_VERSION
 
 from ...protocol.errors import Failure
 from ..faults import describe, leaves
@@ -20,7 +21,9 @@ from ..toolserver.session import broken, start_seconds, timed_out
 from ..toolserver.wire import MAX_MESSAGE_BYTES, Call, Listed, Result
 from .calls import call_tool, list_tools
 
-NO_HANDSHAKE = (types.UNSUPPORTED_PROTOCOL_VERSION, types.METHOD_NOT_FOUND)
+# How to connect once the old handshake is refused. "auto" goes back to it if a server takes 10 s to start, which ends
+# well only if the refusal names the server's versions.
+MODE_AFTER = {types.UNSUPPORTED_PROTOCOL_VERSION: "auto", types.METHOD_NOT_FOUND: LATEST_MODERN_VERSION}
 # The SDK gives a server a process group of its own, but kills it only if the server lingers. What a server leaves
 # behind would pile up, and by holding the pipes open would hide a crash until the time-out.
 KILL_GROUP_AFTER = 'trap : TERM; "$@"; kill -KILL 0'
@@ -82,14 +85,17 @@ class Connection:
         try:
             self._scope.deadline = anyio.current_time() + start_seconds(self._timeout)
             with self._scope:
+                mode = "auto"
                 if not isinstance(address.server, str):
                     # The SDK's probe for the newest protocol makes older stdio servers log pages of errors, or crash.
                     try:
                         return await self._connect(address, "legacy")
                     except Exception as error:
-                        if self._client or getattr(next(leaves(error)), "code", None) not in NO_HANDSHAKE:
+                        code = getattr(next(leaves(error)), "code", None)
+                        if self._client or code not in MODE_AFTER:
                             raise
-                await self._connect(address, "auto")
+                        mode = MODE_AFTER[code]
+                await self._connect(address, mode)
         except Exception as error:
             self._fail("broke" if self._client else "could not be started or reached", error)
         finally:

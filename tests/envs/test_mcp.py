@@ -44,7 +44,8 @@ def http_server(outage):
             process.kill()
 
 
-@pytest.fixture(params=["stdio", "http", "forked"])
+# All three read a result with the same code, and other tests have a stdio server and an HTTP one fail.
+@pytest.fixture(params=[pytest.param("stdio", marks=pytest.mark.slow), "http", "forked"])
 def server(request, tmp_path):
     if request.param == "http":
         with http_server(tmp_path / "outage") as url:
@@ -103,7 +104,8 @@ async def test_a_forked_sdk_server_has_its_own_state_and_lifespan_in_each_rollou
     assert (template.children(), worker.rollout_folders()) == ([], [])
 
 
-async def test_a_stdio_server_that_refuses_the_old_handshake(worker):
+async def test_a_stdio_server_that_refuses_the_old_handshake_and_is_slow_to_start(worker, monkeypatch):
+    monkeypatch.setattr("mcp.client.session.DISCOVER_TIMEOUT_SECONDS", 0.001)
     gate = """
 import json, subprocess, sys
 server = subprocess.Popen(sys.argv[1:], stdin=subprocess.PIPE, bufsize=0)
@@ -300,7 +302,7 @@ async def test_bad_requests_from_an_agent_are_refused_and_the_rollout_goes_on(wo
 
 
 AGENT = """
-import asyncio, os, sys, httpx2
+import asyncio, os, httpx2
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
@@ -308,10 +310,17 @@ async def main():
     http = httpx2.AsyncClient(headers={"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}, timeout=None)
     async with http, Client(streamable_http_client(os.environ["ROLLOUTD_MCP_URL"], http_client=http)) as client:
         print((await client.call_tool("add", {"text": "by the agent"})).content[0].text)
-        if sys.argv[1:]:
-            await asyncio.gather(client.call_tool("crash", {"how": "exit"}), asyncio.Future(), return_exceptions=True)
 
 asyncio.run(main())
+"""
+CRASHING_AGENT = """
+import contextlib, json, os, time, urllib.request
+call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "crash", "arguments": {"how": "exit"}}}
+headers = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"], "Content-Type": "application/json"}
+headers["Accept"] = "application/json, text/event-stream"
+with contextlib.suppress(OSError):
+    urllib.request.urlopen(urllib.request.Request(os.environ["ROLLOUTD_MCP_URL"], json.dumps(call).encode(), headers))
+time.sleep(600)
 """
 
 
@@ -323,6 +332,6 @@ async def test_an_agent_uses_a_tool_server_through_the_proxy_and_is_stopped_if_i
         return json.loads(result.stdout), (await (await notes.open(r)).call("_facts"))["notes"]
 
     assert await worker.value(step) == (["loaded", "by the agent"],) * 2
-    trace = await worker.run(lambda r: r.run_agent([sys.executable, "-c", AGENT, "crash"], tools=[notes]))
+    trace = await worker.run(lambda r: r.run_agent([sys.executable, "-c", CRASHING_AGENT], tools=[notes]))
     assert (trace.reward, trace.error.code) == (None, "tool_server")
     assert "exited with code 3" in trace.error.cause
