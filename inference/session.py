@@ -36,10 +36,6 @@ class Stream:
         self._first: Chunk | None = None
         self._rest: AsyncGenerator[Chunk]
 
-    @property
-    def refused(self) -> str | None:
-        return self.completion.refused if self.completion else None
-
     def __aiter__(self) -> "Stream":
         return self
 
@@ -102,14 +98,12 @@ class Session:
         tools: Tools = None,
         trained: bool = True,
         counted: bool | None = None,
-        model: ModelSpec | None = None,
-        sampling: Settings | None = None,
         extra: Settings | None = None,
         retry: bool | None = False,
     ) -> AsyncIterator[Stream]:
-        """Like `complete`, in chunks. Entering waits for the first one. Leaving early closes the connection."""
+        """Like `complete`, for the policy and in chunks. Entering waits for the first. Leaving closes the call."""
         stream = Stream()
-        call = self._call(messages, tools, trained, counted, model, sampling, extra)
+        call = self._call(messages, tools, trained, counted, None, None, extra)
         async with aclosing(self._chunks(call, retry, stream)) as stream._rest:
             stream._first = await anext(stream._rest)
             yield stream

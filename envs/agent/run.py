@@ -39,17 +39,17 @@ async def run_agent(
     r: Rollout,
     argv: Sequence[str | os.PathLike[str]] | str,
     *,
-    sandbox: Sandbox | None = None,
-    prompt: str | list[Message] | None = None,
-    env: Mapping[str, str] | None = None,
-    cwd: str | None = None,
-    timeout: float | None = None,
-    check: bool = True,
-    tools: Iterable[ToolLike] = (),
-    hidden_calls: bool = False,
-    media_urls: bool = False,
+    sandbox: Sandbox | None,
+    prompt: str | list[Message] | None,
+    env: Mapping[str, str] | None,
+    cwd: str | None,
+    timeout: float | None,
+    check: bool,
+    tools: Iterable[ToolLike],
+    hidden_calls: bool,
+    media_urls: bool,
 ) -> RunResult:
-    """See docs/agents.md for the options."""
+    """`Rollout.run_agent` has the defaults, and docs/agents.md the meanings."""
     scope, worker = r.scope, r.scope.worker
     words = ["sh", "-c", argv] if isinstance(argv, str) else [os.fspath(word) for word in argv]
     if not words:

@@ -26,7 +26,10 @@ def daemon(*arguments):
     return Daemon(str(EXAMPLE / "repair.py"), "--runtime", "bubblewrap", "--workers", "1:1", *arguments)
 
 
-@pytest.mark.parametrize("api", ["openai", "openai/responses", "anthropic"])
+# Each start of the agent takes seconds of CPU, and tests/inference drives the other two APIs with their SDKs.
+@pytest.mark.parametrize(
+    "api", ["openai", *(pytest.param(api, marks=pytest.mark.slow) for api in ("openai/responses", "anthropic"))]
+)
 async def test_it_repairs_the_bug_and_every_call_is_in_the_trace(api):
     with ScriptedEndpoint(SCRIPT["reply"]) as endpoint, daemon("--option", f"model={api}/policy") as running:
         async with AsyncClient(running.address) as client:

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import re
-import shutil
 import signal
 
 import psutil
@@ -12,7 +11,8 @@ import pytest
 from rolloutd.clients import AsyncClient, Model
 from tests.daemon import Daemon, alive, eventually
 from tests.endpoint import ScriptedEndpoint, tool_call
-from tests.shared_data import ROOT, unavailable
+from tests.runtimes.local import need_bubblewrap
+from tests.shared_data import ROOT
 
 AGENT = '''
 class Agent(Payments):
@@ -61,8 +61,7 @@ async def test_a_killed_workers_servers_go_and_its_rollouts_run_again_from_the_s
 
 
 async def test_an_agent_with_no_network_reaches_its_tools(payments):
-    if not shutil.which("bwrap"):
-        unavailable("bubblewrap is not installed")
+    need_bubblewrap()
     with Daemon(f"{payments}:Agent", "--workers", "1:1", "--runtime", "bubblewrap") as daemon:
         async with AsyncClient(daemon.address) as client:
             trace = await client.run_rollout(0, model=Model("toy"))

@@ -1,6 +1,5 @@
 """Shorthands for this package's tests."""
 
-import asyncio
 from contextlib import asynccontextmanager
 
 from rolloutd.inference.engine import Inference
@@ -47,9 +46,3 @@ async def rollout(model, *, settings=None, **options):
 async def drain(session, messages, **options):
     async with session.stream(messages, **options) as stream:
         return [chunk async for chunk in stream]
-
-
-async def eventually(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.005)

@@ -5,8 +5,9 @@ from aiohttp import web
 
 from rolloutd.protocol.errors import Failure
 from rolloutd.protocol.messages import Budgets
+from tests.daemon import eventually
 from tests.endpoint import ScriptedEndpoint
-from tests.inference.sessions import assistant, drain, eventually, rollout, user
+from tests.inference.sessions import assistant, drain, rollout, user
 
 
 @pytest.mark.parametrize("retry", [False, None])

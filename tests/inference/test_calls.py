@@ -12,8 +12,9 @@ from rolloutd.inference.faults import _seconds
 from rolloutd.protocol.errors import Failure
 from rolloutd.protocol.messages import ModelSpec
 from rolloutd.protocol.trace import Trace
+from tests.daemon import eventually
 from tests.endpoint import ScriptedEndpoint, tool_call
-from tests.inference.sessions import assistant, drain, eventually, open_session, rollout, user, worker
+from tests.inference.sessions import assistant, drain, open_session, rollout, user, worker
 
 KEY = "sk-0123456789abcdef"
 

@@ -18,9 +18,10 @@ from rolloutd.inference.proxy.api import Answer
 from rolloutd.inference.proxy.chat import ChatExchange
 from rolloutd.inference.proxy.link import Link
 from rolloutd.protocol.messages import Budgets, ModelSpec
+from tests.daemon import eventually
 from tests.endpoint import ScriptedEndpoint
 from tests.inference.proxied import API_ERRORS, ChatAgent, Reply, both_ways, every_api, proxied, script
-from tests.inference.sessions import assistant, eventually, rollout, user
+from tests.inference.sessions import assistant, rollout, user
 
 PATH = "/v1/chat/completions"
 HIDDEN = {"extra_headers": {"X-Rolloutd-Hidden": "1"}}

@@ -9,8 +9,9 @@ from aiohttp import web
 from rolloutd.protocol.errors import Failure
 from rolloutd.protocol.messages import Budgets
 from rolloutd.protocol.trace import Branch
+from tests.daemon import eventually
 from tests.endpoint import ScriptedEndpoint, tool_call
-from tests.inference.sessions import assistant, eventually, rollout, user
+from tests.inference.sessions import assistant, rollout, user
 
 
 @pytest.fixture

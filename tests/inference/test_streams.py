@@ -7,8 +7,9 @@ from openai.types.chat import ChatCompletionChunk
 
 from rolloutd.protocol.errors import Failure
 from rolloutd.protocol.messages import Budgets
+from tests.daemon import eventually
 from tests.endpoint import ScriptedEndpoint, tool_call
-from tests.inference.sessions import assistant, drain, eventually, rollout, user
+from tests.inference.sessions import assistant, drain, rollout, user
 
 
 def event(**fields):
@@ -62,7 +63,7 @@ async def test_an_overflow_reported_inside_a_stream_is_a_refusal():
     error = event(error={"message": "The input is longer than the model's context length", "code": 400})
     with ScriptedEndpoint(lambda body: deltas(error)) as endpoint:
         async with rollout(endpoint) as (session, trace), session.stream([user("hi")]) as stream:
-            assert stream.refused == "context_overflow"
+            assert stream.completion.refused == "context_overflow"
             first, last, _ = [ChatCompletionChunk.model_validate(chunk) async for chunk in stream]
     assert (first.choices[0].delta.content, last.choices[0].finish_reason) == ("", "stop")
     assert (session.failure, trace.turns) == (None, [])

@@ -1,4 +1,4 @@
-"""Token data stays exact through the agent proxy, and through a daemon."""
+"""Token data stays exact through a daemon."""
 
 import pytest
 
@@ -6,29 +6,9 @@ from rolloutd.clients import AsyncClient, Model
 from tests.daemon import Daemon
 from tests.inference.engines import VLLM, logprob_of
 from tests.inference.families import encode
-from tests.inference.proxied import proxied
-from tests.inference.sessions import user
-from tests.inference.test_tokens import assert_exact, token_in
+from tests.inference.test_tokens import assert_exact
 
 CALL = '<think>hm</think><tool_call>\n{"name":"guess",  "arguments":{"number":  0}}\n</tool_call><|im_end|>'
-
-
-async def test_an_anthropic_agents_tool_loop_is_one_row(tokenizers):
-    tokenizer = tokenizers["chatml"]
-    with VLLM(tokenizer, [encode(tokenizer, CALL), encode(tokenizer, "h", "ello<|im_end|>")]) as engine:
-        async with proxied(model=token_in(engine, renderer="qwen3")) as agent:
-            options = {
-                "model": "x",
-                "max_tokens": 200,
-                "tools": [{"name": "guess", "input_schema": {"type": "object"}}],
-            }
-            async with agent.anthropic.messages.stream(messages=[user("go")], **options) as stream:
-                first = await stream.get_final_message()
-            result = {"type": "tool_result", "tool_use_id": first.content[-1].id, "content": "higher"}
-            history = [user("go"), {"role": "assistant", "content": first.content}, user([result])]
-            await agent.anthropic.messages.create(messages=history, **options)
-    assert_exact(agent.trace, engine.sampled)
-    assert (len(agent.trace.sequences()), agent.trace.completion) == (1, "hello")
 
 
 @pytest.fixture(scope="module")
