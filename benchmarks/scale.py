@@ -143,6 +143,7 @@ class StandIns:
         self._beat = link.LINK, _encode(link.Beat(0, 0, 0, None, [link.Running(1, "model")] * 20, {}, {}, 0, 0))
         self._beats = deque((time.monotonic() + n / workers, worker) for n, worker in enumerate(self._workers))
         self._ids = itertools.count()
+        self.beats = 0
 
     def submit(self, count: int) -> None:
         for _ in range(count):
@@ -151,10 +152,12 @@ class StandIns:
 
     def turn(self, reply: bytes | None = None) -> tuple[int, int]:
         """Beat, and answer orders unless `reply` is None. Counts the orders that came, and the client's replies."""
-        while self._beats[0][0] <= time.monotonic():
-            due, worker = self._beats.popleft()
+        now = time.monotonic()
+        while self._beats[0][0] <= now:
+            _, worker = self._beats.popleft()
             worker.send_multipart(self._beat)
-            self._beats.append((due + 1, worker))
+            self._beats.append((now + 1, worker))  # As a real worker does: a late beat is not made up for.
+            self.beats += 1
         orders = replies = 0
         for socket, _ in self._poller.poll(10):
             while socket.get(zmq.EVENTS) & zmq.POLLIN:
@@ -217,13 +220,14 @@ def broker_per_request(workers: int, reply_bytes: int, requests: int, repeats: i
 def broker_when_full(workers: int = 1_000, running: int = 100_000, seconds: float = 5) -> tuple[float, int]:
     """Its share of a core for beats and ticks alone, and its resident bytes, while it holds requests of 1 KB."""
     with _cluster(workers) as (broker, stand_ins):
-        for _ in range(running // 1_000):
-            stand_ins.submit(owed := 1_000)
+        for _ in range(running // 5_000):
+            stand_ins.submit(owed := 5_000)
             while owed:
                 owed -= stand_ins.turn()[0]
-        before, started = _cpu(broker), time.monotonic()
+        before, stand_ins.beats = _cpu(broker), 0
         stand_ins.idle(seconds)
-        return (_cpu(broker) - before) / (time.monotonic() - started), broker.memory_info().rss
+        # By beats and not by the clock, or stand-ins that lack CPU would make the broker look cheap.
+        return (_cpu(broker) - before) / (stand_ins.beats / workers), broker.memory_info().rss
 
 
 def _cpu(process: psutil.Process) -> float:
@@ -245,9 +249,9 @@ def main() -> None:
             f"scheduler, 1,000 workers, 100,000 slots, {seconds} s rollouts: {_spread(samples)}, {share:.1%} of a core"
         )
     print(f"scheduler, losing 1,000 full workers at once: {Simulation(1_000, 100_000).lose_all():.2f} s")
-    for workers, size, requests in ((16, 2**10, 5_000), (16, 2**18, 500), (1_000, 2**10, 5_000)):
-        samples = broker_per_request(workers, size, requests)
-        print(f"broker, {workers:,} workers, {size >> 10} KB replies: {_spread(samples)}")
+    for size, requests in ((2**10, 5_000), (2**18, 500)):
+        # Few workers, or the time that the stand-ins take would decide how many beats each request pays for.
+        print(f"broker, 16 workers, {size >> 10} KB replies: {_spread(broker_per_request(16, size, requests))}")
     share, resident = broker_when_full()
     print(f"broker, 1,000 workers, 100,000 running: {share:.1%} of a core between requests, {resident >> 20} MiB")
 
