@@ -37,7 +37,8 @@ async def private_daemon(config: Config) -> AsyncIterator[str]:
         yield said
     finally:
         process.terminate()
-        await asyncio.shield(asyncio.to_thread(process.wait))
+        while process.poll() is None:  # No thread: an exit would join it, and a second Ctrl-C must not wait.
+            await asyncio.sleep(0.01)
 
 
 async def _read_to_end(fd: int) -> str:

@@ -36,7 +36,8 @@ def run_template(control: Control) -> None:
         pass
     server = ForkServer(control, orders[0]["mark"], orders[0]["parent"])
     spec = WorkerSpec.model_validate(orders[0]["spec"])
-    configure_logs(spec.log_level, spec.log_format, env=spec.name)
+    # A warning from the load is about the user's own files, so `eval`, which logs only errors, shows it too.
+    configure_logs("warning" if spec.log_level == "error" else spec.log_level, spec.log_format, env=spec.name)
     _set_title(f"template {spec.name}")
     try:
         host = load_host(spec)
