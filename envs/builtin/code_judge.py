@@ -142,7 +142,7 @@ class Candidate:
             os.close(fd)
         os.set_blocking(self.calls, False)
         self.order: dict[str, Any] = {}
-        self.start: float | None = None
+        self.start: tuple[float, float] | None = None
         self.printed = 0
 
     def call(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -153,7 +153,7 @@ class Candidate:
         if self.start is None:
             os.write(1, self.order["started"].encode())
             request = pickle.dumps([self.order[key] for key in ("programs", "entry_point", "memory")]) + request
-            self.start = self.clock()
+            self.start = self.clocks()
             signal.signal(signal.SIGALRM, self.check_time)
             signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
         try:
@@ -188,16 +188,19 @@ class Candidate:
                 self.finish("too much output")
         return answer
 
-    def clock(self) -> float:
-        """Stands still while either process waits for a CPU, so that a busy machine fails no good answer."""
-        now = time.monotonic()
+    def clocks(self) -> tuple[float, float]:
+        """Time without waits for a CPU, so that a busy machine fails no good answer, and time spent on a CPU."""
+        now, running = time.monotonic(), 0.0
         for pid in ("self", self.pid):
-            with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/schedstat") as file:
-                now -= int(file.read().split()[1]) / 1e9
-        return now
+            with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/schedstat") as file:
+                ran, waited = file.read().split()[:2]
+                now, running = now - int(waited) / 1e9, running + int(ran) / 1e9
+        return now, running
 
     def check_time(self, *_: object) -> None:
-        if self.start is not None and self.clock() - self.start > self.order["timeout"]:
+        # Either clock will do: when both processes wait at once, the first loses that time twice.
+        spent = max(now - start for now, start in zip(self.clocks(), self.start or ()))  # noqa: B905
+        if spent > self.order["timeout"]:
             self.finish(f"timed out after {self.order['timeout']:g} s")
 
     def finish(self, fault: str | None) -> NoReturn:
