@@ -1,14 +1,16 @@
 import gzip
+import io
 import json
 import textwrap
+import types
 
 import pytest
 
+from rolloutd.envs.builtin import code_judge
 from rolloutd.envs.builtin.code import Code
 from rolloutd.envs.testing import run_group, run_rollout
 from rolloutd.protocol.errors import SetupError
 from tests.runtimes.local import need_bubblewrap
-from tests.shared_data import shared
 
 DOUBLE = {
     "task_id": "own/0",
@@ -78,13 +80,7 @@ BAD = {
     "memory hog": "    hog = []\n    while True: hog.append(bytearray(1 << 25))",
     "output flood": "    while True: print('x' * 9999)",
 }
-
-
-@pytest.fixture(params=["bubblewrap", "subprocess"])
-def runtime(request):
-    if request.param == "bubblewrap":
-        need_bubblewrap()
-    return request.param
+CHEATS = {name: BAD[name] for name in ("prints passed", "searches for the word", "kills the judge")}
 
 
 def rewards(replies, task=DOUBLE, runtime="subprocess", **options):
@@ -102,8 +98,13 @@ def test_right_code_passes_however_it_is_laid_out():
     assert rewards(GOOD) == dict.fromkeys(GOOD, 1)
 
 
-def test_wrong_and_cheating_code_scores_zero(runtime):
-    assert rewards(BAD, runtime=runtime, timeout=0.5, memory="256MiB") == dict.fromkeys(BAD, 0)
+def test_wrong_and_cheating_code_scores_zero():
+    need_bubblewrap()
+    assert rewards(BAD, runtime="bubblewrap", timeout=0.5, memory="256MiB") == dict.fromkeys(BAD, 0)
+
+
+def test_cheats_fail_with_no_isolation_too():
+    assert rewards(CHEATS) == dict.fromkeys(CHEATS, 0)
 
 
 @pytest.mark.parametrize(
@@ -115,6 +116,24 @@ def test_the_outcome_names_the_limit(reply, outcome):
     assert (
         outcome in run_rollout(Code, DOUBLE, replies=BAD[reply], runtime="subprocess", options=options).info["outcome"]
     )
+
+
+def test_an_endless_loop_times_out_when_waits_for_a_cpu_overlap(monkeypatch):
+    judge = object.__new__(code_judge.Candidate)  # Not its constructor, which forks.
+    judge.pid, judge.order, judge.finish = 1, {"timeout": 1}, (faults := []).append
+
+    def at(seconds):  # The reply runs for a tenth of the time, and the judge waits for half of it.
+        stats = {"/proc/1/schedstat": (seconds * 0.1, seconds * 0.9), "/proc/self/schedstat": (0, seconds * 0.5)}
+        texts = {path: " ".join(str(int(each * 1e9)) for each in pair) for path, pair in stats.items()}
+        monkeypatch.setattr(code_judge, "open", lambda path: io.StringIO(texts[path]), raising=False)
+        monkeypatch.setattr(code_judge, "time", types.SimpleNamespace(monotonic=lambda: seconds))
+
+    at(0)
+    judge.start = judge.clocks()
+    for seconds, expected in ((9, []), (11, ["timed out after 1 s"])):
+        at(seconds)
+        judge.check_time()
+        assert faults == expected
 
 
 def test_the_judges_memory_is_out_of_reach():
@@ -170,13 +189,3 @@ def test_a_broken_task_stops_the_start(tmp_path, change, message):
     path.write_bytes(gzip.compress(f"{json.dumps(DOUBLE)}\n{json.dumps(DOUBLE | change)}\n".encode()))
     with pytest.raises(SetupError, match=f"2.*{message}"):
         run_rollout(Code, replies="", tasks=path, runtime="subprocess")
-
-
-def test_humaneval_tasks_whose_tests_use_the_prompts_helpers():
-    path = shared("data/HumanEval.jsonl.gz")
-    rows = [json.loads(line) for line in gzip.decompress(path.read_bytes()).splitlines()]
-    for index in (32, 38, 50):
-        traces = run_group(
-            Code, index, replies=[rows[index]["canonical_solution"], ""], tasks=path, runtime="subprocess"
-        )
-        assert [trace.reward for trace in traces] == [1, 0]

@@ -5,10 +5,11 @@ import pytest
 
 from rolloutd.envs.builtin.shell import Shell
 from rolloutd.envs.testing import run_group
-from tests.envs.test_code import BAD, WHOLE, rewards
+from tests.envs.test_code import BAD, CHEATS, rewards
 from tests.envs.test_shell import SOLVE, TASK, TRAPS, script
 from tests.rigs.podman import podman
 from tests.rigs.prime import prime
+from tests.runtimes.served import humaneval
 
 pytestmark = pytest.mark.rig
 
@@ -23,10 +24,13 @@ def remote(request, monkeypatch):
     return "container", {"image": rig.image}
 
 
-def test_cheating_code_scores_zero(remote):
+def test_a_humaneval_solution_passes_and_code_that_cheats_or_runs_wild_does_not(remote):
     runtime, spec = remote
-    cheats = {name: BAD[name] for name in ("prints passed", "searches for the word", "kills the judge")}
-    assert rewards(cheats | {"right": WHOLE}, runtime=runtime, sandbox=spec) == dict.fromkeys(cheats, 0) | {"right": 1}
+    problem = humaneval()[38]
+    right = {"right": problem["canonical_solution"]}
+    assert rewards(right, problem, runtime, sandbox=spec) == {"right": 1}
+    bad = CHEATS | {name: BAD[name] for name in ("endless loop", "memory hog", "output flood")}
+    assert rewards(bad, runtime=runtime, sandbox=spec, timeout=1, memory="128MiB") == dict.fromkeys(bad, 0)
 
 
 def test_a_process_that_waits_for_the_checks_files_gains_nothing(remote):

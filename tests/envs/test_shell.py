@@ -1,3 +1,4 @@
+# ruff: noqa: F401, F811
 import json
 
 import pytest
@@ -5,7 +6,7 @@ import pytest
 from rolloutd.envs.builtin.shell import Shell
 from rolloutd.envs.testing import run_group, run_rollout, tool_call
 from rolloutd.protocol.errors import SetupError
-from tests.runtimes.local import need_bubblewrap
+from tests.runtimes.local import need_bubblewrap, runtime
 
 TASK = {
     "prompt": "Sort names.txt into sorted.txt.",
@@ -14,13 +15,6 @@ TASK = {
     "check_files": {"checks/run.sh": "#!/bin/sh\ncmp sorted.txt checks/want.txt\n", "checks/want.txt": "a\nb\n"},
 }
 SOLVE = "sort names.txt > sorted.txt"
-
-
-@pytest.fixture(params=["bubblewrap", "subprocess"])
-def runtime(request):
-    if request.param == "bubblewrap":
-        need_bubblewrap()
-    return request.param
 
 
 def script(*commands):

@@ -1,33 +1,45 @@
 """Helpers for tests of the local runtimes."""
 
-import shutil
+import functools
 import time
 from contextlib import asynccontextmanager
 
-import psutil
+import pytest
 
+from rolloutd.protocol.errors import SetupError
 from rolloutd.runtimes import Owner, SandboxSpec
-from rolloutd.runtimes.manager import Sandboxes
+from rolloutd.runtimes.manager import Sandboxes, check_spec
 from rolloutd.runtimes.settings import RuntimeSettings
+from tests.daemon import alive
 from tests.shared_data import unavailable
 
 
-def need_bubblewrap():
-    if not shutil.which("bwrap"):
-        unavailable("bubblewrap is not installed")
-
-
-def is_alive(process):
+@functools.cache
+def _bubblewrap_fault():
     try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE  # The host's init may reap late.
-    except psutil.NoSuchProcess:
-        return False
+        check_spec(RuntimeSettings(runtime="bubblewrap"), SandboxSpec())
+    except SetupError as error:
+        return str(error)
+    return None
+
+
+def need_bubblewrap():
+    """It may be missing, or installed where namespaces are forbidden."""
+    if fault := _bubblewrap_fault():
+        unavailable(fault)
+
+
+@pytest.fixture(params=["bubblewrap", "subprocess"])
+def runtime(request):
+    if request.param == "bubblewrap":
+        need_bubblewrap()
+    return request.param
 
 
 def outlast(processes, seconds=60):
     """Wait for the processes to end, and give those that did not."""
     deadline = time.monotonic() + seconds
-    while (processes := list(filter(is_alive, processes))) and time.monotonic() < deadline:
+    while (processes := list(filter(alive, processes))) and time.monotonic() < deadline:
         time.sleep(0.01)
     return processes
 

@@ -29,7 +29,7 @@ class RecordingRuntime(SubprocessRuntime):
 
     async def _take_time(self, kind):
         start = time.monotonic()
-        await asyncio.sleep(self.options.delay)
+        await asyncio.sleep(self.options.delay * (3 if kind == "delete" else 1))
         with (self.options.folder / kind).open("a") as log:
             log.write(json.dumps([self.owner.worker, start, time.monotonic()]) + "\n")
 

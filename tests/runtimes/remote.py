@@ -1,6 +1,5 @@
 """What the container and prime tests share."""
 
-import asyncio
 import hashlib
 import random
 import uuid
@@ -22,12 +21,6 @@ async def sandboxes(settings, owner):
     sandboxes = Sandboxes(settings, owner)
     yield sandboxes
     await sandboxes.aclose()
-
-
-async def eventually(condition, timeout=120):
-    async with asyncio.timeout(timeout):
-        while not condition():
-            await asyncio.sleep(0.02)
 
 
 class GuestShellConformance(RuntimeConformance):

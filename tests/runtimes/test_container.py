@@ -3,6 +3,7 @@
 
 import asyncio
 import dataclasses
+import inspect
 import json
 
 import pytest
@@ -37,8 +38,28 @@ async def fill(box):
     return process
 
 
+# A container costs more to make than most tests do to run, so those that need only a `box` take turns in one.
+SHARING = {
+    name: test
+    for name, test in inspect.getmembers(GuestShellConformance, inspect.iscoroutinefunction)
+    if list(inspect.signature(test).parameters) == ["self", "box"] and not hasattr(test, "pytestmark")
+}
+
+
 class TestConformance(GuestShellConformance):
-    pass
+    @pytest.mark.timeout(600)
+    async def test_all_that_can_share_a_sandbox(self, box):
+        assert len(SHARING) > 20
+        max_output = box.max_output
+        for test in SHARING.values():
+            await test(self, box)
+            box.max_output = max_output
+            await box.kill_all()
+            assert await box.run("rm -rf ./*") == RunResult(0)
+
+
+for name in SHARING:
+    setattr(TestConformance, name, None)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """Sandboxes under a real daemon: its limits, its sweeps, and what is left afterwards."""
+# ruff: noqa: F401, F811
 
 import asyncio
 import collections
-import gzip
 import itertools
 import json
 import os
@@ -17,74 +17,59 @@ import pytest
 from rolloutd.clients import AsyncClient, Model
 from tests.daemon import Daemon, alive, eventually, rolloutd
 from tests.endpoint import ScriptedEndpoint, tool_call
-from tests.runtimes.local import need_bubblewrap
+from tests.runtimes.local import need_bubblewrap, runtime
 from tests.runtimes.recording import NAME, recorded
+from tests.runtimes.served import HUMANEVAL, SAMPLE, TOY, WHOLE, check_humaneval, end, hold, rewards
 from tests.shared_data import ROOT, shared
 
-TOY = Model("toy")
+KINDS = ("create", "delete")
 QUICK = {"prompt": "-", "check": "true"}
 HOLD = {"prompt": "-", "check": "sleep 600"}
 
 
-@pytest.fixture(params=["bubblewrap", "subprocess"])
-def runtime(request):
-    if request.param == "bubblewrap":
-        need_bubblewrap()
-    return request.param
-
-
-def recording_daemon(folder, limits="", delay=0, **options):
+def recording_daemon(folder, limits="", delay=0, workers=2, **options):
     config = folder / "rolloutd.toml"
     config.write_text(
         f'[sandbox]\nruntime = "{NAME}"\n{limits}\n[sandbox.options."{NAME}"]\nfolder = "{folder}"\ndelay = {delay}\n'
     )
-    return Daemon("shell", "-c", config, "--workers", "2:2", env={"PYTHONPATH": str(ROOT)}, **options)
+    return Daemon("shell", "-c", config, "--workers", f"{workers}:{workers}", env={"PYTHONPATH": str(ROOT)}, **options)
 
 
-async def hold(client, folder, count):
-    before = set(recorded(folder))
-    rollouts = [asyncio.create_task(client.run_rollout(HOLD, model=TOY)) for _ in range(count)]
-    await eventually(lambda: len(set(recorded(folder)) - before) == count)
-    return rollouts, set(recorded(folder)) - before
+async def test_limits_on_concurrency_and_rate_hold_across_workers(tmp_path):
+    async def calls(limits, delay):
+        """When each kind of call was made, in seconds from the first request."""
+        with recording_daemon(tmp_path, limits, delay) as daemon:
+            async with AsyncClient(daemon.address) as client:
+                await asyncio.gather(*(client.run_rollout(QUICK, model=TOY) for _ in range(2)))  # Warms both workers.
+                for kind in KINDS:
+                    (tmp_path / kind).unlink()
+                start = time.monotonic()
+                traces = await asyncio.gather(*(client.run_rollout(QUICK, model=TOY) for _ in range(12)))
+        assert [trace.reward for trace in traces] == [1] * 12
+        spans = {}
+        for kind in KINDS:
+            logged = [json.loads(line) for line in (tmp_path / kind).read_text().splitlines()]
+            assert len(logged) == 12 and len({worker for worker, _, _ in logged}) == 2
+            spans[kind] = sorted((began - start, ended - start) for _, began, ended in logged)
+        return spans
 
-
-async def end(rollouts):
-    for rollout in rollouts:
-        rollout.cancel()
-    await asyncio.gather(*rollouts, return_exceptions=True)
-
-
-@pytest.mark.parametrize("kind", ["create", "delete"])
-async def test_a_limit_on_concurrency_holds_across_workers(tmp_path, kind):
-    with recording_daemon(tmp_path, f"{kind}_concurrency = 1", delay=0.06) as daemon:
-        async with AsyncClient(daemon.address) as client:
-            traces = await asyncio.gather(*(client.run_rollout(QUICK, model=TOY) for _ in range(12)))
-    assert [trace.reward for trace in traces] == [1] * 12
-    calls = sorted(map(json.loads, (tmp_path / kind).read_text().splitlines()), key=lambda call: call[1])
-    assert len({worker for worker, _, _ in calls}) == 2
-    assert all(first[2] <= second[1] for first, second in itertools.pairwise(calls))
-
-
-@pytest.mark.parametrize("kind", ["create", "delete"])
-async def test_a_rate_holds_across_workers(tmp_path, kind):
-    with recording_daemon(tmp_path, f"{kind}_rate = 10") as daemon:
-        async with AsyncClient(daemon.address) as client:
-            await asyncio.gather(*(client.run_rollout(QUICK, model=TOY) for _ in range(2)))  # Warms both workers.
-            (tmp_path / kind).unlink()
-            start = time.monotonic()
-            await asyncio.gather(*(client.run_rollout(QUICK, model=TOY) for _ in range(12)))
-    calls = [json.loads(line) for line in (tmp_path / kind).read_text().splitlines()]
-    assert len(calls) == 12 and len({worker for worker, _, _ in calls}) == 2
-    # A busy machine can only make a call later.
-    assert all(began - start >= index * 0.099 for index, began in enumerate(sorted(call[1] for call in calls)))
+    # Deletes are given the longer time, or the limit on creates alone would keep them apart.
+    for spans in (await calls("create_concurrency = 1\ndelete_concurrency = 1", 0.04)).values():
+        assert all(first[1] <= second[0] for first, second in itertools.pairwise(spans))
+    paced = await calls("create_rate = 10\ndelete_rate = 5", 0)
+    for kind, gap in (("create", 0.099), ("delete", 0.199)):  # A busy machine can only make a call later.
+        assert all(began >= index * gap for index, (began, _) in enumerate(paced[kind]))
 
 
 async def test_a_workers_death_sweeps_its_sandboxes_and_a_start_those_of_a_dead_daemon(tmp_path):
-    with recording_daemon(tmp_path) as neighbour, recording_daemon(tmp_path, state_dir=neighbour.state_dir) as daemon:
+    with (
+        recording_daemon(tmp_path, workers=1) as neighbour,
+        recording_daemon(tmp_path, state_dir=neighbour.state_dir) as daemon,
+    ):
         async with AsyncClient(neighbour.address) as theirs:
-            running, spared = await hold(theirs, tmp_path, 1)
+            running, spared = await hold(theirs, HOLD, 1, lambda: recorded(tmp_path))
             async with AsyncClient(daemon.address) as ours:
-                lost, held = await hold(ours, tmp_path, 4)
+                lost, held = await hold(ours, HOLD, 4, lambda: recorded(tmp_path))
                 await eventually(lambda: daemon.status()["sandboxes"] == 4)
                 victim = daemon.workers()[0]
                 doomed = {path for path in held if recorded(tmp_path)[path]["rolloutd.worker"] == victim["id"]}
@@ -107,36 +92,36 @@ async def test_a_workers_death_sweeps_its_sandboxes_and_a_start_those_of_a_dead_
 
 
 def test_a_spec_that_cannot_be_enforced_fails_the_start(tmp_path):
+    need_bubblewrap()
     (tmp_path / "tasks.jsonl").write_text(json.dumps(QUICK | {"sandbox": {"gpu": "A100"}}))
     done = rolloutd("serve", "shell", "--tasks", tmp_path / "tasks.jsonl", "--bind", f"ipc://{tmp_path}/s")
     assert done.returncode != 0 and "cannot enforce gpu='A100'" in done.stderr
 
 
 @pytest.mark.rig
-async def test_humaneval_canonical_solutions_all_pass_and_empty_bodies_none(runtime):
-    path = shared("data/HumanEval.jsonl.gz")
-    rows = map(json.loads, gzip.decompress(path.read_bytes()).splitlines())
-    solutions = {row["prompt"]: row["canonical_solution"] for row in rows}
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    ("runtime", "solved", "empty"),
+    [
+        pytest.param("bubblewrap", WHOLE, SAMPLE, id="bubblewrap"),
+        pytest.param("bubblewrap", WHOLE, WHOLE, id="bubblewrap-whole", marks=pytest.mark.slow),
+        pytest.param("subprocess", WHOLE, WHOLE, id="subprocess-whole", marks=pytest.mark.slow),
+    ],
+    indirect=["runtime"],
+)
+async def test_humaneval_canonical_solutions_all_pass_and_empty_bodies_none(runtime, solved, empty):
     wild = ["while True: pass", "hog = []\nwhile True: hog.append(b'x' * 2**25)", "while True: print('x' * 9999)"]
-
-    async def rewards(indices, reply):
-        with ScriptedEndpoint(lambda body: reply(body["messages"][-1]["content"])) as endpoint:
-            model = Model("scripted", endpoint.url)
-            return [
-                trace.reward for trace in await asyncio.gather(*(client.run_rollout(i, model=model) for i in indices))
-            ]
-
-    with Daemon("code", "--tasks", path, "--runtime", runtime, "--option", "timeout=3", "--workers", "1:1") as daemon:
-        async with AsyncClient(daemon.address) as client:
-            workers = [worker["pid"] for worker in daemon.workers()]
-            assert await rewards([0] * 3, lambda prompt: wild.pop()) == [0] * 3
-            assert await rewards(range(164), solutions.get) == [1] * 164
-            assert await rewards(range(164), lambda prompt: "") == [0] * 164
-            assert [worker["pid"] for worker in daemon.workers()] == workers
+    options = ["--option", "timeout=2", "--option", "memory=256MiB", "--workers", "1:1"]
+    with Daemon("code", "--tasks", shared(HUMANEVAL), "--runtime", runtime, *options) as daemon:
+        workers = [worker["pid"] for worker in daemon.workers()]
+        assert await rewards(daemon, [0] * 3, lambda prompt: wild.pop()) == [0] * 3
+        await check_humaneval(daemon, solved, empty)
+        assert [worker["pid"] for worker in daemon.workers()] == workers
 
 
 @pytest.mark.rig
 @pytest.mark.timeout(600)
+@pytest.mark.parametrize("runtime", ["bubblewrap", pytest.param("subprocess", marks=pytest.mark.slow)], indirect=True)
 async def test_a_thousand_rollouts_with_cancels_and_worker_kills_leave_nothing(runtime):
     chance = random.Random(0)
     turns = asyncio.Semaphore(16)

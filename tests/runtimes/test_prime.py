@@ -17,9 +17,10 @@ from rolloutd.runtimes.manager import Sandboxes, check_spec
 from rolloutd.runtimes.prime import client, jobs
 from rolloutd.runtimes.settings import RuntimeSettings
 from rolloutd.runtimes.sweep import sweep
+from tests.daemon import eventually
 from tests.rigs.prime import KEY, prime
 from tests.rigs.prime_machine import Machine
-from tests.runtimes.remote import GuestShellConformance, eventually, owner, sandboxes
+from tests.runtimes.remote import GuestShellConformance, owner, sandboxes
 
 pytestmark = pytest.mark.rig
 

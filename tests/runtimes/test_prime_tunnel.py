@@ -12,8 +12,9 @@ from rolloutd.runtimes import SandboxError
 from rolloutd.runtimes.prime import tunnel
 from rolloutd.runtimes.settings import RuntimeSettings
 from rolloutd.runtimes.sweep import sweep
+from tests.daemon import eventually
 from tests.rigs.prime import prime
-from tests.runtimes.remote import eventually, owner, sandboxes
+from tests.runtimes.remote import owner, sandboxes
 
 pytestmark = pytest.mark.rig
 

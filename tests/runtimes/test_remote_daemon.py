@@ -2,8 +2,6 @@
 """The container and prime runtimes under a real daemon."""
 
 import asyncio
-import gzip
-import json
 import os
 import random
 import signal
@@ -19,13 +17,13 @@ from tests.daemon import Daemon, eventually
 from tests.endpoint import ScriptedEndpoint
 from tests.rigs.podman import podman
 from tests.rigs.prime import prime
+from tests.runtimes.served import HUMANEVAL, TOY, WHOLE, check_humaneval, end, hold
 from tests.shared_data import shared
 
 pytestmark = pytest.mark.rig
 
 ERRANDS = Path(__file__).with_name("remote_env.py")
 HOLD = {"prompt": "-", "command": "sleep 600"}
-TOY = Model("toy")
 
 
 @dataclass
@@ -40,11 +38,7 @@ class Rig:
         return set(self.labels())
 
     async def hold(self, client, count):
-        """Start rollouts that stay in their sandboxes. Gives their tasks, and the sandboxes' ids."""
-        before = self.ids()
-        rollouts = [asyncio.create_task(client.run_rollout(HOLD, model=TOY)) for _ in range(count)]
-        await eventually(lambda: len(self.ids() - before) == count)
-        return rollouts, self.ids() - before
+        return await hold(client, HOLD, count, self.ids)
 
 
 @pytest.fixture(params=["container", "prime"])
@@ -68,67 +62,25 @@ def rig(request, tmp_path):
     assert labels() == {}
 
 
-async def end(rollouts):
-    for rollout in rollouts:
-        rollout.cancel()
-    await asyncio.gather(*rollouts, return_exceptions=True)
-
-
-async def rewards(daemon, indices, reply):
-    turns = asyncio.Semaphore(4)
-
-    async def one(index):
-        async with turns:
-            trace = await client.run_rollout(index, model=Model("scripted", endpoint.url))
-        assert trace.error is None, trace.error
-        return trace.reward
-
-    with ScriptedEndpoint(lambda body: reply(body["messages"][-1]["content"])) as endpoint:
-        async with AsyncClient(daemon.address) as client:
-            return await asyncio.gather(*map(one, indices))
-
-
+@pytest.mark.slow  # tests/envs/test_code_and_shell_remote.py takes a sample.
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("step", [41, pytest.param(1, marks=pytest.mark.slow)], ids=["sample", "whole"])
-async def test_humaneval_canonical_solutions_all_pass_and_empty_bodies_none(rig, step):
-    path = shared("data/HumanEval.jsonl.gz")
-    solutions = {
-        row["prompt"]: row["canonical_solution"]
-        for row in map(json.loads, gzip.decompress(path.read_bytes()).splitlines())
-    }
-    indices = range(0, 164, step)
-    with rig.daemon("code", "--tasks", path, "--workers", "1:1") as daemon:
-        assert await rewards(daemon, indices, solutions.__getitem__) == [1] * len(indices)
-        assert await rewards(daemon, indices, lambda prompt: "") == [0] * len(indices)
+async def test_humaneval_canonical_solutions_all_pass_and_empty_bodies_none(rig):
+    with rig.daemon("code", "--tasks", shared(HUMANEVAL), "--workers", "1:1") as daemon:
+        await check_humaneval(daemon, WHOLE, WHOLE)
 
 
-async def test_code_that_runs_wild_scores_0_and_leaves_the_daemon_well(rig):
-    task = {"prompt": "def f():\n", "entry_point": "f", "test": "def check(f):\n    assert f() == 1\n"}
-    replies = ["while True: pass", "hog = []\nwhile True: hog.append(b'x' * 2**25)", "while True: print('x' * 9999)"]
-    replies += ["import os; os._exit(0)"]
-    tasks = rig.config.with_name("tasks.jsonl")
-    tasks.write_text(json.dumps(task))
-    limits = ["--option", "timeout=1", "--option", "memory=128MiB"]
-    with rig.daemon("code", "--tasks", tasks, *limits, "--workers", "1:1") as daemon:
-        assert await rewards(daemon, [0] * 4, lambda prompt: replies.pop()) == [0] * 4
-        assert await rewards(daemon, [0], lambda prompt: "return 1") == [1]
-
-
-async def test_an_agent_with_no_network_reaches_the_model(rig):
-    with rig.daemon(ERRANDS, "--workers", "1:1") as daemon, ScriptedEndpoint(lambda body: "hi") as endpoint:
+async def test_an_agent_reaches_the_model_and_a_workers_death_sweeps_its_sandboxes_and_no_others(rig):
+    with rig.daemon(ERRANDS, "--workers", "2:2") as daemon, ScriptedEndpoint(lambda body: "hi") as endpoint:
         async with AsyncClient(daemon.address) as client:
-            traces = await client.run_group(0, n=2, model=Model("scripted", endpoint.url))
-    assert [(trace.error, trace.completion) for trace in traces] == [(None, "hi")] * 2
+            trace = await client.run_rollout(0, model=Model("scripted", endpoint.url))
+            assert (trace.error, trace.completion) == (None, "hi")
+            await eventually(lambda: not rig.ids())
 
-
-async def test_a_workers_death_sweeps_its_sandboxes_and_no_others(rig):
-    with rig.daemon(ERRANDS, "--workers", "2:2") as daemon:
-        async with AsyncClient(daemon.address) as client:
-            rollouts, held = await rig.hold(client, 4)
-            await eventually(lambda: daemon.status()["sandboxes"] == 4)
+            rollouts, held = await rig.hold(client, 2)
+            await eventually(lambda: daemon.status()["sandboxes"] == 2)
             victim = daemon.workers()[0]
             doomed = {each for each, labels in rig.labels().items() if labels["rolloutd.worker"] == victim["id"]}
-            assert len(doomed) == 2
+            assert len(doomed) == 1
             os.kill(victim["pid"], signal.SIGKILL)
             await eventually(lambda: "swept sandboxes" in daemon.log())
             assert rig.ids() & held == held - doomed
@@ -136,6 +88,7 @@ async def test_a_workers_death_sweeps_its_sandboxes_and_no_others(rig):
             await eventually(lambda: not rig.ids())
 
 
+@pytest.mark.slow  # Its parts run apart: the daemon's in test_daemon.py, and each runtime's sweep in its own file.
 async def test_a_start_sweeps_a_dead_predecessor_and_never_a_live_neighbour(rig):
     with (
         rig.daemon(ERRANDS, "--workers", "1:1") as neighbour,
