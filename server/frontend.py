@@ -12,7 +12,7 @@ import msgspec
 from ..pool import events as e
 from ..pool.state import Request
 from ..protocol import link
-from ..protocol.errors import BadRequest, Forbidden, Overloaded, Refused
+from ..protocol.errors import BadRequest, Draining, Forbidden, Overloaded, Refused
 from ..protocol.frames import MAX_REQUEST_BYTES, SIGNATURE, SIGNATURE_PREFIX, Header, Malformed, parse_payload
 from ..protocol.messages import CancelRequest, Failed, Health
 from ..protocol.trace import TraceError
@@ -236,9 +236,8 @@ class Frontend:
 
         def answer(reloaded: "asyncio.Future[None]") -> None:
             self._owed -= Counter([peer])
-            if reloaded.cancelled():
-                return
-            if isinstance(error := reloaded.exception(), Refused):
+            error = Draining("the daemon stopped before the reload") if reloaded.cancelled() else reloaded.exception()
+            if isinstance(error, Refused):
                 peer.send(NATIVE.refusal(message.header.id, error))
             else:
                 _answer(message, None)

@@ -202,3 +202,15 @@ async def test_a_page_of_tasks_too_large_to_send_is_refused(tmp_path):
             with pytest.raises(BadRequest, match="Ask for less"):
                 await client.tasks()
             assert [task["prompt"] for task in await client.tasks(count=1)] == ["task 0"]
+
+
+async def test_a_reload_is_answered_when_the_daemon_stops_during_it(tmp_path):
+    file, source = tmp_path / "live.py", Path(PUPPET).read_text()
+    file.write_text(source)
+    with Daemon(file, "--workers", "1") as daemon, dealer(daemon.address) as socket:
+        file.write_text(source + f"open('{tmp_path}/loading', 'w')\ntime.sleep(1000)\n")
+        socket.send_multipart(request("r", "reload"))
+        await eventually((tmp_path / "loading").exists)
+        daemon.process.terminate()
+        _, kind, refusal = receive(socket)
+        assert (kind, refusal["code"], daemon.process.wait(60)) == ("refused", "draining", 0)
