@@ -158,6 +158,7 @@ def test_a_validator_sees_every_column(read):
         read("t.jsonl", '{"a": 1}', Built)
 
 
+@pytest.mark.rig
 def test_parquet_with_nested_columns_starts_no_thread(read, tmp_path):
     import pyarrow.parquet
 
@@ -177,7 +178,7 @@ def offline(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
 
 
-@pytest.mark.rig  # Three imports of `datasets` take a while.
+@pytest.mark.rig
 def test_a_saved_dataset_needs_its_split_named(read, offline):
     import datasets
 
@@ -188,6 +189,7 @@ def test_a_saved_dataset_needs_its_split_named(read, offline):
         read("saved")
 
 
+@pytest.mark.rig
 def test_a_dataset_repository(read, offline, tmp_path):
     (tmp_path / "repo").mkdir()
     (tmp_path / "repo/train.jsonl").write_text(JSONL.replace("question", "text"))

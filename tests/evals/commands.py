@@ -1,8 +1,12 @@
 """The real command, in a folder of the test's."""
 
+import json
 import os
 import shutil
+import signal
 import subprocess
+import sys
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -23,11 +27,37 @@ def refusal(status, message):
     return web.json_response({"error": {"message": message}}, status=status)
 
 
+class Forker:
+    """The tests' end of forker.py."""
+
+    def __init__(self):
+        self._process = None
+
+    def run(self, args, cwd):
+        if self._process is None:
+            command, pipe = [sys.executable, "-P", Path(__file__).with_name("forker.py")], subprocess.PIPE
+            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
+        with tempfile.NamedTemporaryFile("r") as log:
+            request = {"args": args, "cwd": cwd, "environ": dict(os.environ), "log": log.name}
+            try:
+                print(json.dumps(request, default=str), file=self._process.stdin, flush=True)
+                return int(self._process.stdout.readline()), log.read()
+            except BaseException:  # A command that hung must not hold up the next test's.
+                self.close()
+                raise
+
+    def close(self):
+        if self._process:
+            with self._process:
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process = None
+
+
 class Project:
     """A user's folder, with quiz.py in it. Runs go to `out`."""
 
-    def __init__(self, path, endpoint):
-        self.path, self.endpoint = path, endpoint
+    def __init__(self, path, endpoint, forker):
+        self.path, self.endpoint, self._forker = path, endpoint, forker
         self.address = None  # Of a running daemon to use, in place of one for each run.
         self.out = path / "out"
         shutil.copy(Path(__file__).with_name("quiz.py"), path)
@@ -53,11 +83,15 @@ class Project:
             finally:
                 process.kill()
 
-    def run(self, *args, status=0, **options):
-        """Returns all that it printed."""
-        with self.start(*args, **options) as process:
-            printed = "".join(process.communicate())
-        assert process.returncode == status and "Traceback" not in printed, printed
+    def run(self, *args, status=0, cwd=None, **options):
+        """Returns all that it printed. With any of `start`'s options, it gets a new interpreter."""
+        if options:
+            with self.start(*args, cwd=cwd or self.path, **options) as process:
+                printed = "".join(process.communicate())
+            ended = process.returncode
+        else:
+            ended, printed = self._forker.run([*map(str, args)], cwd or self.path)
+        assert ended == status and "Traceback" not in printed, printed
         return printed
 
     def eval(self, *flags, env="Quiz", **options):

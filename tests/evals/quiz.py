@@ -20,3 +20,14 @@ class Contest(Quiz):
     @group_reward
     def size(self, task, traces):
         return [float(len(traces))] * len(traces)
+
+
+class Boxed(Quiz):
+    keep_sandbox = True
+
+    def tasks(self):
+        return super().tasks()[1:]
+
+    @reward
+    def tidy(self, box):
+        return 1

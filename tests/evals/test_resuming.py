@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from rolloutd.evals.folder import Folder
 from tests.daemon import CLI, until
 from tests.evals.commands import number_in, refusal, right_if_even
 from tests.evals.runs import lines_of, rows_of, slots_of, snapshot, summary_of
@@ -68,32 +69,31 @@ def test_what_changes_the_measurement_is_refused_and_nothing_is_touched(project)
     for difference in ('name was "policy", now "b"', "top_p was 1, now 0.5", "-n was 2", "-r was 2", "max_turns"):
         assert difference in printed
     project.edit("Say 0", "say 0", "tasks.csv")
-    printed = project.resume(status=2)
-    assert "tasks changed" in printed and "code changed" not in printed
-    project.edit("say 0", "Say 0", "tasks.csv")
     project.edit("==", "!=")
     printed = project.resume(status=2)
-    assert "code changed" in printed and "tasks changed" not in printed
+    assert "code changed" in printed and "tasks changed" in printed and "options changed" not in printed
     assert snapshot(project.out) == before
 
 
-def test_secrets_stay_out_of_the_folder_and_are_asked_for_again(project):
+def test_secrets_stay_out_of_the_folder_and_are_asked_for_again(project, monkeypatch):
     project.edit(
         "class Quiz(Env[Question]):",
         "class Quiz(Env[Question]):\n    class Options(BaseModel):\n        judge_key: str\n",
     )
     project.edit("from rolloutd", "from pydantic import BaseModel\nfrom rolloutd")
     project.endpoint.reply = lambda body: refusal(400, f"you sent {project.endpoint.headers[-1]['authorization']}")
-    option, key = ("--option", "judge_key=S3CRET-option"), {"KEY": "S3CRET-variable"}
-    printed = project.eval("-n", "1", "--api-key-var", "KEY", *option, variables=key, status=1)
+    option = "--option", "judge_key=S3CRET-option"
+    monkeypatch.setenv("KEY", "S3CRET-variable")
+    printed = project.eval("-n", "1", "--api-key-var", "KEY", *option, status=1)
     assert project.endpoint.headers[0]["authorization"] == "Bearer S3CRET-variable"
     project.run("view", "out")
     assert "S3CRET" not in printed + str(snapshot(project.out))
 
     project.endpoint.reply = right_if_even
-    assert "judge_key" in project.resume(variables=key, status=2)
-    project.resume(*option, variables=key)
+    assert "judge_key" in project.resume(status=2)
+    project.resume(*option)
     assert "S3CRET" not in str(snapshot(project.out))
+    monkeypatch.delenv("KEY")
     project.run("rescore", "out", *option)  # With no judge, it needs no key.
 
 
@@ -185,21 +185,21 @@ def test_rescore_applies_new_rewards_without_the_policy(project):
     assert project.asked() == [4]
 
 
+@pytest.mark.usefixtures("connected")
 def test_rescore_scores_whole_groups_and_refuses_moved_tasks_and_sandbox_rewards(project):
     project.eval("-n", "2", "-r", "3")
     results = project.out / "results.jsonl"
     results.write_bytes(b"".join(lines_of(results)[:-1]))
     project.edit("class Contest(Quiz):", "class Contest(Quiz):\n    system_prompt = 'Be brief.'\n")
     project.run("rescore", "out", "quiz.py:Contest", "-o", "grouped", status=1)
-    assert "system_prompt changed" in project.run("eval", "--resume", "grouped", status=2)
+    # The traces had no system prompt, so a resume with this one would be refused.
+    assert set(Folder(project.path / "grouped").read_plan().env.fingerprints) == {"code", "tasks", "options"}
     sizes = sorted(row["rewards"]["size"] if row["reward"] else 0 for row in rows_of(project.path / "grouped"))
     assert sizes == [0, 0, 3, 3, 3]
 
-    project.edit("range(200)", "range(1, 200)")
-    assert "tasks changed" in project.run("rescore", "out", status=2)
-    project.edit("def correct(self, task, trace)", "def correct(self, task, trace, box)")
-    project.edit("class Quiz(Env[Question]):", "class Quiz(Env[Question]):\n    keep_sandbox = True\n")
-    assert "live sandbox" in project.run("rescore", "out", "--allow-changed-tasks", "-o", "boxed", status=2)
+    assert "tasks changed" in project.run("rescore", "out", "--env", "Boxed", status=2)
+    boxed = "--env", "Boxed", "--allow-changed-tasks", "-o", "boxed"
+    assert "live sandbox" in project.run("rescore", "out", *boxed, status=2)
     assert not (project.path / "boxed").exists()
 
 

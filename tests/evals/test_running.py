@@ -13,7 +13,9 @@ import pytest
 from aiohttp import web
 
 from rolloutd.evals.rows import decode_trace
-from tests.daemon import Daemon, until
+from rolloutd.server.access import Role
+from rolloutd.server.keygen import make_keys
+from tests.daemon import Daemon, free_port, until
 from tests.evals.commands import number_in, refusal, right_if_even
 from tests.evals.runs import rows_of, slots_of, snapshot, summary_of
 
@@ -133,6 +135,15 @@ def test_connect_needs_a_choice_of_environment_and_keeps_budgets(connected):
     assert "budget max_turns was 3, now 4" in connected.resume("--max-turns", "4", status=2)
     connected.resume("-n", "3")
     assert connected.asked() == [0, 1, 2]
+
+
+def test_a_key_is_sent_to_a_guarded_daemon_and_found_again_by_a_resume(project):
+    server, key = make_keys(project.path / "keys", {"me": Role("client")})
+    address = f"tcp://127.0.0.1:{free_port()}"
+    with Daemon("quiz.py:Quiz", "--keys", server, address=address, key=key, cwd=project.path) as daemon:
+        project.eval("-n", "1", env=f"--connect {daemon.address} --key keys/{key.name}")
+        project.resume("-n", "2", cwd=project.out)
+    assert project.asked() == [0, 1]
 
 
 def test_a_reload_onto_other_code_stops_the_run(project):
