@@ -16,6 +16,10 @@ from .streaming import Stream
 
 HIDDEN_HEADER = "X-Rolloutd-Hidden"
 
+# Parsing blocks the worker's loop for each value, and a body of tiny ones would hold it for a minute. Counting the
+# marks between values is quick. Base64 has none, and text with this many outgrows any context window.
+MAX_JSON_MARKS = 1 << 22
+
 _MODEL_PATHS = ("/chat/completions", "/responses", "/messages")
 _COUNT_PATHS = ("/responses/input_tokens", "/messages/count_tokens")
 _TOKENS_PER_MEDIUM = 1000
@@ -76,6 +80,8 @@ def _says_retry(request: web.Request) -> bool | None:
 
 
 def _read(path: str, data: bytes, link: Link) -> Exchange:
+    if len(data) > MAX_JSON_MARKS and sum(map(data.count, (b",", b"{", b"["))) > MAX_JSON_MARKS:
+        raise Rejected(f"the body has more than {MAX_JSON_MARKS} commas and opening brackets. Send less.", 413)
     try:
         body = from_json(data, Json)
     except DecodeError as error:

@@ -1,6 +1,7 @@
 """Secrets, limits, streams, retries and budgets."""
 
 import asyncio
+import io
 import json
 import socket
 import time
@@ -122,7 +123,13 @@ async def test_a_body_past_the_cap_is_refused():
 
 async def test_a_body_of_megabytes_passes():
     async with proxied() as rig:
-        assert len((await ChatAgent(rig, True).say("x" * 3_000_000)).text) == 3_000_000
+        assert len((await ChatAgent(rig, True).say("x" * 5_000_000)).text) == 5_000_000
+
+
+async def test_a_body_of_millions_of_values_is_refused_unparsed():
+    body = io.BytesIO(b'{"messages": [' + b"{}," * 2_100_000)  # Parsing it would give a 400.
+    async with proxied() as rig, aiohttp.ClientSession(headers=rig.auth) as http:
+        assert (await http.post(rig.url + PATH, data=body)).status == 413
 
 
 async def test_open_requests_are_bounded(monkeypatch):
