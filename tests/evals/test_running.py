@@ -17,7 +17,7 @@ from rolloutd.server.access import Role
 from rolloutd.server.keygen import make_keys
 from tests.daemon import Daemon, free_port, until
 from tests.evals.commands import number_in, refusal, right_if_even
-from tests.evals.runs import rows_of, slots_of, snapshot, summary_of
+from tests.evals.runs import lines_of, rows_of, slots_of, snapshot, summary_of
 
 
 def test_the_toy_needs_no_url_and_says_what_it_is(project):
@@ -87,12 +87,14 @@ def test_a_wrong_url_stops_the_run_and_a_resume_can_mend_it(project):
     assert summary_of(project.out)["scored"] == 200
 
 
-def test_errors_set_the_status_and_cannot_drive_the_terminal(project):
+def test_warnings_show_and_errors_set_the_status_and_cannot_drive_the_terminal(project):
     project.edit("        return float(", '        assert task.answer != "1", trace.completion\n        return float(')
+    project.edit("    def tasks(self):\n        return [", "    max_turn = 1\n\n    def tasks(self):\n        return [")
     project.endpoint.reply = lambda body: (
         "\x1b]0;owned\x07\x9b2J\ud800é" if number_in(body) == 1 else right_if_even(body)
     )
     printed = project.eval("-n", "3", status=1, variables={"PYTHONIOENCODING": "ascii"})
+    assert "Did you mean max_turns?" in printed and "a rollout failed" not in printed
     assert "owned" in printed and not {"\x1b", "\x07", "\x9b"} & set(printed)
     assert (summary_of(project.out)["errors"], summary_of(project.out)["mean_reward"]) == (1, 1)
 
@@ -144,6 +146,25 @@ def test_a_key_is_sent_to_a_guarded_daemon_and_found_again_by_a_resume(project):
         project.eval("-n", "1", env=f"--connect {daemon.address} --key keys/{key.name}")
         project.resume("-n", "2", cwd=project.out)
     assert project.asked() == [0, 1]
+
+
+def test_a_second_ctrl_c_ends_a_run_whose_daemon_is_slow_to_stop(project):
+    project.endpoint.reply = lambda body: asyncio.Event().wait() if number_in(body) else "0"
+    with project.start(*project.new_run("-n", "2")) as process:
+        until(lambda: lines_of(project.out / "results.jsonl") and project.endpoint.open)
+        (daemon,) = psutil.Process(process.pid).children()
+        daemon.suspend()
+        try:
+            process.send_signal(signal.SIGINT)
+            assert any("1/2 done" in line for line in process.stderr) and "1/2 done" in process.stderr.readline()
+            process.send_signal(signal.SIGINT)
+            assert process.wait(30) == 130
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                daemon.resume()
+        printed = process.stderr.read()
+    assert "Resume with" in printed and "Traceback" not in printed
+    assert summary_of(project.out)["scored"] == 1
 
 
 def test_a_reload_onto_other_code_stops_the_run(project):
