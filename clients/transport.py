@@ -88,17 +88,20 @@ class Transport:
         self._context.term()
 
     def _read_events(self) -> None:
+        reconnected = False
         while not self._monitor.closed and self._monitor.poll(0):
             event = int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder)
             self.connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
             if self.connected:
-                self._hangups = 0
-                self.read()  # What the last daemon answered need not be sent again.
-                self._on_connected()
+                self._hangups, reconnected = 0, True
             elif denial := self._denial(event):
                 self._on_denied(denial)
             elif event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL and self._key and not self._judging:
                 self._judging = self._loop.create_task(self._judge_hangup())
+        # Once, however many daemons came and went while the loop was blocked.
+        if reconnected and self.connected:
+            self.read()  # What the last daemon answered need not be sent again.
+            self._on_connected()
 
     async def _judge_hangup(self) -> None:
         """An SSH tunnel or a container's port hangs up too, while no daemon is behind it."""

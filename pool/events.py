@@ -52,6 +52,12 @@ class WorkerBeat(Event, frozen=True):
     tainted: str | None = None
 
 
+class WorkersDoomed(Event, frozen=True):
+    """Their exits will follow one by one. Meanwhile none may be given the others' requests."""
+
+    workers: list[str]
+
+
 class WorkerExited(Event, frozen=True):
     worker: str
     cause: str  # Completes "the worker ...".

@@ -39,8 +39,10 @@ class Launcher(Protocol):
 
 
 class Template:
-    def __init__(self, mark: int, on_exit: OnExit) -> None:
+    def __init__(self, mark: int, on_exit: OnExit, on_lost: Callable[[list[str]], None] = lambda _: None) -> None:
+        """`on_lost` hears at once of all the workers that end with the template, before `on_exit` does of each."""
         self.alive = False
+        self._on_lost = on_lost
         self._mark = mark
         self._on_exit = on_exit
         self._marks: dict[str, int] = {}
@@ -103,6 +105,7 @@ class Template:
             del self._marks[report["exited"]]
             self._on_exit(report["exited"], report["cause"])
         self.alive = False
+        self._on_lost(list(self._marks))
         how = await self._reap()
         for worker in self._marks:
             self._on_exit(worker, f"ended with its template, which {how}")

@@ -106,6 +106,11 @@ class Placement:
             worker.state = WorkerState.STOPPING
             out.append(Retire(worker.id))
 
+    def cordon(self, worker: Worker) -> None:
+        if worker.state is WorkerState.READY:
+            self._close(worker)
+            worker.state = WorkerState.DRAINING
+
     def remove(self, worker: Worker) -> None:
         self._close(worker)
         del self.workers[worker.id]

@@ -36,6 +36,7 @@ class Scheduler:
             e.WorkerReady: self._on_worker_ready,
             e.WorkerJoined: self._on_worker_joined,
             e.WorkerBeat: self._on_worker_beat,
+            e.WorkersDoomed: self._on_workers_doomed,
             e.WorkerExited: self._on_worker_exited,
             e.Reload: self._on_reload,
             e.Drain: self._on_drain,
@@ -173,9 +174,15 @@ class Scheduler:
             fleet.placement.drain(worker, now, out)
             fleet.reconcile(now, out)
 
+    def _on_workers_doomed(self, event: e.WorkersDoomed, now: float, out: list[Command]) -> None:
+        for worker in filter(None, map(self.worker, event.workers)):
+            self.fleets[worker.env].placement.cordon(worker)
+
     def _on_worker_exited(self, event: e.WorkerExited, now: float, out: list[Command]) -> None:
         if worker := self.worker(event.worker):
             self._lose(worker, event.cause, now, out)
+            self.fleets[worker.env].reconcile(now, out)
+            self.fleets[worker.env].placement.place(now, out)
         out.append(e.Sweep(event.worker))
 
     def _lose(self, worker: Worker, cause: str, now: float, out: list[Command]) -> None:
@@ -217,8 +224,6 @@ class Scheduler:
             for request in placement.waiting():
                 if cannot_start or request.deaths > 1:  # While workers do start, what is no suspect gets its try.
                     self._end(e.Fail(request, error), out)
-        fleet.reconcile(now, out)
-        placement.place(now, out)
 
     def _on_reload(self, event: e.Reload, now: float, out: list[Command]) -> None:
         fleet = self.fleets[event.env]

@@ -1,6 +1,7 @@
 """Keeps a launcher for each generation of each environment's code: the first load, reloads, and a lost template."""
 
 import asyncio
+import contextlib
 import itertools
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ import msgspec
 import structlog
 
 from ..pool import events as e
+from ..pool.fleet import Fleet
 from ..pool.launcher import Launcher, Template
 from ..pool.processes import mark_for
 from ..protocol.errors import NotReady, SetupError
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
     from .ray_cluster import RayCluster
 
 log = structlog.get_logger()
+
+ROLL_SECONDS = 30.0
 
 
 @dataclass(slots=True, eq=False)
@@ -153,8 +157,16 @@ class Supervisor:
         self.infos[env] = generation.info
         if changed:
             self._broker.workers.dismiss_joined(env)
+        await self._wait_for_the_rest(fleet)
         log.info("reloaded", env=env, fingerprint=generation.info.fingerprint)
         return None
+
+    async def _wait_for_the_rest(self, fleet: Fleet) -> None:
+        """So that work sent after a reload meets the new code. Only for a while: a cluster may be short of room."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(ROLL_SECONDS):
+                while any(worker.generation not in (None, fleet.generation) for worker in fleet.ready_workers()):
+                    await asyncio.sleep(0.01)
 
     async def _verdict(self, generation: Generation) -> str | None:
         return await generation.verdict if self._broker.config.envs[generation.env].workers[1] else None
@@ -183,7 +195,7 @@ class Supervisor:
     async def _load(self, env: str, number: int) -> Generation:
         broker = self._broker
         spec = WorkerSpec.of(broker.config, env, broker.run_dir.path, broker.run_dir.address("workers"))
-        template = Template(self._new_mark(), broker.workers.on_exit)
+        template = Template(self._new_mark(), broker.workers.on_exit, lambda lost: broker.feed(e.WorkersDoomed(lost)))
         if self.ray:
             info = await self.ray.start(template, spec)
         else:

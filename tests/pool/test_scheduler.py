@@ -190,6 +190,19 @@ def test_a_second_death_splits_the_suspects_in_halves():
     assert h.running() == requests[:4]
 
 
+@pytest.mark.parametrize("how", ["with their template", "by stalling"])
+def test_workers_that_die_together_cost_each_request_one_death(how):
+    h = fixed(3, stall_timeout=5)
+    requests, workers = [h.submit() for _ in range(9)], list(h.fleet.workers.values())
+    if how == "by stalling":
+        h.wait(6, silent=[worker.id for worker in workers])
+    else:
+        h.feed(e.WorkersDoomed([worker.id for worker in workers]))
+        for worker in workers:
+            h.kill(worker)
+    assert [request.attempts for request in requests] == [2] * 9
+
+
 def test_what_must_not_run_twice_fails_at_the_first_death():
     h = fixed(1)
     request = h.submit(repeatable=False)
