@@ -81,7 +81,7 @@ class Policy:
         results = []
         for ids, logprobs in zip(output[:, width:].tolist(), recorder.finish(output), strict=True):
             end = self._end(ids, stop_ids, stop or [])
-            results.append((ids[:end], logprobs[:end], "length" if end is None else "stop"))
+            results.append((ids[:end], logprobs[: end or len(ids)], "length" if end is None else "stop"))
         return results
 
     def _end(self, ids: list[int], stop_ids: list[int], stop: list[str]) -> int | None:

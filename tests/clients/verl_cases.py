@@ -1,30 +1,33 @@
-"""The agent loop under verl's own workers, on Ray. test_verl.py runs these in .peers/verl, off the network."""
+"""The agent loop under verl's own workers, all in one process. test_verl.py runs these in .peers/verl."""
 
-import tempfile
+import asyncio
+import re
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import numpy
 import pytest
-import ray
 import transfer_queue
 import verl
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
-from ray._private import node, ray_constants
+from torch.nn.utils.rnn import pad_sequence
 from verl.experimental.agent_loop import AgentLoopWorker
-from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopManagerTQ
+from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopWorkerTQ
 from verl.trainer.ppo.v1.utils import compute_advantage_for_multi_trajectories
 from verl.utils import tensordict_utils
+from verl.utils.dataset.rl_dataset import RLHFDataset
 from verl.workers.rollout.llm_server import LLMServerClient
 from verl.workers.rollout.replica import TokenOutput
-from verl.workers.rollout.router import get_router_handle
+from verl.workers.rollout.router import GlobalRequestLoadBalancer
 
 from rolloutd.clients import RolloutdError
 from rolloutd.clients import verl as adapter
 from tests.clients.tiny import tiny_model
-from tests.daemon import Daemon, until
+from tests.daemon import Daemon
 from tests.inference.families import encode
-from tests.rigs.netns import is_isolated
+from tests.shared_data import ROOT
 
 PROMPT_LENGTH, RESPONSE_LENGTH = 600, 300
 ADD = '<tool_call>\n{"name": "add",   "arguments": {"a": 20, "b": 22}}\n</tool_call>'
@@ -41,34 +44,36 @@ def daemon():
         yield running
 
 
-@pytest.fixture(scope="module")
+class Server:
+    """A stand-in for verl's vLLM server, which needs a GPU. None in the script is an aborted request."""
+
+    def __init__(self):
+        self.script, self.calls = [], []
+
+    def generate(self, prompt_ids, sampling_params, request_id, image_data=None, video_data=None):
+        self.calls.append((prompt_ids, sampling_params))
+        ids = self.script.pop(0)
+        reason, ids = "completed" if ids else "aborted", (ids or [])[: sampling_params["max_tokens"]]
+        logprobs = [-token / 1024 for token in ids] if sampling_params["logprobs"] else None
+        return TokenOutput(token_ids=ids, log_probs=logprobs, stop_reason=reason, extra_fields={"global_steps": 6})
+
+
+class Handle:
+    """A stand-in for a Ray actor's handle."""
+
+    def __init__(self, actor):
+        self._actor = actor
+
+    def __getattr__(self, name):
+        async def call(*args, **kwargs):
+            return getattr(self._actor, name)(*args, **kwargs)
+
+        return SimpleNamespace(remote=lambda *args, **kwargs: asyncio.create_task(call(*args, **kwargs)))
+
+
+@pytest.fixture
 def server():
-    assert is_isolated() and not ray_constants.ENABLE_RAY_CLUSTER, "Ray calls outside hosts: run test_verl.py"
-
-    @ray.remote(num_cpus=0)
-    class Server:
-        """A stand-in for verl's vLLM server, which needs a GPU. None in the script is an aborted request."""
-
-        def play(self, script):
-            self.script, self.calls = script, []
-
-        def seen(self):
-            return self.calls
-
-        def generate(self, prompt_ids, sampling_params, request_id, image_data=None, video_data=None):
-            self.calls.append((prompt_ids, sampling_params))
-            ids = self.script.pop(0)
-            reason, ids = "completed" if ids else "aborted", (ids or [])[: sampling_params["max_tokens"]]
-            logprobs = [-token / 1024 for token in ids] if sampling_params["logprobs"] else None
-            return TokenOutput(token_ids=ids, log_probs=logprobs, stop_reason=reason, extra_fields={"global_steps": 6})
-
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(node.Node, "start_api_server", lambda *_, **__: None)  # tests/rigs/ray_start.py says why.
-        ray.init(num_cpus=4, include_dashboard=False, object_store_memory=10**8, _temp_dir=folder)
-        try:
-            yield Server.remote()
-        finally:
-            ray.shutdown()
+    return Server()
 
 
 @pytest.fixture(scope="module")
@@ -83,32 +88,32 @@ def config(daemon, tokenizer, tmp_path_factory):
         f"data.max_response_length={RESPONSE_LENGTH}",
         f"{rollout}.name=vllm",
         f"{rollout}.n=4",
-        f"{rollout}.agent.num_workers=1",
         f"{rollout}.agent.agent_loop_config_path={loops}",
         f"{rollout}.agent.default_agent_loop=drill",
-        "transfer_queue.backend.SimpleStorage.num_data_storage_units=1",
     ]
     with initialize_config_dir(str(Path(verl.__file__).parent / "trainer/config"), version_base=None):
         return compose("ppo_trainer", overrides)
 
 
-@pytest.fixture(scope="module")
-def servers(config, server):
-    return LLMServerClient(config, get_router_handle({"stand-in": server}))
+@pytest.fixture
+async def servers(config, server, daemon):
+    yield LLMServerClient(config, Handle(GlobalRequestLoadBalancer({"stand-in": Handle(server)})))
+    await adapter._shared_client(daemon.address, None).close()
+    adapter._shared_client.cache_clear()
 
 
 @pytest.fixture
 def play(server, tokenizer):
     def play(*replies):
         script = [reply and encode(tokenizer, *reply.split("~"), "<|im_end|>") for reply in replies]
-        ray.get(server.play.remote(script))
+        server.script = list(script)
         return script
 
     return play
 
 
 @pytest.fixture
-async def generate(config, servers, daemon):
+def generate(config, servers):
     """As the legacy trainer does."""
 
     async def generate(*tasks, **columns):
@@ -116,15 +121,13 @@ async def generate(config, servers, daemon):
         batch = verl.DataProto(non_tensor_batch={name: numpy.array(each, object) for name, each in columns.items()})
         return await AgentLoopWorker(config, servers).generate_sequences(batch)
 
-    yield generate
-    await adapter._shared_client(daemon.address, None).close()
-    adapter._shared_client.cache_clear()
+    return generate
 
 
 async def test_turns_with_tools_reach_verl_as_they_were_sampled(generate, play, server, tokenizer):
     script = play(ADD, "h~ello")
     batch = (await generate({"prompt": "go", "tools": True})).batch[0]
-    (first, sampling), (second, _) = ray.get(server.seen.remote())
+    (first, sampling), (second, _) = server.calls
     assert batch["input_ids"][batch["attention_mask"].bool()].tolist() == second + script[1]
     assert batch["prompts"][-len(first) :].tolist() == first
     trained = batch["response_mask"].bool()
@@ -134,6 +137,17 @@ async def test_turns_with_tools_reach_verl_as_they_were_sampled(generate, play, 
     assert batch["rm_scores"].sum() == len("hello")
     plain = {"temperature": 1, "top_p": 1, "top_k": -1, "repetition_penalty": 1, "logprobs": True}
     assert sampling == plain | {"max_tokens": RESPONSE_LENGTH, "stop_token_ids": [tokenizer.eos_token_id]}
+
+
+async def test_the_dataset_of_the_docs_reaches_the_loop(generate, play, config, daemon, tokenizer, tmp_path, server):
+    (code,) = re.findall(r"```python\n(from datasets.*?)```", (ROOT / "docs/trainers.md").read_text(), re.DOTALL)
+    file = str(tmp_path / "train.parquet")
+    code = code.replace("tcp://127.0.0.1:5000", daemon.address).replace("train.parquet", file)
+    exec(code.replace("info()", "info('drill')"), {})
+    row = RLHFDataset(file, tokenizer, config.data)[2]
+    play("ok")
+    await generate(row["extra_info"]["task"])
+    assert "hello 2" in tokenizer.decode(server.calls[0][0])
 
 
 async def test_rollouts_share_one_client(generate, play):
@@ -170,32 +184,36 @@ async def test_a_failure_is_raised_and_never_scored(generate, play):
         await generate(None)
 
 
-@pytest.fixture(scope="module")
-def step(config, servers):
-    """As the V1 trainer does: a worker in an actor of its own, which writes to the TransferQueue."""
-    transfer_queue.init(config.transfer_queue)
-    manager = AgentLoopManagerTQ.create(config=config, llm_client=servers)
+@pytest.fixture
+def step(config, servers, monkeypatch):
+    """As the V1 trainer does. A dict stands in for the TransferQueue."""
+    queue = {}
 
-    def step(uid, task, agent="drill"):
+    async def put_rows(keys, fields, tags, partition_id):
+        for index, key in enumerate(keys):
+            queue[key] = tags[index], fields["rm_scores"][index], fields["response_mask"][index]
+
+    monkeypatch.setattr(transfer_queue, "init", lambda: None)
+    monkeypatch.setattr(transfer_queue, "async_kv_put", AsyncMock())
+    monkeypatch.setattr(transfer_queue, "async_kv_batch_put", put_rows)
+
+    async def step(uid, task, agent="drill"):
         row = {"uid": uid, "extra_info": {"task": task}, "raw_prompt": "", "index": 0, "agent_name": agent}
         batch = tensordict_utils.get_tensordict({name: [value] for name, value in row.items()}, {"global_steps": 7})
-        manager.generate_sequences(batch)
+        worker = AgentLoopWorkerTQ.__ray_actor_class__(config, servers)
+        await worker.generate_sequences(batch)
+        await asyncio.gather(*worker.background_tasks)
+        keys = sorted(queue)
+        tags, scores, masks = zip(*map(queue.get, keys), strict=True)
+        fields = {"rm_scores": pad_sequence(scores, True), "response_mask": pad_sequence(masks, True)}
+        return dict(zip(keys, tags, strict=True)), fields
 
-        def tags():
-            return transfer_queue.kv_list("train").get("train", {})
-
-        until(lambda: tags().get(uid, {}).get("status") in ("finished", "failure"), timeout=300)
-        rows = {key: tag for key, tag in sorted(tags().items()) if key.startswith(f"{uid}_")}
-        fields = transfer_queue.kv_batch_get(list(rows), "train", ["rm_scores", "response_mask"])
-        return rows, fields.to_padded_tensor()
-
-    yield step
-    transfer_queue.close()
+    return step
 
 
-def test_v1_trains_every_sequence_and_leaves_a_failure_out_of_the_baseline(step, play):
+async def test_v1_trains_every_sequence_and_leaves_a_failure_out_of_the_baseline(step, play):
     play(*["ok"] * 8)
-    rows, fields = step("one", {"prompt": "go", "turns": 2, "fresh": True, "rewards": [4, 5, 9, -1]})
+    rows, fields = await step("one", {"prompt": "go", "turns": 2, "fresh": True, "rewards": [4, 5, 9, -1]})
     assert {(tag["min_global_steps"], tag["max_global_steps"]) for tag in rows.values()} == {(6, 6)}
     rewards = fields["rm_scores"].sum(dim=1)
     assert sorted(rewards.tolist()) == [4, 4, 5, 5, 9, 9]
@@ -205,7 +223,7 @@ def test_v1_trains_every_sequence_and_leaves_a_failure_out_of_the_baseline(step,
     assert data.batch["advantages"][:, 0].tolist() == (rewards - 6).tolist()
 
 
-def test_v1_scores_a_prompts_rollouts_as_a_group(step, play):
+async def test_v1_scores_a_prompts_rollouts_as_a_group(step, play):
     play(*"abcd")
-    _, fields = step("two", 0, agent="ranked")
+    _, fields = await step("two", 0, agent="ranked")
     assert fields["rm_scores"].sum(dim=1).tolist() == [0, 1, 2, 3]
