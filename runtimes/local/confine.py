@@ -18,6 +18,7 @@ WORKDIR = "/workspace"
 UID = 1000  # as seen inside
 
 _NEWUSER = 0x10000000
+_NAMESPACES = {"mnt": 0x20000, "pid": 0x20000000, "ipc": 0x8000000, "uts": 0x4000000, "net": 0x40000000}
 _NS_GET_USERNS = 0xB701
 _RDONLY, _NOSUID, _NODEV, _REMOUNT, _BIND, _REC = 1, 2, 4, 32, 4096, 16384
 _SET_DUMPABLE, _SET_SECUREBITS, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 4, 28, 36, 38
@@ -91,12 +92,12 @@ def _hear(lifeline: socket.socket) -> bytes:
 
 
 def _join(pid: int, as_root: bool, network: bool) -> None:
-    kinds = ["mnt", "pid", "ipc", "uts"] + ["net"] * network
-    spaces = [os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY) for kind in kinds]
+    kinds = [kind for kind in _NAMESPACES if network or kind != "net"]
+    spaces = [(os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY), _NAMESPACES[kind]) for kind in kinds]
     if not as_root:  # The right to join them comes from the user namespace that owns them.
-        spaces.insert(0, fcntl.ioctl(spaces[0], _NS_GET_USERNS))
-    for space in spaces:
-        _call("setns", space, 0)
+        spaces.insert(0, (fcntl.ioctl(spaces[0][0], _NS_GET_USERNS), _NEWUSER))
+    for space, flag in spaces:
+        _call("setns", space, flag)  # Not 0 for "any", which systemd's RestrictNamespaces always refuses.
         os.close(space)
 
 
