@@ -18,5 +18,5 @@ packages='import sysconfig; print(sysconfig.get_path("purelib"))'
 # pip, since uv does not follow a .pth file. With the pin, a conflict fails rather than fetch gigabytes of CUDA.
 pin="$("$torch" -c 'from importlib.metadata import version; print("torch==" + version("torch"))')"
 "$venv/bin/python" -m pip install --quiet --no-compile "$pin" "$@" --editable "$root[$name]" \
-    httpx psutil pytest pytest-asyncio pytest-timeout
+    psutil pytest pytest-asyncio pytest-timeout
 echo "$wanted" > "$venv/.ready"
