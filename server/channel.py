@@ -29,8 +29,9 @@ class Channel:
         self,
         socket: zmq.Socket,
         on_message: Callable[[list[zmq.Frame]], None],
-        on_wake: Callable[[], None] | None = None,
+        on_wake: Callable[[], bool] | None = None,
     ) -> None:
+        """`on_wake` is called when a full queue may have room again, and says whether it tried to send."""
         self.socket = socket
         self._on_message = on_message
         self._on_wake = on_wake
@@ -54,29 +55,33 @@ class Channel:
         if socket.closed:
             return
         self._will_read = True
+        more = _get(socket, _EVENTS) & _POLLIN and self._read_batch(limit)
+        if self._on_wake and self._on_wake():
+            more = _get(socket, _EVENTS) & _POLLIN
+        self._will_read = False
+        if more:
+            self._read_soon()
+
+    def close(self, linger_ms: int = 0) -> None:
+        if not self.socket.closed:
+            self._loop.remove_reader(self.socket.fileno())
+            self.socket.close(linger_ms)
+
+    def _read_batch(self, limit: int) -> bool:
+        """Whether more may wait. Asking libzmq before each message would cost a system call each."""
+        socket = self.socket
         for _ in range(limit):
-            if not _get(socket, _EVENTS) & _POLLIN:
-                if self._on_wake is None:
-                    break
-                self._on_wake()
-                if not _get(socket, _EVENTS) & _POLLIN:
-                    break
-            frames = [frame := _recv(socket, _LAST, False)]
+            try:
+                frames = [frame := _recv(socket, _LAST, False)]
+            except zmq.Again:
+                return False
             while frame.more:
                 frames.append(frame := _recv(socket, _LAST, False))
             try:
                 self._on_message(frames)
             except Exception:  # Leaving the loop would lose the edge, and with it every later message.
                 log.exception("a message could not be handled")
-        else:
-            self._read_soon()
-            return
-        self._will_read = False
-
-    def close(self, linger_ms: int = 0) -> None:
-        if not self.socket.closed:
-            self._loop.remove_reader(self.socket.fileno())
-            self.socket.close(linger_ms)
+        return True
 
     def _read_soon(self) -> None:
         self._will_read = True

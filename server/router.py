@@ -17,6 +17,7 @@ LIBZMQ_QUEUE = 64
 STALLED_BYTES = 64 * 2**20
 MESSAGE_OVERHEAD = 1024
 RECONNECT_GRACE = 1.0
+FLUSH_AGAIN = 0.002
 _SRCFD = int(zmq.SRCFD)
 
 
@@ -76,6 +77,7 @@ class Router:
         self._authenticated = bool(socket.curve_server)
         self._peers: dict[bytes, Peer] = {}
         self._backlogged: set[Peer] = set()
+        self._flush_timer: asyncio.TimerHandle | None = None
         self._doubted: dict[Peer, int] = {}  # Checks left for peers whose connection has closed.
         self._monitor = Channel(socket.get_monitor_socket(zmq.EVENT_DISCONNECTED), self._on_disconnect)
         self.channel = Channel(socket, self._receive, self._flush)
@@ -89,7 +91,9 @@ class Router:
             return
         peer.backlog.append(frames)
         peer.backlog_bytes += _size(frames)
-        self._backlogged.add(peer)
+        if peer not in self._backlogged:
+            self._backlogged.add(peer)
+            self._flush_soon()
         if peer.backlog_bytes > STALLED_BYTES and not peer.stalled:
             self._set_stalled(peer, True)
 
@@ -110,6 +114,8 @@ class Router:
     def close(self, linger_ms: int = 0) -> None:
         if not self.channel.socket.closed:
             self.channel.socket.disable_monitor()
+        if self._flush_timer:
+            self._flush_timer.cancel()
         self._monitor.close()
         self.channel.close(linger_ms)
 
@@ -132,10 +138,11 @@ class Router:
         # The descriptor may be a new connection's by now, so only a failed send is proof.
         self._doubted.update((peer, 5) for peer in self._peers.values() if peer.fd == fd)
 
-    def _flush(self) -> None:
+    def _flush(self) -> bool:
         if not self._backlogged:
-            return
+            return False
         for peer in list(self._backlogged):
+            waiting = len(peer.backlog)
             while peer.backlog and peer.try_send(peer.backlog[0]):
                 peer.backlog_bytes -= _size(peer.backlog.popleft())
                 peer.lost_at = None
@@ -143,6 +150,15 @@ class Router:
                 self._set_stalled(peer, False)
             if not peer.backlog:
                 self._backlogged.remove(peer)
+            elif len(peer.backlog) < waiting:
+                self._flush_soon()
+        return True
+
+    def _flush_soon(self) -> None:
+        """Any call on the socket can swallow libzmq's word that a queue has room, so do not count on a wake-up."""
+        if self._flush_timer:
+            self._flush_timer.cancel()
+        self._flush_timer = asyncio.get_running_loop().call_later(FLUSH_AGAIN, self._flush)
 
     def _set_stalled(self, peer: Peer, stalled: bool) -> None:
         peer.stalled = stalled
