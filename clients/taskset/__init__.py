@@ -5,11 +5,13 @@ It is installed under the top-level name `rolloutd_taskset`, because verifiers f
 
 # pyright: reportMissingImports=false
 
+import os
 from collections.abc import Iterator
 
 import verifiers.v1 as vf
 
 from rolloutd.clients import Client
+from rolloutd.protocol.frames import DEFAULT_ADDRESS
 
 __all__ = ["DaemonTaskset"]
 
@@ -17,7 +19,7 @@ PAGE = 1000
 
 
 class DaemonTasksetConfig(vf.TasksetConfig):
-    address: str = "tcp://127.0.0.1:5000"
+    address: str = os.environ.get("ROLLOUTD_CONNECT") or DEFAULT_ADDRESS
     """The daemon's endpoint: the same one that runs the rollouts."""
     env: str | None = None
     """Which environment, if the endpoint serves several."""

@@ -14,6 +14,7 @@ from .to_stock import episode_bodies, prompt_text, task_02, trace_02
 from .wire import Record, delta_frames, id_bytes, pack, read_request, reply_frames, succeeded, task_hash
 
 PLUGIN_INDEX = "rolloutd_task"  # The field in which the taskset plug-in keeps a task's index.
+USE_PLUGIN = "To run the daemon's own tasks, give the trainer the taskset `rolloutd-taskset`."
 # What every stock task has. The first are settings for verifiers itself; the others may also be a native task's fields.
 STOCK_SETTINGS = {"idx", "timeout", "resources", "network_allow", "network_block", "artifacts", "artifact_max_bytes"}
 STOCK_OPTIONAL = {"id", "name", "description", "prompt", "system_prompt", "image", "workdir", "agent_user", "skills"}
@@ -61,7 +62,13 @@ class StockClients:
             request.task = _own_fields(data)
         identity = task_hash(data)
         task = {"type": "Task", "data": data, "key": identity, "hash": identity}
-        traces = await self._traces(call, request)
+        try:
+            traces = await self._traces(call, request)
+        except BadRequest as error:
+            # Running our task of the same index instead would train on one that the trainer did not choose.
+            if str(error).startswith("the task does not fit"):
+                raise BadRequest(f"{error} {USE_PLUGIN}") from None
+            raise
         delta, body = episode_bodies(call.dialect, traces[0], task, weights, stock.model)
         if delta is not None:
             call.emit(delta_frames(request_id, delta))

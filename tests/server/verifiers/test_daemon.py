@@ -98,7 +98,8 @@ def test_0_4_takes_a_stock_tasks_fields_and_cancels(env, endpoint):
         for changes, words in [
             ({"task_data": {"rolloutd_task": 0, "prompt": "Another"}}, "has changed"),
             ({"task_data": {"rolloutd_task": 4}}, "no task 4"),
-            ({"task_data": {"prompt": "No word"}}, "word"),
+            ({"task_data": {"prompt": "No word"}}, "'word'"),
+            ({"task_data": {"idx": 0, "prompt": "No word"}}, "`rolloutd-taskset`"),
             ({"task_data": None}, "task_data"),
             ({"client": {"type": "other"}}, "client"),
             ({"task_data": {"prompt": "a", "word": "fatal"}}, "worker"),
