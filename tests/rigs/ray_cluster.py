@@ -47,13 +47,14 @@ class Machine:
         self._log = folder / f"{self.name}.log"
         variables = without_proxies(os.environ) | QUIET | {"NODE_IP": self.ip, "HOME": str(folder)}
         start = [PYTHON, "-P", Path(__file__).with_name("ray_start.py"), "--object-store-memory", str(80 * 2**20)]
-        with self._log.open("w") as log:
-            command = [*self.enter, "setpriv", "--pdeathsig", "KILL", *prefix, *start, *args]
-            self._ray = subprocess.Popen(command, env=variables, cwd="/", stdout=log, stderr=log)
-
-    def wait_for_ray(self):
-        until(lambda: "Ray runtime started" in self._log.read_text() or self._ray.poll() is not None, timeout=150)
-        assert self._ray.poll() is None, self._log.read_text()
+        command = [*self.enter, "setpriv", "--pdeathsig", "KILL", *prefix, *start, *args]
+        for _ in range(3):  # A node gives its agents a fixed 15 s to start, which a loaded machine can miss.
+            with self._log.open("w") as log:
+                self._ray = subprocess.Popen(command, env=variables, cwd="/", stdout=log, stderr=log)
+            until(lambda: "Ray runtime started" in self._log.read_text() or self._ray.poll() is not None, timeout=150)
+            if self._ray.poll() is None:
+                return
+        raise AssertionError(self._log.read_text())
 
     def processes(self, title=""):
         found = []
@@ -91,7 +92,6 @@ class Cluster:
             self.head.configure("link add net type bridge", f"addr add {HEAD}/24 dev net", "link set net up")
             own = "--head", "--port=6379", "--include-dashboard=false", f"--temp-dir={self._temp}"
             self.head.start_ray(self.folder, [*own, "--num-cpus=1", '--resources={"seat": 1}'])
-            self.head.wait_for_ray()
         except BaseException:
             self.__exit__()
             raise
@@ -115,7 +115,6 @@ class Cluster:
         hide = f'hostname {node.name}; mount -t tmpfs none {self.project} && mount -t tmpfs none {self._temp} && "$@"'
         args = f"--address={ADDRESS}", "--num-cpus=2", '--resources={"seat": 1, "far": 2}'
         node.start_ray(self.folder, args, prefix=[*apart, "sh", "-c", hide, "sh"])
-        node.wait_for_ray()
         return node
 
     def cut(self, node):

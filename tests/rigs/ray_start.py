@@ -6,27 +6,15 @@ it believes that it cannot be in a cluster; ray_cluster.py tells that to all of 
 the one check that would refuse a second node.
 """
 
-import contextlib
 import os
 import sys
-import time
 
 from ray._private import node, ray_constants, services
 from ray.scripts.scripts import main
 
-
-def patiently(*args, get_node=services.get_node):
-    """Ray gives a node a fixed 30 s to appear, which a loaded machine can miss. The caller has its own limit."""
-    while True:
-        with contextlib.suppress(RuntimeError):
-            return get_node(*args)
-        time.sleep(0.1)
-
-
 assert hasattr(node.Node, "start_api_server") and not ray_constants.ENABLE_RAY_CLUSTER, "read this release's source"
 node.Node.start_api_server = lambda *_, **__: None
 services.node_ip_address_from_perspective = lambda *_: os.environ["NODE_IP"]
-services.get_node = patiently
 ray_constants.ENABLE_RAY_CLUSTER = True
 sys.argv[1:1] = ["start", "--block", "--disable-usage-stats", "--node-ip-address", os.environ["NODE_IP"]]
 main()
