@@ -3,6 +3,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 8 --dist loadfile
 
+# We install without compiling, so the first import must be free to keep its bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-rigs lint check-install bench
 
 demo: .venv/.core

@@ -12,7 +12,7 @@ import structlog
 
 from ..inference.engine import Inference
 from ..protocol.errors import Failure
-from ..runtimes.local.keeper import remove_folder
+from ..runtimes.folders import remove_tree
 from ..runtimes.manager import Sandboxes
 from ..runtimes.owner import Owner
 from ..runtimes.settings import RuntimeSettings
@@ -65,7 +65,7 @@ def _run_dir() -> Iterator[Path]:
             folder.chmod(0o711)  # A sandbox may run as another user.
             yield folder
         finally:
-            remove_folder(str(folder))
+            remove_tree(folder)
 
 
 async def _sweep_killed_runs() -> None:
@@ -76,4 +76,4 @@ async def _sweep_killed_runs() -> None:
             except (Failure, TimeoutError) as error:
                 log.warning("a killed run's sandboxes were not removed", folder=str(folder), cause=repr(error))
             else:
-                remove_folder(str(folder))
+                remove_tree(folder)

@@ -13,7 +13,7 @@ DEFAULT = "bubblewrap"
 ENTRY_POINTS = "rolloutd.runtimes"
 BUILT_IN = {
     "bubblewrap": f"{__package__}.bubblewrap:BubblewrapRuntime",
-    "container": f"{__package__}.container:ContainerRuntime",
+    "container": f"{__package__}.container.runtime:ContainerRuntime",
     "prime": f"{__package__}.prime:PrimeRuntime",
     "subprocess": f"{__package__}.subprocess:SubprocessRuntime",
 }

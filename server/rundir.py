@@ -10,7 +10,6 @@ import fcntl
 import os
 import re
 import secrets
-import shutil
 import socket
 import stat
 import subprocess
@@ -23,6 +22,7 @@ import structlog
 
 from ..pool import processes
 from ..protocol.errors import SetupError
+from ..runtimes.folders import remove_tree
 from ..runtimes.notes import find_notes
 
 log = structlog.get_logger()
@@ -157,14 +157,6 @@ def is_listening(path: str) -> bool:
         except OSError:
             pass  # Busy, or another user's.
         return True
-
-
-def remove_tree(path: Path) -> None:
-    with contextlib.suppress(RecursionError):
-        shutil.rmtree(path, ignore_errors=True)
-    if path.exists():  # Sandboxed code may have taken our permissions away, or nested folders past rmtree's reach.
-        script = 'chmod -R u+rwX "$0"; rm -rf "$0"'
-        subprocess.run(["/bin/sh", "-c", script, path], env={"PATH": os.defpath}, stderr=subprocess.DEVNULL)
 
 
 def _own_folder(state_dir: str | None) -> Path:

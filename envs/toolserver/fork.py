@@ -16,8 +16,9 @@ import structlog
 
 from ...protocol import codec
 from ...protocol.errors import Failure
+from ...runtimes.folders import remove_tree
 from .session import broken, timed_out
-from .wire import SPEC_FILE, Call, Listed, Loaded, Message, Result, Spec, frame, remove_folder
+from .wire import SPEC_FILE, Call, Listed, Loaded, Message, Result, Spec, frame
 
 log = structlog.get_logger()
 
@@ -101,7 +102,7 @@ class Template:
         self._control.close()
         if not self._loaded.done():
             self._loaded.set_result(Loaded(error=error))
-        await asyncio.to_thread(remove_folder, self.root)
+        await asyncio.to_thread(remove_tree, self.root)
 
     def new_folder(self) -> Path:
         return self.root / str(next(self._names))

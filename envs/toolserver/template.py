@@ -29,8 +29,9 @@ from typing import NoReturn
 from setproctitle import setproctitle
 
 from ...protocol import codec
+from ...runtimes.folders import remove_tree
 from .child import Served, explain, load, serve
-from .wire import SPEC_FILE, Loaded, Message, Spec, frame, remove_folder
+from .wire import SPEC_FILE, Loaded, Message, Spec, frame
 
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
@@ -167,7 +168,7 @@ def _finish(link: socket.socket, folder: Path, how: str) -> None:
     with link:
         with suppress(OSError):  # The newline ends whatever the child was halfway through writing.
             link.send(b"\n" + frame(Message(ended=how)), socket.MSG_DONTWAIT)
-        remove_folder(folder)
+        remove_tree(folder)
 
 
 def _describe(status: int) -> str:
@@ -237,7 +238,7 @@ def main(root_name: str, descriptor: str, folder_name: str | None = None) -> Non
             template.run()
     finally:
         _end_children(spare=set())
-        remove_folder(root)
+        remove_tree(root)
 
 
 if __name__ == "__main__":

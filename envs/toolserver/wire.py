@@ -1,9 +1,5 @@
 """What a worker, a tool server's template and its children say to each other."""
 
-import os
-import shutil
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
@@ -68,16 +64,3 @@ def frame(message: Call | Message) -> bytes:
     if len(line) > MAX_MESSAGE_BYTES:
         raise codec.EncodeError(f"it takes {len(line)} bytes, and the limit is {MAX_MESSAGE_BYTES}")
     return line + b"\n"
-
-
-def remove_folder(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    if not folder.exists() or folder.is_symlink():
-        return
-    with suppress(OSError):  # A tool left folders that their owner may not write to.
-        folder.chmod(0o700)
-        for parent, names, _ in os.walk(folder):
-            for path in (Path(parent, name) for name in names):
-                if not path.is_symlink():
-                    path.chmod(0o700)
-    shutil.rmtree(folder, ignore_errors=True)

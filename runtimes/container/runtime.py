@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
-from ..protocol.errors import SetupError
-from .container_engine import Abilities, EngineError, abilities, connect, engine_call, find_engine
-from .container_exec import KEEPER, Link
-from .container_sandbox import ContainerSandbox
-from .errors import SandboxError, SandboxStartError
-from .guest_shell import WORKDIR
-from .owner import Owner
-from .runtime import Runtime, RuntimeOptions, refuse
-from .sandbox import HostAccess, Sandbox
-from .spec import GIB, SandboxSpec, Size
-from .sweep import remove_all
+from ...protocol.errors import SetupError
+from ..errors import SandboxError, SandboxStartError
+from ..guest_shell import WORKDIR
+from ..owner import Owner
+from ..runtime import Runtime, RuntimeOptions, refuse
+from ..sandbox import HostAccess, Sandbox
+from ..spec import GIB, SandboxSpec, Size
+from ..sweep import remove_all
+from .engine import Abilities, EngineError, abilities, connect, engine_call, find_engine
+from .execution import KEEPER, Link
+from .sandbox import ContainerSandbox
 
 if TYPE_CHECKING:
     from aiodocker import Docker

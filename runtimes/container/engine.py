@@ -11,8 +11,8 @@ from pathlib import Path
 
 import aiohttp
 
-from ..protocol.errors import SetupError, missing_extra
-from .errors import SandboxError
+from ...protocol.errors import SetupError, missing_extra
+from ..errors import SandboxError
 
 try:
     from aiodocker import Docker, DockerError

@@ -1,10 +1,10 @@
 """A container as a sandbox: commands and files, as shell text for its execs."""
 
-from . import guest_shell as shell
-from .container_engine import engine_call
-from .container_exec import ContainerProcess, Link
-from .errors import SandboxError
-from .sandbox import MAX_FILE, Command, HostAccess, Process, Sandbox, too_large
+from .. import guest_shell as shell
+from ..errors import SandboxError
+from ..sandbox import MAX_FILE, Command, HostAccess, Process, Sandbox, too_large
+from .engine import engine_call
+from .execution import ContainerProcess, Link
 
 TRANSFER_TIMEOUT = 600
 

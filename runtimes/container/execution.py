@@ -9,12 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from . import guest_shell as shell
-from .container_engine import EngineError, engine_call
-from .errors import SandboxGone
-from .guest_tasks import Tasks
-from .sandbox import Process, RunResult
-from .spec import MIB
+from .. import guest_shell as shell
+from ..errors import SandboxGone
+from ..guest_tasks import Tasks
+from ..sandbox import Process, RunResult
+from ..spec import MIB
+from .engine import EngineError, engine_call
 
 if TYPE_CHECKING:
     from aiodocker.containers import DockerContainer
