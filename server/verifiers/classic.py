@@ -4,6 +4,7 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
@@ -20,9 +21,9 @@ from verifiers.utils.serve_utils import msgpack_encoder
 from ...protocol.errors import BadRequest, SetupError
 from ...protocol.trace import Trace
 from .messages import stock_message
-from .stock import TRACE_HEADER, Clients, Policy, SendDelta, StockEnv, pack_stock
-from .to_native import episode_of, raised, summary
-from .wire import V02, Record, succeeded
+from .stock import TRACE_HEADER, Clients, Policy, SendDelta, StockEnv, reply_02
+from .to_native import episode_of, raised, scoring_error
+from .wire import V02, Record
 
 log = structlog.get_logger()
 
@@ -35,11 +36,17 @@ _reward_faults: ContextVar[list[str] | None] = ContextVar("reward_faults", defau
 class _RewardFaults(logging.Handler):
     """A rubric scores a reward function that raised as 0. Its log line is the only sign of that."""
 
+    def __init__(self, rubric: Any) -> None:
+        super().__init__(logging.WARNING)
+        weights = list(zip(rubric._get_reward_func_names(), rubric._get_reward_weights(), strict=False))
+        # A metric is a reward function of weight 0. The reward is right without it.
+        self._metrics = {name for name, _ in weights} - {name for name, weight in weights if weight}
+
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
         log.warning(message)
-        faults = _reward_faults.get()
-        if faults is not None and "reward function" in message and record.levelno >= logging.ERROR:
+        faults, found = _reward_faults.get(), re.search(r"reward function (\S+):", message)
+        if faults is not None and found and found[1] not in self._metrics and record.levelno >= logging.ERROR:
             faults.append(message)
 
 
@@ -63,7 +70,7 @@ class Classic(StockEnv):
         self._clients = Clients(_client)
         self.num_tasks = len(self._rows)
         self.requires_group_scoring = bool(getattr(self._env, "requires_group_rollouts", False))
-        logging.getLogger(vf.Rubric.__module__).addHandler(_RewardFaults(logging.WARNING))
+        logging.getLogger(vf.Rubric.__module__).addHandler(_RewardFaults(self._env.rubric))
 
     def task_fields(self, idx: int) -> Record:
         return dict(self._rows[idx])
@@ -97,33 +104,37 @@ class Classic(StockEnv):
         return [episode for (episode,) in alone]
 
     async def _run_together(self, task: Any, n: int | None, policy: Policy) -> list[Record]:
-        faults: list[str] = []
-        _reward_faults.set(faults)
         named = {key: value for key, value in policy.sampling.items() if key in NAMED_SAMPLING}
         if others := {key: value for key, value in policy.sampling.items() if key not in named}:
             named["extra_body"] = (named.get("extra_body") or {}) | others
         try:
-            outputs = await self._play(task, n, policy, named)
+            outputs, fault = await self._play(task, n, policy, named)
         except Exception as error:  # Any but its own kinds, such as a rejected key. The group's others go on.
             return [raised(error)] * (n or 1)
-        return [episode_of(_as_stock_trace(output, faults)) for output in outputs]
+        return [episode_of(_as_stock_trace(output, fault)) for output in outputs]
 
     async def reply(self, task: Any, n: int | None, policy: Policy, send: SendDelta) -> tuple[bytes, list[Trace]]:
         from verifiers.v1.legacy import rollout_output_to_trace
 
         sampling = {key: value for key, value in policy.sampling.items() if value is not None}
-        outputs = await self._play(task, n, policy, sampling)
+        outputs, fault = await self._play(task, n, policy, sampling)
         records = [rollout_output_to_trace(output, task[0]).model_dump() for output in outputs]
-        body = succeeded(trace=records[0]) if n is None else succeeded(traces=records)
-        return pack_stock(body, msgpack_encoder), [summary([record], record["errors"]) for record in records]
+        return reply_02(records, n, msgpack_encoder, fault)
 
-    async def _play(self, task: Any, n: int | None, policy: Policy, sampling: Record) -> list[Record]:
+    async def _play(
+        self, task: Any, n: int | None, policy: Policy, sampling: Record
+    ) -> tuple[list[Record], str | None]:
+        """The outputs, and the first fault of a reward function."""
         _, row = task
+        faults: list[str] = []
+        _reward_faults.set(faults)
         async with self._clients.use(policy) as client:
             call = {"client": client, "model": policy.spec.name, "state_columns": ["trajectory", "trajectory_id"]}
             if n is None:
-                return [await self._env.run_rollout(dict(row), sampling_args=sampling, **call)]
-            return await self._env.run_group([dict(row) for _ in range(n)], sampling_args=sampling, **call)
+                outputs = [await self._env.run_rollout(dict(row), sampling_args=sampling, **call)]
+            else:
+                outputs = await self._env.run_group([dict(row) for _ in range(n)], sampling_args=sampling, **call)
+        return outputs, faults[0] if faults else None
 
 
 def _has_bridge() -> bool:
@@ -151,8 +162,8 @@ def _client(policy: Policy, key_variable: str) -> Any:
         raise BadRequest(f"bad model settings: {error.errors(include_input=False, include_url=False)}") from None
 
 
-def _as_stock_trace(output: Record, reward_faults: list[str]) -> Record:
-    errors = [{"type": "TaskError", "message": f"in scoring: {fault}"} for fault in reward_faults[:1]]
+def _as_stock_trace(output: Record, fault: str | None) -> Record:
+    errors = [scoring_error(fault)] if fault else []
     if error := output.get("error"):
         errors = [{"type": error["error"], "message": error.get("error_chain_repr") or error.get("message")}]
     timing = output.get("timing") or {}

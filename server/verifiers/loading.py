@@ -36,6 +36,8 @@ NO_THREADS = {
     "JE_ARROW_MALLOC_CONF": "background_thread:false",
     "TOKENIZERS_PARALLELISM": "false",
 }
+# verifiers' HTTP clients import these at their first call. Each worker would wait for them, and hold its own copy.
+LATE_IMPORTS = ("httpcore", "anyio._backends._asyncio")
 # OpenAI's SDK, with which verifiers calls the URL that a request names, would send these along.
 SDK_HEADER_VARIABLES = ("OPENAI_CUSTOM_HEADERS", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID")
 
@@ -189,6 +191,9 @@ def _forkable() -> Iterator[None]:
         importlib.import_module("tqdm.std").tqdm.monitor_interval = 0  # A progress bar would leave a thread behind.
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     yield
+    for name in LATE_IMPORTS:
+        with suppress(ImportError):
+            importlib.import_module(name)
     for number, handler in handlers.items():  # A classic environment takes these over as it is built.
         if signal.getsignal(number) != handler:
             signal.signal(number, handler)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...inference.messages import reasoning_of, text_of
 from ...protocol.codec import to_json
 from ...protocol.trace import Message
 from .wire import Record
@@ -13,11 +14,11 @@ def stock_message(message: Message) -> Record:
     if role == "assistant":
         return {
             "role": role,
-            "content": None if content is None else text_of(content),
-            "reasoning_content": message.get("reasoning_content") or message.get("reasoning"),
+            "content": None if content is None else text_of(message),
+            "reasoning_content": reasoning_of(message) or None,
             "tool_calls": [_stock_call(call) for call in message.get("tool_calls") or ()] or None,
         }
-    content = [_stock_part(part) for part in content] if isinstance(content, list) else text_of(content)
+    content = [_stock_part(part) for part in content] if isinstance(content, list) else text_of(message)
     if role == "tool":
         call_id = str(message.get("tool_call_id") or "")
         return {"role": role, "tool_call_id": call_id, "content": content, "name": message.get("name")}
@@ -46,12 +47,6 @@ def stock_tool(schema: Record) -> Record:
 
 def native_tool(tool: Record) -> Record:
     return {"type": "function", "function": stock_tool(tool)}
-
-
-def text_of(content: Any) -> str:
-    if isinstance(content, list):
-        return "".join(part.get("text") or "" for part in content if isinstance(part, dict))
-    return "" if content is None else str(content)
 
 
 def _stock_call(call: Record) -> Record:

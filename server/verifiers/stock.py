@@ -14,7 +14,8 @@ import msgpack
 from ...protocol.messages import ModelSpec
 from ...protocol.trace import Trace
 from .redaction import errors_redacted, holds_secret
-from .wire import Record, readable
+from .to_native import reward_fault, scoring_error, summary
+from .wire import Record, readable, succeeded
 
 # All that is passed on of a request's client config, so that a field of a later release cannot read a variable.
 CLIENT_OPTIONS = ("type", "timeout", "renderer", "renderer_model_name", "pool_size", "multiplex")
@@ -117,6 +118,17 @@ class Clients:
     async def aclose(self) -> None:
         while self._clients:
             await self._clients.popitem()[1].close()
+
+
+def reply_02(
+    records: list[Record], n: int | None, default: Callable[[Any], Any], fault: str | None = None
+) -> tuple[bytes, list[Trace]]:
+    """verifiers' own traces, except that a fault in scoring fails them. `fault` is one that they do not show."""
+    for record in records:
+        if not record["errors"] and (cause := fault or reward_fault(record)):
+            record |= {"rewards": {}, "errors": [scoring_error(cause)]}
+    body = succeeded(trace=records[0]) if n is None else succeeded(traces=records)
+    return pack_stock(body, default), [summary([record], record["errors"]) for record in records]
 
 
 def pack_stock(body: Record, default: Callable[[Any], Any]) -> bytes:

@@ -5,7 +5,7 @@
 import asyncio
 import itertools
 import os
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from typing import Any
 
@@ -17,9 +17,9 @@ from verifiers.v1.clients import ClientConfig, ModelContext, resolve_client
 from ...protocol.errors import BadRequest, SetupError
 from ...protocol.trace import Trace
 from .guards import TaskGuard
-from .stock import Clients, Policy, SendDelta, StockEnv, lend_key, pack_stock
-from .to_native import episode_of, summary
-from .wire import V02, V04, Record, succeeded
+from .stock import Clients, Policy, SendDelta, StockEnv, lend_key, pack_stock, reply_02
+from .to_native import episode_of, reward_fault, scoring_error, summary
+from .wire import V02, V04, Record, pack, request_failed, succeeded
 
 log = structlog.get_logger()
 
@@ -28,7 +28,17 @@ ENDLESS_TASKS = 1000  # How many tasks of an infinite taskset get an index.
 _client_configs = pydantic.TypeAdapter(ClientConfig)
 
 
-class Taskset02(StockEnv):
+class _Taskset(StockEnv):
+    def __init__(self, tasks: Iterable[Any]) -> None:
+        self._tasks = list(tasks)
+        self._guard = TaskGuard([task.data for task in self._tasks])
+        self.num_tasks = len(self._tasks)
+
+    def task_fields(self, idx: int) -> Record:
+        return self._tasks[idx].data.model_dump(mode="json")
+
+
+class Taskset02(_Taskset):
     """verifiers 0.2: the server has the tasks, and a group is scored together."""
 
     dialect = V02
@@ -40,14 +50,9 @@ class Taskset02(StockEnv):
 
         self._encoder = msgpack_encoder
         self._env = Environment(EnvConfig.model_validate(config | budgets))
-        self._tasks = list(self._env.taskset.load())
+        super().__init__(self._env.taskset.load())
         self._clients = Clients(lambda policy, variable: resolve_client(_client_config(policy, variable)))
-        self._guard = TaskGuard([task.data for task in self._tasks])
-        self.num_tasks = len(self._tasks)
         self.requires_group_scoring = any(discover_decorated(task, "group_reward") for task in self._tasks[:1])
-
-    def task_fields(self, idx: int) -> Record:
-        return self._tasks[idx].data.model_dump(mode="json")
 
     def task(self, which: int | Record) -> Any:
         if isinstance(which, int):
@@ -71,9 +76,7 @@ class Taskset02(StockEnv):
         return [episode_of(record) for record in await self._play(task, n, policy)]
 
     async def reply(self, task: Any, n: int | None, policy: Policy, send: SendDelta) -> tuple[bytes, list[Trace]]:
-        records = await self._play(task, n or 1, policy)
-        body = succeeded(trace=records[0]) if n is None else succeeded(traces=records)
-        return pack_stock(body, self._encoder), [summary([record], record["errors"]) for record in records]
+        return reply_02(await self._play(task, n or 1, policy), n, self._encoder)
 
     async def _play(self, task: Any, n: int, policy: Policy) -> list[Record]:
         sampling = _validated(vf.SamplingConfig, policy.sampling)
@@ -82,7 +85,7 @@ class Taskset02(StockEnv):
             return [trace.model_dump() for trace in await self._env.episode(task, context, n).run()]
 
 
-class Taskset03(StockEnv):
+class Taskset03(_Taskset):
     """verifiers 0.3 and 0.4: the request has the task, and one episode holds a trace for each agent."""
 
     def __init__(self, config: Record, budgets: Record, dialect: str) -> None:
@@ -102,12 +105,7 @@ class Taskset03(StockEnv):
         self._data_type = self._task_type.data_type()
         if hidden := [name for name, field in self._data_type.model_fields.items() if field.exclude]:
             raise SetupError(f"a trainer could not send this taskset's tasks whole: remove exclude=True from {hidden}")
-        self._tasks = list(itertools.islice(taskset, ENDLESS_TASKS if taskset.INFINITE else None))
-        self._guard = TaskGuard([task.data for task in self._tasks])
-        self.num_tasks = len(self._tasks)
-
-    def task_fields(self, idx: int) -> Record:
-        return self._tasks[idx].data.model_dump(mode="json")
+        super().__init__(itertools.islice(taskset, ENDLESS_TASKS if taskset.INFINITE else None))
 
     def task(self, which: int | Record) -> Any:
         if isinstance(which, int):
@@ -142,7 +140,11 @@ class Taskset03(StockEnv):
                 for record in body["episode"]["traces"]:
                     _echo_request(record, context, policy)
         episode = slot.episode
-        records = [trace.model_dump(include={"calls", "timing"}) for trace in episode.traces]
+        records = [trace.model_dump(include={"calls", "timing", "rewards"}) for trace in episode.traces]
+        if episode.ok and (cause := next(filter(None, map(reward_fault, records)), None)):
+            # As a failed request, since on 0.4 the reward has gone out in a delta. It counts as one failed episode.
+            error = scoring_error(cause)
+            return pack(request_failed(error["type"], error["message"])), [summary(records, [error])]
         errors = [] if episode.ok else episode.errors or [error for trace in episode.traces for error in trace.errors]
         return pack_stock(body, self._encoder), [summary(records, [error.model_dump() for error in errors])]
 

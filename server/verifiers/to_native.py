@@ -5,9 +5,10 @@ import re
 import statistics
 import traceback
 
+from ...inference.messages import text_of
 from ...protocol.tokens import TokenRow, pack_ids, pack_logprobs
 from ...protocol.trace import Branch, Trace, TraceError, Turn
-from .messages import native_message, native_tool, text_of
+from .messages import native_message, native_tool
 from .redaction import redacted
 from .wire import Record
 
@@ -75,7 +76,7 @@ def _from_traces(traces: list[Record]) -> Trace:
     trace.usage.input_tokens = sum(turn.input_tokens for turn in trained)
     trace.usage.output_tokens = sum(turn.output_tokens for turn in trained)
     if trace.turns and (last := trace.turns[-1]).conversation == 0:
-        trace.completion = text_of(trace.messages[last.message]["content"])
+        trace.completion = text_of(trace.messages[last.message])
         trace.truncated = last.finish_reason == "length"
     trace.truncated |= bool(main.get("is_truncated")) or trace.stop_condition.startswith(TRUNCATING)
     trace.token_breaks = max(0, len(trace.token_rows) - len(policy))
@@ -186,16 +187,26 @@ def _score(trace: Trace, policy: list[Record]) -> None:
         # From 0.3 on, `errors` also lists attempts that a retry made good.
         if not stock.get("ok", not stock["errors"]):
             return trace.fail(_error(stock["errors"]))
+        if cause := reward_fault(stock):
+            return trace.fail(TraceError("scoring", cause, code="bad_reward"))
     scores = [_rewards(stock) for stock in policy]
     names = dict.fromkeys(name for rewards in scores for name in rewards)
     means = {name: sum(rewards[name][0] for rewards in scores if name in rewards) / len(scores) for name in names}
-    if broken := [name for name, value in means.items() if not math.isfinite(value)]:
-        return trace.fail(
-            TraceError("scoring", f"reward `{broken[0]}` is {means[broken[0]]}; it must be finite", code="bad_reward")
-        )
     if trace.error is None:
         trace.rewards, trace.reward = means, statistics.fmean(map(_total, policy))
     return None
+
+
+def reward_fault(stock: Record) -> str | None:
+    """verifiers lets a NaN through, and one makes every advantage of its group NaN."""
+    for name, (score, weight) in _rewards(stock).items():
+        if not math.isfinite(score * weight):
+            return f"reward `{name}` is {score}; it must be finite"
+    return None
+
+
+def scoring_error(cause: str) -> Record:
+    return {"type": "TaskError", "message": f"in scoring: {cause}", "traceback": None}
 
 
 def _rewards(stock: Record) -> dict[str, tuple[float, float]]:

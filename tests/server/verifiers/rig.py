@@ -36,17 +36,19 @@ def python_of(release):
     return str(python)
 
 
-def environments():
+def environments(slow):
+    """Each hosted one costs an import of verifiers, so those that only slow tests use are left out without them."""
     envs = {}
     for release in RELEASES:
         envs[f"native-{release}"] = {"env": str(HERE / "native_sums.py"), "dialect": f"verifiers-{release[:3]}"}
         envs[f"stock-{release}"] = {"env": f"verifiers:{STOCK[release]}", "python": python_of(release)}
-    for release in RELEASES[:2]:
+    for release in RELEASES[: 2 if slow else 1]:
         classic = {"env": "verifiers:classic-sums", "python": python_of(release), "options": {"count": 3}}
         envs[f"classic-{release}"] = classic
     envs["classic-0.2.0"]["workers"] = "2:2"
     envs["tools-0.4.0"] = {"env": "verifiers:tool_sums", "python": python_of("0.4.0"), "options": NULL_HARNESS}
-    envs["pair-0.4.0"] = envs["stock-0.4.0"] | {"options": {"id": "stock_pair"}}
+    if slow:
+        envs["pair-0.4.0"] = envs["stock-0.4.0"] | {"options": {"id": "stock_pair"}}
     return {
         name: {"workers": "1:1", "start_timeout": PATIENCE, "bind": f"tcp://127.0.0.1:{port}"} | env
         for port, (name, env) in enumerate(envs.items(), 5100)
@@ -138,8 +140,8 @@ class Rig:
 
 
 @contextmanager
-def full_rig(folder):
-    envs = environments()
+def full_rig(folder, slow):
+    envs = environments(slow)
     (folder / "no-index").mkdir()
     variables = VARIABLES | {
         "HOME": str(folder),

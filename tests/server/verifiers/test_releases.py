@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import site
 import subprocess
 from pathlib import Path
 
@@ -17,15 +18,19 @@ from tests.shared_data import shared
 pytestmark = [pytest.mark.rig, pytest.mark.timeout(600), pytest.mark.xdist_group("verifiers")]
 
 PAIRINGS = [f"{family}-{release}" for release in RELEASES for family in ("stock", "native")]
-WITH_TOOLS = ["classic-0.2.0", "classic-0.3.1", "tools-0.4.0"]
-HOSTED = [f"stock-{release}" for release in RELEASES] + WITH_TOOLS
+TASKSETS = [f"stock-{release}" for release in RELEASES]
 REWARDS = {"stock": 1.0, "native": 1.25, "classic": 1.0, "tools": 0.5}
 SAMPLING = {"temperature": 0.5, "max_tokens": 200, "extra_body": {"cache_salt": "7"}}
 
 
+def slow(*envs):
+    return [pytest.param(env, marks=pytest.mark.slow) for env in envs]
+
+
 @pytest.fixture(scope="module")
-def rig(tmp_path_factory):
-    with full_rig(tmp_path_factory.mktemp("verifiers")) as rig:
+def rig(request, tmp_path_factory):
+    chosen = [item for item in request.session.items if item.path == request.path]
+    with full_rig(tmp_path_factory.mktemp("verifiers"), any(item.get_closest_marker("slow") for item in chosen)) as rig:
         yield rig
 
 
@@ -38,7 +43,7 @@ def check_outcome(env, result):
     return trace
 
 
-@pytest.mark.parametrize("env", PAIRINGS + WITH_TOOLS)
+@pytest.mark.parametrize("env", [*PAIRINGS, "classic-0.2.0", "tools-0.4.0", *slow("classic-0.3.1")])
 def test_eval_client_gets_a_scored_trace(rig, env):
     trace = check_outcome(env, rig.run(env, f"eval {env}", sampling={"temperature": 0.5}))
     body, headers = rig.model.calls(f"eval {env}")[0]
@@ -46,7 +51,7 @@ def test_eval_client_gets_a_scored_trace(rig, env):
     assert trace["record"]["nodes"][-1]["message"]["content"] in ("Repeat: birch", "It is 41.")
 
 
-@pytest.mark.parametrize("env", PAIRINGS + WITH_TOOLS)
+@pytest.mark.parametrize("env", [*PAIRINGS, *slow("classic-0.2.0", "classic-0.3.1", "tools-0.4.0")])
 def test_train_client_gets_exactly_the_engines_tokens(rig, env):
     model = f"train {env}"
     trace = check_outcome(env, rig.run(env, model, "train", sampling=SAMPLING))
@@ -70,10 +75,10 @@ def without_ids_and_times(value):
     return {key: None if key in varying else without_ids_and_times(item) for key, item in value.items()}
 
 
-@pytest.mark.parametrize("env", [*HOSTED[:3], "classic-0.2.0"])
+@pytest.mark.parametrize("env", [*TASKSETS, *slow("classic-0.2.0")])
 def test_replies_equal_the_stock_servers(rig, env):
     family, release = env.split("-")
-    address = f"tcp://127.0.0.1:{5200 + HOSTED.index(env)}"
+    address = f"tcp://127.0.0.1:{5200 + list(rig.envs).index(env)}"
     source = {"classic": "classic_sums"} if family == "classic" else {"config": {"taskset": {"id": STOCK[release]}}}
     rig.peers[release].call("serve", address=address, **source)
 
@@ -98,7 +103,7 @@ def test_replies_equal_the_stock_servers(rig, env):
 @pytest.mark.parametrize("env", ["stock-0.2.0", "native-0.2.0", "classic-0.2.0"])
 def test_info_and_groups(rig, env):
     info = rig.peers["0.2.0"].call("info", address=rig.address(env))
-    assert info["num_tasks"] == {"stock": 8, "native": 4, "classic": 3}[env.split("-")[0]]
+    assert info["num_tasks"] == {"stock": 8, "native": 4, "classic": 5}[env.split("-")[0]]
     groups = [rig.start(env, "group", n=3) for _ in range(4)]  # Enough to reach each worker of `classic`.
     traces = [trace for group in groups for trace in group.result(PATIENCE)["traces"]]
     assert [trace["reward"] for trace in traces] == [REWARDS[env.split("-")[0]]] * 12
@@ -170,7 +175,7 @@ def test_a_client_of_another_dialect_is_told_the_flag(rig, release, env):
     assert f"Use --dialect verifiers-{release[:3]}" in rig.daemon.log()
 
 
-@pytest.mark.parametrize("env", HOSTED)
+@pytest.mark.parametrize("env", [*TASKSETS, "classic-0.2.0", *slow("classic-0.3.1", "tools-0.4.0")])
 def test_native_client_gets_native_traces_with_tokens(rig, env):
     name, family = f"native {env}", env.split("-")[0]
     tokens = {"tokens": True, "tokenizer": rig.tokenizer, "renderer": "qwen3", "engine": "vllm-native"}
@@ -192,7 +197,7 @@ def test_native_client_gets_native_traces_with_tokens(rig, env):
     assert {sent["authorization"] for _, sent in calls} == {"Bearer request-key"}
 
 
-@pytest.mark.parametrize("env", ["stock-0.2.0", "stock-0.4.0", "classic-0.3.1"])
+@pytest.mark.parametrize("env", ["stock-0.2.0", "stock-0.4.0", "classic-0.2.0", *slow("classic-0.3.1")])
 @pytest.mark.parametrize("tokens", [False, True])
 def test_native_client_gets_failures_as_errors(rig, env, tokens):
     with Client(rig.address(env)) as client:
@@ -213,6 +218,20 @@ def test_native_client_can_generate_for_a_stock_environment(rig):
     assert [(trace.reward, sum(trace.sequences()[0].logprobs)) for trace in traces] == [(1.0, -3.0)] * 2
 
 
+@pytest.mark.parametrize("env", ["classic-0.2.0", *slow("classic-0.3.1")])
+@pytest.mark.parametrize(("task", "cause"), [(3, "this task has no answer"), (4, "is nan")])
+def test_a_classic_reward_that_raises_or_is_nan_fails_a_stock_trace(rig, env, task, cause):
+    [trace] = rig.run(env, "unscorable", task=task)["traces"]
+    assert (trace["failed"], trace["record"]["rewards"]) == (True, {})
+    assert cause in trace["record"]["errors"][0]["message"]
+
+
+@pytest.mark.slow
+def test_a_tasksets_reward_of_nan_fails_the_episode(rig):
+    with pytest.raises(StockError, match="reward `correct` is nan"):
+        rig.run("tools-0.4.0", "nan", changes={"answer": "nan"})
+
+
 def test_a_classic_reward_that_raises_is_not_a_zero(rig):
     with Client(rig.address("classic-0.2.0")) as client:
         model = Model("fields", rig.model.url)
@@ -225,6 +244,7 @@ def test_a_classic_reward_that_raises_is_not_a_zero(rig):
     assert "this task has no answer" in bad.error.cause
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [False, True])
 def test_an_untrained_agent_becomes_a_branch(rig, tokens):
     options = {"tokens": True, "tokenizer": rig.tokenizer, "engine": "vllm-native"} if tokens else {}
@@ -237,16 +257,16 @@ def test_an_untrained_agent_becomes_a_branch(rig, tokens):
     assert len(trace.sequences()) == tokens
 
 
-def test_the_shared_driver_passes(rig):
-    command = [
-        python_of("0.4.0"),
-        shared("stock-peers/stock_client.py"),
-        rig.address("stock-0.4.0"),
-        rig.model.url,
-        "20",
-    ]
-    done = subprocess.run(command, env=os.environ | rig.variables, capture_output=True, text=True)
-    assert json.loads(done.stdout)["rewards"] == [1.0] * 20
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "taskset"), [("stock", "stock_env_040"), ("native", "rolloutd-taskset")])
+def test_the_shared_driver_passes(rig, tmp_path, family, taskset):
+    address, driver = rig.address(f"{family}-0.4.0"), shared("stock-peers/stock_client.py")
+    # As if rolloutd were installed beside the trainer.
+    (tmp_path / "sitecustomize.py").write_text(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")
+    variables = {"ROLLOUTD_CONNECT": address, "PYTHONPATH": f"{tmp_path}:{rig.variables['PYTHONPATH']}"}
+    command = [python_of("0.4.0"), driver, address, rig.model.url, "20", "--taskset", taskset]
+    done = subprocess.run(command, env=os.environ | rig.variables | variables, capture_output=True, text=True)
+    assert json.loads(done.stdout)["rewards"] == [REWARDS[family]] * 20
 
 
 def test_eval_command_runs_a_stock_environment(rig, tmp_path):
@@ -259,8 +279,10 @@ def test_eval_command_runs_a_stock_environment(rig, tmp_path):
 
 
 def test_workers_are_forks_of_a_loaded_template(rig):
-    for env in HOSTED:
-        for pid in rig.workers(env):
+    for env in [*TASKSETS, "classic-0.2.0", "tools-0.4.0"]:
+        pids = rig.workers(env)
+        assert pids
+        for pid in pids:
             template = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1]
             # Only a fork has its parent's addresses. A program that starts afresh is placed at random.
             stacks = [Path(f"/proc/{each}/stat").read_text().rpartition(")")[2].split()[25] for each in (pid, template)]

@@ -76,10 +76,6 @@ async def info(address):
     return (await connect(address).info()).model_dump()
 
 
-async def tasks(taskset):
-    return [task.data.model_dump(mode="json") for task in load_tasks(taskset)]
-
-
 async def run(address, client, model, task, taskset=None, n=None, sampling=None, changes=None, watch=None):
     kind = TrainClientConfig if client.get("type") == "train" else EvalClientConfig
     request = {"client": kind(**client), "model": model, "sampling": vf.SamplingConfig(**sampling or {})}

@@ -17,7 +17,7 @@ class SumData(vf.TaskData):
 class SumTask(vf.Task[SumData]):
     @vf.reward(weight=0.5)
     async def correct(self, trace: vf.Trace) -> float:
-        return float(self.data.answer in trace.last_reply)
+        return float("nan" if self.data.answer == "nan" else self.data.answer in trace.last_reply)
 
 
 class Sums(vf.Taskset[SumTask, vf.TasksetConfig]):
