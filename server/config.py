@@ -25,7 +25,7 @@ from ..pool.state import Limits
 from ..protocol.addresses import normal_address
 from ..protocol.frames import DEFAULT_ADDRESS, DEFAULT_TIMEOUT
 from ..runtimes.settings import RuntimeSettings
-from .ray_settings import RaySettings
+from .ray.settings import RaySettings
 
 DialectName = Literal["verifiers-0.2", "verifiers-0.3", "verifiers-0.4"]
 _DEFAULTS = Limits()

@@ -22,7 +22,7 @@ from .config import Config
 from .endpoints import Endpoints, check_exposure
 from .frontend import Frontend
 from .logs import configure_logs
-from .ray_cluster import RayCluster
+from .ray.cluster import RayCluster
 from .rundir import SWEEP_TIMEOUT, RunDir
 from .systemd import Systemd
 

@@ -17,12 +17,12 @@ from ..pool.processes import mark_for
 from ..protocol.errors import NotReady, SetupError
 from ..protocol.link import Hello
 from ..protocol.messages import EnvInfo
-from .node_terms import difference
+from .remote.terms import difference
 from .worker.spec import WorkerSpec, template_command
 
 if TYPE_CHECKING:
     from .broker import Broker
-    from .ray_cluster import RayCluster
+    from .ray.cluster import RayCluster
 
 log = structlog.get_logger()
 

@@ -11,8 +11,8 @@ from ..pool import events as e
 from ..pool.state import WorkerState
 from ..protocol import link
 from .logs import Throttle
-from .node_terms import terms_of
 from .permits import Permits
+from .remote.terms import terms_of
 from .router import Peer
 from .rundir import last_words
 

@@ -18,7 +18,7 @@ from rolloutd.protocol.messages import Budgets
 from rolloutd.server.access import Role
 from rolloutd.server.config_sources import load_config
 from rolloutd.server.keygen import make_keys
-from rolloutd.server.node_terms import terms_of, under_terms
+from rolloutd.server.remote.terms import terms_of, under_terms
 from tests.daemon import CLI, Daemon, alive, eventually, free_port, rolloutd, until
 from tests.server.stage import PUPPET, TOY
 

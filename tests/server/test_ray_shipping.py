@@ -3,12 +3,12 @@
 import pytest
 
 from rolloutd.protocol.errors import SetupError
-from rolloutd.server import ray_shipping
 from rolloutd.server.access import Role
 from rolloutd.server.config import EnvConfig
 from rolloutd.server.config_sources import load_config
 from rolloutd.server.keygen import make_keys
-from rolloutd.server.ray_shipping import Shipment
+from rolloutd.server.ray import shipping
+from rolloutd.server.ray.shipping import Shipment
 from tests.daemon import free_port, rolloutd
 
 
@@ -55,7 +55,7 @@ def test_a_module_is_shipped_only_from_the_working_folder(ship, env, shipped):
 
 
 def test_too_much_is_refused_before_anything_is_copied(ship, tmp_path, monkeypatch):
-    monkeypatch.setattr(ray_shipping, "MAX_BYTES", 20)
+    monkeypatch.setattr(shipping, "MAX_BYTES", 20)
     with pytest.raises(SetupError, match=r"weights\.bin.*exclude"):
         ship(["project/env.py", "project/weights.bin"], "{}/project/env.py")
     assert not (tmp_path / "out").exists()

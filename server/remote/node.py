@@ -4,13 +4,13 @@ import asyncio
 import itertools
 from dataclasses import dataclass
 
-from ..pool.launcher import Template
-from ..pool.processes import describe_exit, mark_for
-from ..protocol.messages import EnvInfo
-from .rundir import RunDir, last_words
-from .supervisor import start_template
-from .worker.spec import WorkerSpec, template_command
-from .worker.tether import LEASE_RAN_OUT
+from ...pool.launcher import Template
+from ...pool.processes import describe_exit, mark_for
+from ...protocol.messages import EnvInfo
+from ..rundir import RunDir, last_words
+from ..supervisor import start_template
+from ..worker.spec import WorkerSpec, template_command
+from ..worker.tether import LEASE_RAN_OUT
 
 
 @dataclass(slots=True, eq=False)

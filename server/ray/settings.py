@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, PositiveFloat, field_validator
 
-from ..protocol.addresses import normal_address
+from ...protocol.addresses import normal_address
 
 
 class RaySettings(BaseModel):

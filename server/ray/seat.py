@@ -6,14 +6,14 @@ from typing import Any
 
 import msgspec
 
-from ..pool.processes import describe_exit
-from ..protocol.errors import SetupError
-from .config import Config
-from .daemon import raise_descriptor_limit
-from .logs import configure_logs
-from .node import Node
-from .ray_shipping import CODE
-from .worker.spec import WorkerSpec
+from ...pool.processes import describe_exit
+from ...protocol.errors import SetupError
+from ..config import Config
+from ..daemon import raise_descriptor_limit
+from ..logs import configure_logs
+from ..remote.node import Node
+from ..worker.spec import WorkerSpec
+from .shipping import CODE
 
 
 class Seat:

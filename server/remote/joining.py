@@ -12,19 +12,19 @@ import msgspec
 import structlog
 import uvloop
 
-from ..pool.scaling import STABLE_SECONDS, Crashes
-from ..protocol import link
-from ..protocol.addresses import normal_address
-from ..protocol.errors import SetupError
-from ..protocol.keys import parse_client_key
-from .config import Config
-from .daemon import raise_descriptor_limit
-from .logs import configure_logs
+from ...pool.scaling import STABLE_SECONDS, Crashes
+from ...protocol import link
+from ...protocol.addresses import normal_address
+from ...protocol.errors import SetupError
+from ...protocol.keys import parse_client_key
+from ..config import Config
+from ..daemon import raise_descriptor_limit
+from ..logs import configure_logs
+from ..worker.spec import WorkerSpec
+from ..worker.tether import leaving_file
+from .inquiry import Inquiry
 from .node import Loaded, Node
-from .node_inquiry import Inquiry
-from .node_terms import difference, under_terms
-from .worker.spec import WorkerSpec
-from .worker.tether import leaving_file
+from .terms import difference, under_terms
 
 log = structlog.get_logger()
 

@@ -1,20 +1,20 @@
 """The broker's side of `--launcher ray`.
 
-Ray's client starts threads, and ends its process if it loses the cluster. So it runs in a child, `ray_driver`, which
+Ray's client starts threads, and ends its process if it loses the cluster. So it runs in a child, `driver`, which
 stands in for a template: the broker asks it for workers and hears of their exits in the same words.
 """
 
 import importlib.util
 import sys
 
-from ..pool.launcher import Template
-from ..protocol.errors import SetupError, missing_extra
-from ..protocol.messages import EnvInfo
-from .access import Access
-from .config import Config
-from .keygen import new_pair
-from .supervisor import start_template
-from .worker.spec import WorkerSpec
+from ...pool.launcher import Template
+from ...protocol.errors import SetupError, missing_extra
+from ...protocol.messages import EnvInfo
+from ..access import Access
+from ..config import Config
+from ..keygen import new_pair
+from ..supervisor import start_template
+from ..worker.spec import WorkerSpec
 
 
 class RayCluster:
@@ -33,5 +33,5 @@ class RayCluster:
     async def start(self, template: Template, spec: WorkerSpec) -> EnvInfo:
         config = self._config
         spec = spec.model_copy(update={"link": config.ray.advertise or config.bind, "key": self._key, "remote": True})
-        command = [sys.executable, "-P", "-m", f"{__package__}.ray_driver"]
+        command = [sys.executable, "-P", "-m", f"{__package__}.driver"]
         return await start_template(template, command, spec, ray=config.ray.model_dump(mode="json"), keys=config.keys)

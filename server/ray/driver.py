@@ -17,13 +17,13 @@ from typing import Any
 import structlog
 from setproctitle import setproctitle
 
-from ..pool import processes
-from ..pool.template import Control
-from ..protocol.errors import SetupError
-from .logs import configure_logs
-from .ray_settings import RaySettings
-from .ray_shipping import Shipment
-from .worker.spec import WorkerSpec
+from ...pool import processes
+from ...pool.template import Control
+from ...protocol.errors import SetupError
+from ..logs import configure_logs
+from ..worker.spec import WorkerSpec
+from .settings import RaySettings
+from .shipping import Shipment
 
 # Ray reads these on import.
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -33,7 +33,7 @@ os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")  # Under `uv run`, i
 
 import ray  # pyright: ignore[reportMissingImports]
 
-from .ray_seat import Seat
+from .seat import Seat
 
 log = structlog.get_logger()
 

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Callable
 
-from ..envs.settings import BUDGET_NAMES
-from ..inference.urls import lies_under, parse_url
-from .config import Config
+from ...envs.settings import BUDGET_NAMES
+from ...inference.urls import lies_under, parse_url
+from ..config import Config
 
 _LIMITS = (*BUDGET_NAMES, "reward_timeout")
 _DICTATED = ("dialect", "stall_timeout")

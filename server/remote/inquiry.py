@@ -8,10 +8,10 @@ import msgspec
 import structlog
 import zmq
 
-from ..protocol import link
-from ..protocol.errors import SetupError, Unreachable
-from .channel import Channel
-from .worker.spec import new_dealer
+from ...protocol import link
+from ...protocol.errors import SetupError, Unreachable
+from ..channel import Channel
+from ..worker.spec import new_dealer
 
 log = structlog.get_logger()
 

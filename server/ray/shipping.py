@@ -6,8 +6,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..protocol.errors import SetupError
-from .config import EnvConfig
+from ...protocol.errors import SetupError
+from ..config import EnvConfig
 
 CODE = "code"  # Not the top of the shipment, which Ray puts first on the path, where random.py would shadow Python's.
 MAX_BYTES = 500 * 2**20  # Ray takes little more.

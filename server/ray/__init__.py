@@ -1,0 +1,1 @@
+"""The launcher that places workers on a Ray cluster."""

@@ -1,0 +1,1 @@
+"""Workers on another machine: what keeps them there, and `rolloutd worker`."""
