@@ -1,1 +1,3 @@
 """Calls to the model: retries, budgets, token ids, and the record of a rollout's turns."""
+
+__all__: list[str] = []

@@ -21,6 +21,8 @@ from .settings import RuntimeSettings
 from .spec import MIB, SandboxSpec
 from .sweep import sweep
 
+__all__ = ["RuntimeConformance"]
+
 # A child, an orphan, and an orphan that has left the session and dropped its variables. Then `ready` appears.
 FAMILY = """
 note='echo $$ > "$0"; exec sleep 600'

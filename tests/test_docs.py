@@ -1,0 +1,142 @@
+"""Runs the examples of the README and the manual, in a network namespace so that they can use their own ports."""
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from rolloutd.cli.main import build_parser
+from rolloutd.server.config_sources import load_config
+from tests.daemon import Daemon, rolloutd, until
+from tests.rigs import netns
+from tests.shared_data import ROOT, shared
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+# What needs more than this test has, and the test that runs the same thing for real. Its flags are still checked here.
+ELSEWHERE = {
+    "examples/agent/": "tests/envs/test_agent_example.py",
+    "examples/grpo/": "tests/clients/test_trl.py",
+    "rolloutd.clients.trl": "tests/clients/test_trl.py",
+    "rolloutd.clients.verl": "tests/clients/test_verl.py",
+    "--runtime container": "tests/runtimes/test_remote_daemon.py",
+    "--runtime prime": "tests/runtimes/test_remote_daemon.py",
+    "--model smol": "tests/inference/test_llama.py",
+    "verifiers:": "tests/server/verifiers/test_releases.py",
+    "hf:": "tests/envs/test_task_files.py",
+    "mcp_server_time": "tests/envs/test_mcp.py",
+    "RuntimeConformance": "tests/runtimes/test_conformance.py",
+    "--launcher ray": "tests/server/test_ray.py",
+    "rolloutd worker": "tests/server/test_joined.py",
+}
+RUN_BY_TESTS_DEPLOY = "deploy.md"
+
+
+def blocks(page, *languages):
+    found = re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [text for language, text in found if language in languages]
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh", "console")).replace("\\\n", " ").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("rolloutd ")]
+
+
+def runs_here(text):
+    return not any(mark in text for mark in ELSEWHERE)
+
+
+def each(items):
+    return [pytest.param(item, id=f"{page.name}-{number}") for page in PAGES for number, item in enumerate(items(page))]
+
+
+def test_what_is_left_to_other_tests_has_one():
+    assert [file for file in ELSEWHERE.values() if not (ROOT / file).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_commands_have_real_flags(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+    for args in commands(page):
+        assert build_parser(args[0]).parse_args([arg for arg in args if arg != "&"]).command == args[0]
+
+
+@pytest.mark.parametrize("text", each(lambda page: blocks(page, "toml")))
+def test_settings_load(text):
+    settings = tomllib.loads(text)
+    if not settings.keys() & {"project", "orchestrator"}:  # Those are pip's and prime-rl's.
+        assert load_config([] if "envs" in settings else ["arithmetic"], base=settings, variables={}).envs
+
+
+@pytest.fixture(scope="module")
+def default_daemon():
+    with netns.loopback_only(), Daemon("arithmetic", address="tcp://127.0.0.1:5000") as daemon:
+        yield daemon
+
+
+@pytest.mark.rig
+@pytest.mark.parametrize("code", each(lambda page: blocks(page, "python")))
+def test_python_runs(code, default_daemon, tmp_path):
+    compile(code, "example.py", "exec")
+    if not runs_here(code):
+        return
+    (tmp_path / "example.py").write_text(code)
+    if "(Env[" in code:
+        result = rolloutd("check", "example.py", "-n", "1", cwd=tmp_path)
+    else:
+        runner = ["-m", "pytest"] if "def test_" in code else []
+        result = subprocess.run([sys.executable, *runner, "example.py"], cwd=tmp_path, capture_output=True, text=True)
+    said = result.stdout + result.stderr
+    # The toy gives no verdicts, as the manual says.
+    assert ("bad_verdict" in said) if "judge(" in code else result.returncode == 0, said
+
+
+def _lay_out_task_files(folder):
+    import pyarrow
+    import pyarrow.parquet
+
+    shutil.copy(shared("data/HumanEval.jsonl.gz"), folder)
+    (folder / "problems.csv").write_text("question,answer\nWhat is 2 + 3?,5\n")
+    rows = [{"prompt": "What is 2 + 3?", "reward_model": {"ground_truth": "5"}}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "train.parquet")
+
+
+def _serve_until_ready(args, folder):
+    log = folder / "serve.log"
+    with log.open("w") as out:
+        command = netns.command([Path(sys.executable).with_name("rolloutd"), *args])
+        with subprocess.Popen(command, cwd=folder, stderr=out) as daemon, contextlib.ExitStack() as stack:
+            stack.callback(daemon.terminate)
+            until(lambda: daemon.poll() is not None or '"event": "ready"' in log.read_text())
+    assert (daemon.returncode, '"event": "ready"' in log.read_text()) == (0, True), log.read_text()
+
+
+@pytest.mark.rig
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands(page) and page.name != RUN_BY_TESTS_DEPLOY], ids=lambda page: page.name
+)
+def test_commands_run(page, tmp_path):
+    _lay_out_task_files(tmp_path)
+    for args in commands(page):
+        if not runs_here(" ".join(["rolloutd", *args])):
+            continue
+        if args[0] == "serve":
+            _serve_until_ready(args, tmp_path)
+            continue
+        command = netns.command([Path(sys.executable).with_name("rolloutd"), *args])
+        result = subprocess.run(
+            command, cwd=tmp_path, env=netns.without_proxies(os.environ), capture_output=True, text=True
+        )
+        assert result.returncode == 0, f"{args}\n{result.stdout}{result.stderr}"
