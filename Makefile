@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
+# uv is several times faster, but does not read pip's settings, such as a mirror.
+install = $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable '$1' || $(PIP) --editable '$1'
 PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 8 --dist loadfile
 
 # We install without compiling, so the first import must be free to keep its bytecode.
@@ -31,18 +33,19 @@ bench: .venv/.test
 	tests/rigs/verifiers.sh
 	$(BIN)/python -m benchmarks
 
-$(BIN)/python:
+$(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rolloutd needs Python 3.11 or later: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
+	$(PIP) uv
 
-.venv/.core: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable .
+.venv/.core: pyproject.toml constraints.txt | $(BIN)/uv
+	$(call install,.)
 	@touch $@
 
-.venv/.test: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[test]'
+.venv/.test: pyproject.toml constraints.txt | $(BIN)/uv
+	$(call install,.[test])
 	@touch $@ .venv/.core
 
 .venv/.lint: .venv/.test
-	$(INSTALL) --editable '.[test,lint]'
+	$(call install,.[lint])
 	@touch $@

@@ -8,7 +8,7 @@ from rolloutd.clients.trl import Rollouts
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--connect", default="tcp://127.0.0.1:5000", help="the daemon's address")
-parser.add_argument("--steps", type=int, default=30)
+parser.add_argument("--steps", type=int, default=10)
 parser.add_argument("--output", default="runs/grpo", help="gets the model, and the curve in trainer_state.json")
 args = parser.parse_args()
 

@@ -18,7 +18,7 @@ SUMS = ROOT / "examples/grpo/sums.py"
 FILES = ["config.json", "generation_config.json", "model.safetensors", "*token*.json"]
 
 
-@pytest.mark.rig
+@pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_under_trls_own_trainer():
     run_cases("trl")
