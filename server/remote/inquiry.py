@@ -92,14 +92,13 @@ class Inquiry:
         elif event == _AUTH:
             self._settle("refused this machine: its key is not listed in server.key, or its address is not in --allow.")
         elif event == _PROTOCOL or self._events[_HANGUP] >= _HANGUPS_MEANING_WRONG_KEY:
-            self._settle(self._wrong_key(event))
+            self._settle(self._wrong_key())
 
-    def _wrong_key(self, event: int) -> str:
+    def _wrong_key(self) -> str:
         if not self._key:
             return "needs a key. Pass the worker.key that `rolloutd keygen` made, with --key."
-        if event == _PROTOCOL:
-            return "does not use keys, and workers cannot join it over TCP without them. Start it with --keys."
-        return "hangs up on this key. It was probably made for another daemon's server.key."
+        # The two cannot be told apart: a daemon without keys may hang up before its greeting is read.
+        return "hangs up on this key. Either it was started without --keys, or the key was made for another daemon."
 
     def _settle(self, answer: link.Terms | str) -> None:
         if not self._answer.done():

@@ -18,7 +18,7 @@ from rolloutd.protocol.messages import Budgets
 from rolloutd.server.access import Role
 from rolloutd.server.config_sources import load_config
 from rolloutd.server.keygen import make_keys
-from rolloutd.server.remote.terms import terms_of, under_terms
+from rolloutd.server.remote.terms import difference, terms_of, under_terms
 from tests.daemon import CLI, Daemon, alive, eventually, free_port, rolloutd, until
 from tests.server.stage import PUPPET, TOY
 
@@ -101,30 +101,40 @@ async def test_a_dead_worker_is_replaced_and_its_descendants_and_work_are_seen_t
 
 
 async def test_the_daemons_limits_hold_whatever_the_machines_flags(pool, keys):
-    with Machine(pool, keys, "guess", "--workers", "1", "--max-turns", "50"):
+    with Machine(pool, keys, "guess", "--workers", "1", "--max-turns", "50") as machine:
         async with connected(pool, keys) as client:
             with pytest.raises(Forbidden, match="allowed_urls"):
                 await client.run_rollout(0, env="guess", model=Model("m", f"http://127.0.0.1:{free_port()}/v1"))
             traces = await client.run_group(0, 8, env="guess", model=TOY, budgets=Budgets(max_turns=40))
+        assert '"ignored": ["max_turns"]' in machine.log()
     assert max(len(trace.turns) for trace in traces) == 2
     assert "max_turns_reached" in {trace.stop_condition for trace in traces}
     until(lambda: not pool.workers())
 
 
-def test_a_machine_can_only_tighten_the_terms():
+def test_a_machine_takes_the_daemons_budgets_and_can_only_narrow_its_urls():
     def config(**flags):
         return load_config(["guess"], flags, variables={})
 
     theirs = config(max_turns=5, max_total_tokens=100, stall_timeout=2, allowed_urls=["http://a/v1", "http://b"])
     theirs.sandbox.runtime = "prime"
-    ours = config(max_turns=3, max_total_tokens=900, allowed_urls=["http://a", "http://b/x", "http://c"])
+    urls = ["http://a", "http://b/x", "http://c"]
+    ours = config(max_turns=3, max_total_tokens=900, max_input_tokens=10**6, allowed_urls=urls)
     both = under_terms(ours, "guess", terms_of(theirs, "guess"))
     env = both.envs["guess"]
-    assert (env.max_turns, env.max_total_tokens, env.max_input_tokens, env.stall_timeout) == (3, 100, None, 2)
+    assert (env.max_turns, env.max_total_tokens, env.stall_timeout) == (5, 100, 2)
+    assert env.max_input_tokens is None  # Any number would override the environment's own, which may be lower.
     assert sorted(both.model.allowed_urls) == ["http://a/v1", "http://b/x"]
     assert both.sandbox.runtime == "prime"
     apart = under_terms(config(allowed_urls=["http://c"], runtime="container"), "guess", terms_of(theirs, "guess"))
     assert (apart.model.allowed_urls, apart.sandbox.runtime) == ([], "container")
+
+
+def test_a_system_prompt_that_only_one_side_has_is_a_difference():
+    without, with_one = {"code": "a"}, {"code": "a", "system_prompt": "b"}
+    assert "in system_prompt." in difference("sums", with_one, without)
+    assert "in system_prompt." in difference("sums", without, with_one)
+    assert difference("sums", with_one, with_one) is None
 
 
 async def test_sigterm_drains_and_leaves_nothing(pool, keys, stage):
@@ -176,6 +186,12 @@ def test_a_refusal_ends_it_with_the_cause(pool, keys, tmp_path, fault, words):
             key = make_keys(tmp_path, HOLDERS)[-1]
     result = rolloutd("worker", *env, "--connect", pool.address, *([] if fault == "no key" else ["--key", key]))
     assert (result.returncode, words in result.stderr) == (2, True), result.stderr
+
+
+def test_a_daemon_without_keys_is_named_as_a_cause(keys):
+    with Daemon(PUPPET, "--workers", "0:0", address=f"tcp://127.0.0.1:{free_port()}", wait=False) as daemon:
+        result = rolloutd("worker", PUPPET, "--connect", daemon.address, "--key", keys / "worker.key")
+    assert (result.returncode, "started without --keys" in result.stderr) == (2, True), result.stderr
 
 
 def test_it_gives_up_on_a_daemon_that_stays_away(tmp_path):
