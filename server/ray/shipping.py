@@ -57,9 +57,10 @@ class Shipment:
         if shipped := [place for place, file in self._files.items() if file == tasks and place.name == name]:
             return shipped[0]
         place = Path("tasks", name)
-        for file in sorted(tasks.rglob("[!.]*")) if tasks.is_dir() else [tasks]:
-            if file.is_file():
-                self._add(file, place / file.relative_to(tasks))
+        if tasks.is_dir():
+            self._add_folder(tasks, place)
+        else:
+            self._add(tasks, place)
         return place
 
     def _add_folder(self, folder: Path, place: Path) -> None:

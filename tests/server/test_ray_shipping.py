@@ -46,6 +46,11 @@ def test_a_file_in_a_package_takes_the_package_and_not_its_neighbours(ship):
     assert shipped == {*(f"code/{name}" for name in package), "tasks/t.jsonl"}
 
 
+def test_a_folder_of_tasks_is_shipped_without_secrets(ship):
+    files = ["project/a.txt", "data/train/0.jsonl", "data/.git/config.ini", "data/worker.key"]
+    assert ship(files, "arithmetic", "data") == ("arithmetic", "../tasks/data", {"tasks/data/train/0.jsonl"})
+
+
 @pytest.mark.parametrize(
     ("env", "shipped"),
     [("my_env:Env", True), ("verifiers:my-env", True), ("installed.env:Env", False), ("arithmetic", False)],
