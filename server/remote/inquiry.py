@@ -1,8 +1,8 @@
 """Asks a daemon for its terms, and says why if it will not let this machine in."""
 
 import asyncio
+import contextlib
 import sys
-from collections import Counter
 
 import msgspec
 import structlog
@@ -20,13 +20,14 @@ _SAY_WAITING_AFTER = 3.0
 _AUTH, _PROTOCOL = zmq.EVENT_HANDSHAKE_FAILED_AUTH, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _HANGUP, _GREETED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL, zmq.EVENT_HANDSHAKE_SUCCEEDED
 # A daemon that cannot decrypt our greeting just hangs up. So does one that is dying, hence more than once.
-_HANGUPS_MEANING_WRONG_KEY = 15
+_HANGUPS_MEANING_WRONG_KEY = 4  # At most one is counted for each ASK_EVERY.
 
 
 class Inquiry:
     def __init__(self, address: str, key: dict[str, str] | None, env: str) -> None:
         self._address, self._key, self._env = address, key, env
-        self._events: Counter[int] = Counter()
+        self._hung_up = False  # Since we last looked.
+        self._hangups = 0  # In a row, by a live daemon.
         self._answer: asyncio.Future[link.Terms | str] = asyncio.get_running_loop().create_future()
 
     async def terms(self, patience: float) -> link.Terms:
@@ -63,9 +64,18 @@ class Inquiry:
                         "Check --connect and the daemon's --bind, or raise --wait."
                     )
                 self._ask()
+                if self._hung_up:
+                    await self._judge_hangup()
         finally:
             waiting.cancel()
         return self._answer.result()
+
+    async def _judge_hangup(self) -> None:
+        """An SSH tunnel or a container's port hangs up too, while no daemon is behind it."""
+        self._hung_up = False
+        self._hangups = self._hangups + 1 if await _greets(self._address) else 0
+        if self._hangups >= _HANGUPS_MEANING_WRONG_KEY:
+            self._settle(self._wrong_key())
 
     def _ask(self) -> None:
         if self._channel.socket.poll(0, zmq.POLLOUT):
@@ -85,13 +95,13 @@ class Inquiry:
 
     def _on_event(self, frames: list[zmq.Frame]) -> None:
         event = int.from_bytes(frames[0].bytes[:2], sys.byteorder)
-        self._events[event] += 1
+        self._hung_up = event == _HANGUP
         if event == _GREETED:
-            self._events.clear()
+            self._hangups = 0
             self._ask()
         elif event == _AUTH:
             self._settle("refused this machine: its key is not listed in server.key, or its address is not in --allow.")
-        elif event == _PROTOCOL or self._events[_HANGUP] >= _HANGUPS_MEANING_WRONG_KEY:
+        elif event == _PROTOCOL:
             self._settle(self._wrong_key())
 
     def _wrong_key(self) -> str:
@@ -103,3 +113,14 @@ class Inquiry:
     def _settle(self, answer: link.Terms | str) -> None:
         if not self._answer.done():
             self._answer.set_result(answer)
+
+
+async def _greets(address: str) -> bool:
+    """Whether a ZeroMQ socket is at this TCP address. One speaks first, with the byte 255."""
+    host, _, port = address.removeprefix("tcp://").rpartition(":")
+    with contextlib.suppress(OSError, ValueError):  # An ipc:// address has no port, and takes no key.
+        async with asyncio.timeout(3):
+            reader, writer = await asyncio.open_connection(host.strip("[]"), int(port))
+            with contextlib.closing(writer):
+                return await reader.read(1) == b"\xff"
+    return False

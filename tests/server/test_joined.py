@@ -17,7 +17,8 @@ from rolloutd.clients import AsyncClient, Forbidden, Model
 from rolloutd.protocol.messages import Budgets
 from rolloutd.server.access import Role
 from rolloutd.server.config_sources import load_config
-from rolloutd.server.keygen import make_keys
+from rolloutd.server.keygen import make_keys, new_pair
+from rolloutd.server.remote.inquiry import Inquiry
 from rolloutd.server.remote.terms import difference, terms_of, under_terms
 from tests.daemon import CLI, Daemon, alive, eventually, free_port, rolloutd, until
 from tests.server.stage import PUPPET, TOY
@@ -192,6 +193,18 @@ def test_a_daemon_without_keys_is_named_as_a_cause(keys):
     with Daemon(PUPPET, "--workers", "0:0", address=f"tcp://127.0.0.1:{free_port()}", wait=False) as daemon:
         result = rolloutd("worker", PUPPET, "--connect", daemon.address, "--key", keys / "worker.key")
     assert (result.returncode, "started without --keys" in result.stderr) == (2, True), result.stderr
+
+
+async def test_a_tunnel_with_no_daemon_behind_it_is_waited_for_and_not_blamed_on_the_key():
+    hangups = []
+    async with await asyncio.start_server(lambda _, writer: hangups.append(writer.close()), "127.0.0.1") as tunnel:
+        address = f"tcp://127.0.0.1:{tunnel.sockets[0].getsockname()[1]}"
+        key = new_pair() | {"server_key": new_pair()["public_key"]}
+        asking = asyncio.create_task(Inquiry(address, key, "puppet").terms(90))
+        await eventually(lambda: asking.done() or len(hangups) >= 25)
+        asking.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await asking
 
 
 def test_it_gives_up_on_a_daemon_that_stays_away(tmp_path):
