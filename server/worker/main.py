@@ -1,6 +1,8 @@
 """The program of a template: loads one environment, then forks workers. Its argument is its control socket."""
 
+import encodings.idna  # noqa: F401  Or each worker would load it at its first connection.
 import faulthandler
+import gc
 import io
 import os
 import signal
@@ -20,6 +22,9 @@ from .host import Host
 from .loop import Worker
 from .native import NativeHost
 from .spec import WorkerSpec, template_command
+
+# A rollout holds about a hundred objects while it waits. At Python's 700, the collector walks them again and again.
+GC_THRESHOLD = 10_000
 
 
 def load_host(spec: WorkerSpec) -> Host:
@@ -51,6 +56,7 @@ def run_template(control: Control) -> None:
 def run_worker(spec: WorkerSpec, host: Host | None, worker: str) -> None:
     _set_title(f"worker {spec.name} {worker}")
     configure_logs(spec.log_level, spec.log_format, env=spec.name, worker=worker)
+    gc.set_threshold(GC_THRESHOLD)
     with crash_file(spec.run_dir, worker).open("w", errors="backslashreplace") as last_words:
         faulthandler.enable(last_words, all_threads=False)
         faulthandler.register(DUMP_STACKS, last_words, all_threads=False)
