@@ -1,6 +1,7 @@
 """What the trainer adapters share."""
 
 import os
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..protocol.trace import Trace
@@ -36,6 +37,11 @@ def why_no_rows(trace: Trace) -> str:
     if trace.stop_condition == "context_overflow":
         return "its first prompt left no room for a reply. Raise the trainer's length limits"
     return f"it has no sampled tokens ({trace.no_tokens or trace.stop_condition})"
+
+
+def task_in(cell: Any) -> Any:
+    """In a dataset, a task's fields hold None for each one that only other rows give."""
+    return {name: value for name, value in cell.items() if value is not None} if isinstance(cell, Mapping) else cell
 
 
 def name_of(tokenizer: Any) -> str:

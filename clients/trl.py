@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import os
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar, Unpack
@@ -16,7 +16,7 @@ from ..protocol.messages import EnvInfo
 from ..protocol.trace import Trace
 from .asynchronous import AsyncClient, RunOptions, TaskRef
 from .model import Model
-from .training import Row, name_of, rows_of, why_no_rows
+from .training import Row, name_of, rows_of, task_in, why_no_rows
 
 __all__ = ["Rollouts"]
 
@@ -163,9 +163,7 @@ def _in_event_loop() -> bool:
 
 
 def _task(prompt: Any) -> TaskRef:
-    if isinstance(prompt, Mapping):  # In a dataset, a row has None for a field that only other rows give.
-        return {name: value for name, value in prompt.items() if value is not None}
-    return {"prompt": prompt} if isinstance(prompt, str | list) else prompt
+    return {"prompt": prompt} if isinstance(prompt, str | list) else task_in(prompt)
 
 
 def _sampling(args: Any) -> dict[str, Any]:

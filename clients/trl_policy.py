@@ -14,12 +14,8 @@ except ImportError as error:
     raise missing_extra("Sampling from a TRL trainer's model", "trl") from error
 
 Result = tuple[list[int], list[float], str]
-_NARROWING = {
-    "top_p": 1.0,
-    "top_k": 0,
-    "min_p": None,
-    "repetition_penalty": 1.0,
-}  # Off, whatever the model's files say.
+# Off, whatever the model's files say.
+_NARROWING = {"top_p": 1.0, "top_k": 0, "min_p": None, "repetition_penalty": 1.0}
 
 
 class Policy:

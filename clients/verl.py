@@ -3,7 +3,7 @@
 
 import asyncio
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 from uuid import uuid4
@@ -13,7 +13,7 @@ from ..protocol.frames import DEFAULT_ADDRESS
 from ..protocol.trace import Trace
 from .asynchronous import AsyncClient, RunOptions, TaskRef
 from .model import Model
-from .training import Row, name_of, rows_of, why_no_rows
+from .training import Row, name_of, rows_of, task_in, why_no_rows
 
 try:
     from omegaconf import OmegaConf
@@ -146,9 +146,7 @@ def _task(row: dict[str, Any]) -> TaskRef:
     task = (row.get("extra_info") or {}).get("task")
     if task is None:
         raise SetupError('each row of the dataset needs extra_info={"task": ...}, with a task\'s index or its fields')
-    if isinstance(task, Mapping):  # In Parquet, a row has None for a field that only other rows give.
-        return {name: value for name, value in task.items() if value is not None}
-    return task
+    return task_in(task)
 
 
 def _output(trace: Trace, row: Row, versions: list[int], with_logprobs: bool) -> Any:
