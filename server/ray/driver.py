@@ -31,7 +31,9 @@ os.environ.setdefault("RAY_DEDUP_LOGS", "0")
 os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")  # Our lines name their worker, and may be JSON.
 os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")  # Under `uv run`, it would want the project shipped.
 
-import ray  # pyright: ignore[reportMissingImports]
+# Without Ray installed, pyright takes this folder for it.
+# pyright: reportAttributeAccessIssue=false
+import ray
 
 from .seat import Seat
 
