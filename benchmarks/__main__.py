@@ -7,6 +7,7 @@ that is missed shows only in the table. verifiers calls outside hosts, so all ru
 import argparse
 import os
 import resource
+import signal
 import sys
 from pathlib import Path
 
@@ -58,6 +59,7 @@ def prepare() -> None:
         os.execvpe(command[0], command, netns.without_proxies(os.environ))
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped too.
 
 
 def main() -> None:

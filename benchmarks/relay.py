@@ -17,6 +17,8 @@ from .servers import POOL, PROGRAMS, Daemon, Program, new_address, stock_server
 
 IN_FLIGHT = 256
 RELAYS = (sys.executable, PROGRAMS / "relays.py")
+# What rolloutd's broker sets for itself. Its peers get the same, as it speeds up large messages.
+ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(32 * 2**20), "MALLOC_MMAP_THRESHOLD_": str(4 * 2**20)}
 
 
 @dataclass
@@ -54,7 +56,7 @@ class _NoWorkersYet(NativeLoad):
 
 @contextmanager
 def stock_broker(reply_bytes: int) -> Iterator[Relay]:
-    with stock_server(POOL, "stock_relay.py", reply_bytes) as server, PoolLoad(server) as load:
+    with stock_server(POOL, "stock_relay.py", reply_bytes, variables=ALLOCATOR) as server, PoolLoad(server) as load:
         yield Relay(load, reply_bytes, lambda frames: int(frames[0]))
 
 
@@ -62,7 +64,7 @@ def stock_broker(reply_bytes: int) -> Iterator[Relay]:
 def c_proxy(reply_bytes: int) -> Iterator[Relay]:
     with ExitStack() as stack:
         front, back = new_address(), f"ipc://{stack.enter_context(tempfile.TemporaryDirectory())}/workers"
-        server = stack.enter_context(Program(*RELAYS, "proxy", front, back, address=front))
+        server = stack.enter_context(Program(*RELAYS, "proxy", front, back, address=front, variables=ALLOCATOR))
         for _ in range(2):
             stack.enter_context(Program(*RELAYS, "echo", back, reply_bytes))
         yield Relay(stack.enter_context(PoolLoad(server)), reply_bytes, lambda frames: int(frames[0]))

@@ -36,9 +36,10 @@ def new_address() -> str:
 class Program:
     """Runs inside a `with` block, with a home folder of its own. Its output is shown if the block fails."""
 
-    def __init__(self, *argv: object, address: str = "") -> None:
+    def __init__(self, *argv: object, address: str = "", variables: dict[str, str] | None = None) -> None:
         self.argv = [*map(str, argv)]
         self.address = address
+        self._variables = os.environ | (variables or {})
 
     def __enter__(self) -> Self:
         self._folder = tempfile.TemporaryDirectory(prefix="bench-", dir="/tmp")
@@ -46,7 +47,9 @@ class Program:
         variables = {"HOME": home, "TMPDIR": home, "ROLLOUTD_STATE_DIR": f"{home}/state", "PYTHONPATH": str(PROGRAMS)}
         self._log = Path(home, "log")
         with self._log.open("wb") as log:
-            self._process = subprocess.Popen(self.argv, env=os.environ | variables, cwd=home, stdout=log, stderr=log)
+            self._process = subprocess.Popen(
+                self.argv, env=self._variables | variables, cwd=home, stdout=log, stderr=log
+            )
         return self
 
     def __exit__(self, failed: object, *_: object) -> None:
@@ -96,9 +99,9 @@ class Daemon(Program):
         return _get(f"http://{self._http}/metrics").decode()
 
 
-def stock_server(release: str, program: str, *arguments: object) -> Program:
+def stock_server(release: str, program: str, *arguments: object, variables: dict[str, str] | None = None) -> Program:
     address = new_address()
-    return Program(stock_python(release), PROGRAMS / program, address, *arguments, address=address)
+    return Program(stock_python(release), PROGRAMS / program, address, *arguments, address=address, variables=variables)
 
 
 class Endpoint:

@@ -18,7 +18,10 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _NUMBER_BITS = 30
 _MARK = re.compile(rb"Max file locks +(\d+)")
-_prctl = ctypes.CDLL(None).prctl
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_libc = ctypes.CDLL(None)
+_prctl = _libc.prctl
 
 
 def mark_for(daemon: str, number: int) -> int:
@@ -73,6 +76,13 @@ def signal_on_parent_death(number: int, parent: int) -> None:
 
 def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def keep_freed_memory() -> None:
+    """Keep some for reuse. glibc would give each large message's pages back, and fault them in again for the next."""
+    if mallopt := getattr(_libc, "mallopt", None):
+        mallopt(_M_TRIM_THRESHOLD, 32 * 2**20)
+        mallopt(_M_MMAP_THRESHOLD, 4 * 2**20)
 
 
 def thread_count() -> int:

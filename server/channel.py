@@ -21,20 +21,25 @@ _recv: Any = _Backend.recv
 _get: Any = _Backend.get
 
 Frames = Sequence[Any]  # bytes or zmq.Frame. A received Frame is sent on without a copy.
-BATCH = 256  # Messages read before other sockets and timers get a turn.
+BATCH = 64  # Messages read before other sockets and timers get a turn.
 
 
 class Channel:
     def __init__(
         self,
         socket: zmq.Socket,
-        on_message: Callable[[list[zmq.Frame]], None],
+        on_message: Callable[[list[Any]], None],
         on_wake: Callable[[], bool] | None = None,
+        routed: bool = False,
     ) -> None:
-        """`on_wake` is called when a full queue may have room again, and says whether it tried to send."""
+        """`on_wake` is called when a full queue may have room again, and says whether it tried to send.
+
+        With `routed`, a message's first frame is a ROUTER's routing id, and comes as bytes, which cost less.
+        """
         self.socket = socket
         self._on_message = on_message
         self._on_wake = on_wake
+        self._routed = routed
         self._loop = asyncio.get_running_loop()
         self._will_read = False
         self._loop.add_reader(socket.fileno(), self.read)
@@ -69,12 +74,14 @@ class Channel:
 
     def _read_batch(self, limit: int) -> bool:
         """Whether more may wait. Asking libzmq before each message would cost a system call each."""
-        socket = self.socket
+        socket, routed = self.socket, self._routed
         for _ in range(limit):
             try:
-                frames = [frame := _recv(socket, _LAST, False)]
+                frames = [frame := _recv(socket, _LAST, routed)]
             except zmq.Again:
                 return False
+            if routed:
+                frames.append(frame := _recv(socket, _LAST, False))
             while frame.more:
                 frames.append(frame := _recv(socket, _LAST, False))
             try:

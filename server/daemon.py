@@ -15,6 +15,7 @@ import uvloop
 import zmq
 
 from ..pool import events as e
+from ..pool.processes import keep_freed_memory
 from ..protocol.errors import NotReady, SetupError
 from .access import Access
 from .broker import Broker
@@ -48,6 +49,7 @@ def serve(config: Config, on_private_ready: OnReady | None = None) -> None:
     if on_private_ready is None:
         check_exposure(config)
     raise_descriptor_limit(config)
+    keep_freed_memory()
     setproctitle(f"rolloutd: serve {' '.join(config.envs)}" + ("" if on_private_ready else f" on {config.bind}"))
     uvloop.run(_run(config, on_private_ready))
 

@@ -36,8 +36,7 @@ class Peer:
         self.lost_at: float | None = None
 
     def send(self, frames: Frames) -> None:
-        if self.backlog or not self.try_send(frames):
-            self.router.hold_back(self, frames)
+        self.router.post(self, frames)
 
     def try_send(self, frames: Frames) -> bool:
         try:
@@ -76,17 +75,30 @@ class Router:
         self._listener = listener
         self._authenticated = bool(socket.curve_server)
         self._peers: dict[bytes, Peer] = {}
+        self._outbox: list[tuple[Peer, Frames]] = []
         self._backlogged: set[Peer] = set()
         self._flush_timer: asyncio.TimerHandle | None = None
         self._doubted: dict[Peer, int] = {}  # Checks left for peers whose connection has closed.
         self._monitor = Channel(socket.get_monitor_socket(zmq.EVENT_DISCONNECTED), self._on_disconnect)
-        self.channel = Channel(socket, self._receive, self._flush)
+        self.channel = Channel(socket, self._receive, self._flush, routed=True)
 
     @property
     def flushed(self) -> bool:
-        return all(peer.lost_at for peer in self._backlogged)
+        return not self._outbox and all(peer.lost_at for peer in self._backlogged)
 
-    def hold_back(self, peer: Peer, frames: Frames) -> None:
+    def post(self, peer: Peer, frames: Frames) -> None:
+        """Messages leave together, after the batch that is being read. One by one, each would wake libzmq's thread."""
+        if not self._outbox:
+            asyncio.get_running_loop().call_soon(self._send_outbox)
+        self._outbox.append((peer, frames))
+
+    def _send_outbox(self) -> None:
+        outbox, self._outbox = self._outbox, []
+        for peer, frames in outbox:
+            if peer.backlog or not peer.try_send(frames):
+                self._hold_back(peer, frames)
+
+    def _hold_back(self, peer: Peer, frames: Frames) -> None:
         if self._peers.get(peer.route) is not peer:
             return
         peer.backlog.append(frames)
@@ -99,6 +111,7 @@ class Router:
 
     def check_peers(self, now: float) -> None:
         """Call a few times a second. Only a closed connection makes a peer gone; silence never does."""
+        self._send_outbox()
         self._flush()
         for peer, checks in list(self._doubted.items()):
             if not peer.backlog and peer.probe and self._listener.is_busy(peer) and peer.try_send(peer.probe):
@@ -113,6 +126,7 @@ class Router:
 
     def close(self, linger_ms: int = 0) -> None:
         if not self.channel.socket.closed:
+            self._send_outbox()
             self.channel.socket.disable_monitor()
         if self._flush_timer:
             self._flush_timer.cancel()
@@ -120,7 +134,7 @@ class Router:
         self.channel.close(linger_ms)
 
     def _receive(self, frames: list[Any]) -> None:
-        route, first = frames[0].bytes, frames[1]
+        route, first = frames.pop(0), frames[0]
         user = first.get("User-Id") if self._authenticated else ""
         peer = self._peers.get(route)
         if peer is not None and peer.user != user:
@@ -130,7 +144,7 @@ class Router:
             peer = self._peers[route] = Peer(self, route, user)
         peer.fd = first.get(_SRCFD)
         peer.lost_at = None
-        self._on_message(peer, frames[1:])
+        self._on_message(peer, frames)
 
     def _on_disconnect(self, frames: list[zmq.Frame]) -> None:
         fd = parse_monitor_message([frame.bytes for frame in frames])["value"]
@@ -170,7 +184,7 @@ class Router:
         self._backlogged.discard(peer)
         self._doubted.pop(peer, None)
         peer.backlog.clear()
-        peer.backlog.append(())  # A peer with a backlog never sends directly, and `hold_back` ignores a dropped one.
+        peer.backlog.append(())  # A peer with a backlog never sends directly, and `_hold_back` ignores a dropped one.
         was_stalled, peer.stalled = peer.stalled, False
         if was_stalled or self._listener.is_busy(peer):
             self._listener.on_gone(peer)
