@@ -3,7 +3,8 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
 # uv is several times faster, but does not read pip's settings, such as a mirror.
 install = $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable '$1' || $(PIP) --editable '$1'
-PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 8 --dist loadfile
+# One more than there are cores, as tests spend some of their time waiting.
+PYTEST := $(BIN)/pytest --numprocesses $$(($$(nproc) + 1)) --maxprocesses 8 --dist loadfile
 
 # We install without compiling, so the first import must be free to keep its bytecode.
 unexport PYTHONDONTWRITEBYTECODE

@@ -35,11 +35,16 @@ def run_to_end(work: Coroutine[Any, Any, int]) -> Ending:
     async def main() -> int:
         task = asyncio.create_task(work)
 
+        def cancel() -> None:
+            # A cancel ends only one wait, and the clean-up has several.
+            if task.cancel() and len(received) > 1:
+                task.get_loop().call_later(0.05, cancel)
+
         def interrupt(number: int, _: object) -> None:
             received.append(signal.Signals(number))
+            task.get_loop().call_soon_threadsafe(cancel)
             if len(received) > 1:
                 raise KeyboardInterrupt
-            task.get_loop().call_soon_threadsafe(task.cancel)
 
         # Under nohup, SIGHUP is ignored, and must stay so.
         hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]

@@ -4,6 +4,8 @@ import contextlib
 import json
 import logging
 import os
+import select
+import stat
 import sys
 import time
 from typing import Any
@@ -14,13 +16,27 @@ from ..protocol.text import printable
 
 
 class _Stderr:
-    """One write for each line, so that processes do not interleave, and no error when nobody is reading."""
+    """Drops lines while nobody reads them: a full pipe must not stop the daemon."""
+
+    def __init__(self) -> None:
+        self._patience = 1.0
 
     def msg(self, line: str) -> None:
+        data = line.encode(errors="backslashreplace") + b"\n"
         with contextlib.suppress(OSError):
-            os.write(2, line.encode(errors="backslashreplace") + b"\n")
+            # One write where possible, so that processes do not interleave. A pipe promises room for only so much.
+            step = len(data) if stat.S_ISREG(os.fstat(2).st_mode) else select.PIPE_BUF
+            for start in range(0, len(data), step):
+                writable = select.select([], [2], [], self._patience)[1]
+                self._patience = 1.0 if writable else 0.0
+                if not writable:
+                    return
+                os.write(2, data[start : start + step])
 
     debug = info = warning = error = critical = exception = msg
+
+
+_STDERR = _Stderr()
 
 
 class _FromLibraries(logging.Handler):
@@ -51,7 +67,7 @@ def configure_logs(level: str = "info", style: str = "auto", **context: Any) -> 
             *renderers,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=lambda *_: _Stderr(),
+        logger_factory=lambda *_: _STDERR,
     )
     logging.basicConfig(level=logging.WARNING, handlers=[_FromLibraries()], force=True)
 

@@ -153,10 +153,7 @@ class Supervisor:
         finally:
             self._in_use[env] = {fleet.generation}
             self._close_unused()
-        changed = generation.info.fingerprint != self.infos[env].fingerprint
-        self.infos[env] = generation.info
-        if changed:
-            self._broker.workers.dismiss_joined(env)
+        self._adopt(generation)
         await self._wait_for_the_rest(fleet)
         log.info("reloaded", env=env, fingerprint=generation.info.fingerprint)
         return None
@@ -202,8 +199,13 @@ class Supervisor:
             info = await start_template(template, template_command(spec.env.python), spec)
         generation = self._generations[env, number] = Generation(env, template, info)
         if env in self.infos and number == broker.scheduler.fleets[env].generation:
-            self.infos[env] = generation.info  # The template was lost, and the files may have changed since.
+            self._adopt(generation)  # The template was lost, and the files may have changed since.
         return generation
+
+    def _adopt(self, generation: Generation) -> None:
+        before, self.infos[generation.env] = self.infos[generation.env], generation.info
+        if generation.info.fingerprint != before.fingerprint:
+            self._broker.workers.dismiss_joined(generation.env)
 
     def _close_unused(self) -> None:
         for (env, number), generation in list(self._generations.items()):

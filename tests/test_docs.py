@@ -33,7 +33,7 @@ ELSEWHERE = {
     "hf:": "tests/envs/test_task_files.py",
     "mcp_server_time": "tests/envs/test_mcp.py",
     "RuntimeConformance": "tests/runtimes/test_conformance.py",
-    "--launcher ray": "tests/server/test_ray.py",
+    "--launcher ray": "tests/server/test_ray_cluster.py",
     "rolloutd worker": "tests/server/test_joined.py",
 }
 RUN_BY_TESTS_DEPLOY = "deploy.md"
