@@ -51,11 +51,12 @@ class Beat(_Message):
 
 
 class Done(_Message):
-    """An attempt is over, and its slots are free. The frames after this are the reply."""
+    """An attempt is over, and its slots are free. The reply is `head`, then the frames after this."""
 
     attempt: int
     errors: tuple[str, ...] = ()  # The code of each failed rollout.
     refused: bool = False
+    head: tuple[bytes, ...] = ()  # The reply's small frames, which the broker reads quicker here than one by one.
 
 
 class Emit(_Message):

@@ -13,7 +13,7 @@ from .broker import Broker
 from .config import Config
 from .dialect import dialect_named
 from .frontend import Endpoint, Frontend
-from .router import Router
+from .router import LINK_QUEUE, Router
 from .rundir import is_listening, is_socket
 
 log = structlog.get_logger()
@@ -60,6 +60,7 @@ class Endpoints:
         config, run_dir = self._broker.config, self._broker.run_dir
         link = Router(self._context.socket(zmq.ROUTER), self._broker.workers.on_message, self._frontend)
         self.routers.append(link)
+        link.channel.socket.sndhwm = LINK_QUEUE
         link.channel.socket.bind(run_dir.address("workers"))
         self._bind(run_dir.address("control"), None)
         # A guarded port will not tell the daemon's own user where that socket is, so keep one at a known path.

@@ -14,6 +14,7 @@ from .channel import Channel, Frames
 
 # libzmq's limit counts messages, so it is kept low, and the rest wait where we can count their bytes.
 LIBZMQ_QUEUE = 64
+LINK_QUEUE = 1024  # What goes to a worker is bounded by its slots already.
 STALLED_BYTES = 64 * 2**20
 MESSAGE_OVERHEAD = 1024
 RECONNECT_GRACE = 1.0

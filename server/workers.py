@@ -79,7 +79,7 @@ class Workers:
             return
         match report:
             case link.Done():
-                self._broker.feed(e.Finished(linked.id, report.attempt, (report, frames[2:])))
+                self._broker.feed(e.Finished(linked.id, report.attempt, (report, (*report.head, *frames[2:]))))
             case link.Emit():
                 worker = self._broker.scheduler.worker(linked.id)
                 request = worker and worker.running.get(report.attempt)

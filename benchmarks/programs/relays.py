@@ -41,8 +41,8 @@ def worker(address: str, size: str, info: str) -> None:
     hello = link.Hello(f"{os.getpid():08x}-w1", env.name, os.getpid(), "localhost", env.fingerprints)
     socket.send_multipart([link.LINK, encode(hello)])
     while isinstance(order := decode(socket.recv_multipart()[0]), link.Run):
-        reply = reply_frames(order.header.id, "ok", body)
-        socket.send_multipart([link.LINK, encode(link.Done(order.attempt)), *reply], copy=False)
+        *head, payload = reply_frames(order.header.id, "ok", body)
+        socket.send_multipart([link.LINK, encode(link.Done(order.attempt, head=tuple(head))), payload], copy=False)
 
 
 if __name__ == "__main__":

@@ -143,7 +143,8 @@ class Worker:
         self._aborted_at.pop(done.attempt, None)
         # After a stop, the broker has given the work to another worker.
         if self._calls.pop(done.attempt, None) and not self._stopped.done():
-            self._report(done, frames)
+            done.head = tuple(frames[:-1])
+            self._report(done, frames[-1:])
 
     def _account(self, traces: list[Trace]) -> tuple[str, ...]:
         errors: tuple[str, ...] = ()
