@@ -32,6 +32,7 @@ check-install: .venv/.lint
 
 bench: .venv/.test
 	tests/rigs/verifiers.sh
+	-$(BIN)/python -m compileall -qq -j0 .peers/verifiers-0.2.0/lib .peers/verifiers-0.4.0/lib
 	$(BIN)/python -m benchmarks
 
 $(BIN)/uv:

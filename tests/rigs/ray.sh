@@ -11,5 +11,5 @@ venv="$root/.peers/ray"
 wanted="$(cksum < "$root/pyproject.toml")"
 [ "$(cat "$venv/.ready" 2>/dev/null)" = "$wanted" ] && exit
 "$uv" venv --quiet --allow-existing --python "$python" "$venv"
-"$uv" pip install --quiet --compile-bytecode --python "$venv/bin/python" --editable "$root[ray]"
+"$uv" pip install --quiet --python "$venv/bin/python" --editable "$root[ray]"
 echo "$wanted" > "$venv/.ready"

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Makes .peers/verifiers-0.2.0, -0.3.1 and -0.4.0: one virtual environment for each release, without rolloutd.
-# Safe to repeat. Bytecode is compiled, since without it verifiers takes twice as long to start.
+# Safe to repeat. Compiling all their bytecode would take minutes, so that is left to the first import.
 set -eu
 root="$(cd "$(dirname "$0")/../.." && pwd)"
 uv="$root/.venv/bin/uv"
@@ -13,7 +13,7 @@ peer() {
     shift
     [ "$(cat "$venv/.ready" 2>/dev/null)" = "$*" ] && return
     "$uv" venv --quiet --allow-existing --python "$python" "$venv"
-    "$uv" pip install --quiet --compile-bytecode --python "$venv/bin/python" "$@"
+    "$uv" pip install --quiet --python "$venv/bin/python" "$@"
     echo "$*" > "$venv/.ready"
 }
 
