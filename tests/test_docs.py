@@ -100,7 +100,7 @@ def test_python_runs(code, default_daemon, tmp_path):
         result = subprocess.run([sys.executable, *runner, "example.py"], cwd=tmp_path, capture_output=True, text=True)
     said = result.stdout + result.stderr
     # The toy gives no verdicts, as the manual says.
-    assert ("bad_verdict" in said) if "judge(" in code else result.returncode == 0, said
+    assert ("gave none of the verdicts" in said) if "judge(" in code else result.returncode == 0, said
 
 
 def _lay_out_task_files(folder):
@@ -108,6 +108,7 @@ def _lay_out_task_files(folder):
     import pyarrow.parquet
 
     shutil.copy(shared("data/HumanEval.jsonl.gz"), folder)
+    (folder / "sums.py").write_text(blocks(ROOT / "README.md", "python")[0])
     (folder / "problems.csv").write_text("question,answer\nWhat is 2 + 3?,5\n")
     rows = [{"prompt": "What is 2 + 3?", "reward_model": {"ground_truth": "5"}}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "train.parquet")

@@ -159,7 +159,8 @@ async def test_an_agent_that_keeps_calling_is_stopped_and_scored(runtime):
     async with serve(lambda r: r.run_agent(agent(code)), runtime=runtime) as served:
         trace = await served.one(budgets=Budgets(max_turns=2))
     assert (trace.error, trace.reward, trace.stop_condition) == (None, 1.0, "max_turns_reached")
-    assert (len(served.endpoint.requests), trace.info["result"].exit_code) == (2, 137)
+    assert len(served.endpoint.requests) == 2
+    assert trace.info["result"].exit_code in (137, 1)  # Its secret is revoked first, and it may die of that.
 
 
 async def test_a_missing_program_is_an_error(runtime):
