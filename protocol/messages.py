@@ -106,7 +106,7 @@ class EnvInfo(Struct, kw_only=True):
     num_tasks: int
     requires_group_scoring: bool = False
     fingerprint: str = ""  # Changes with any of `fingerprints`.
-    fingerprints: dict[str, str] = {}  # Of `code`, `tasks` and `options`.
+    fingerprints: dict[str, str] = {}  # Of `code`, `tasks`, `options` and any `system_prompt`.
     reward_weights: dict[str, float] = {}
     repeatable: bool = True  # False if a request must never run twice.
     dialect: str | None = None  # The verifiers dialect of a hosted stock environment.

@@ -31,7 +31,7 @@ ELSEWHERE = {
     "--model smol": "tests/inference/test_llama.py",
     "verifiers:": "tests/server/verifiers/test_releases.py",
     "hf:": "tests/envs/test_task_files.py",
-    "mcp_server_time": "tests/envs/test_mcp.py",
+    "mcp_server_time": "tests/envs/test_mcp.py",  # With stdio servers of its own.
     "RuntimeConformance": "tests/runtimes/test_conformance.py",
     "--launcher ray": "tests/server/test_ray_cluster.py",
     "rolloutd worker": "tests/server/test_joined.py",
