@@ -26,9 +26,9 @@ from rolloutd.pool.scheduler import Scheduler
 from rolloutd.pool.state import Limits, Request
 from rolloutd.protocol import link
 from rolloutd.protocol.frames import SIGNATURE, reply_frames
-from rolloutd.server.access import Role
+from rolloutd.server.access.keys import make_keys
+from rolloutd.server.access.zap import Role
 from rolloutd.server.daemon import TICK
-from rolloutd.server.keygen import make_keys
 from rolloutd.server.worker.spec import new_dealer
 from tests.daemon import Daemon, free_port
 

@@ -4,9 +4,8 @@ import argparse
 import asyncio
 from typing import Any
 
-from ..envs.faults import clip, format_traceback
-from ..envs.loading import LoadedEnv, load_env
-from ..envs.local import local_runner
+from ..envs.load.loading import LoadedEnv, load_env
+from ..envs.run.local import local_runner
 from ..evals.breaker import ADVICE
 from ..evals.plan import PlannedModel
 from ..evals.run import read_key
@@ -17,6 +16,7 @@ from ..protocol.errors import Refused, SetupError
 from ..protocol.job import Job
 from ..protocol.messages import ModelSpec, RunRequest
 from ..protocol.trace import Message, Trace, TraceError
+from ..protocol.wording import clip, format_traceback
 from ..server.config import Config
 from .eval_flags import add_endpoint_arguments, check_model, count, json_object, seconds
 from .eval_report import TOY_NOTICE, note, say

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from ..clients import AsyncClient
-from ..envs.settings import BUDGET_NAMES
+from ..envs.load.settings import BUDGET_NAMES
 from ..evals.plan import Count, Plan
 from ..evals.redact import withheld
 from ..protocol.errors import SetupError

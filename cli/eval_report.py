@@ -9,8 +9,8 @@ from tqdm import tqdm
 
 from ..evals.breaker import ADVICE
 from ..evals.summary import Mean, Summary
-from ..protocol.text import printable
 from ..protocol.trace import Trace
+from ..protocol.wording import printable
 
 PLAIN_SECONDS = 10.0
 CAUSES_SHOWN = 8

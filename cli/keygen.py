@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from ..protocol.errors import SetupError
-from ..server.access import Role
-from ..server.keygen import make_keys
+from ..server.access.keys import make_keys
+from ..server.access.zap import Role
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

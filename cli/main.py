@@ -6,7 +6,7 @@ import os
 import sys
 
 from ..protocol.errors import RolloutdError, SetupError
-from ..protocol.text import printable
+from ..protocol.wording import printable
 
 COMMANDS = {
     "serve": "serve environments to trainers",

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..server.config import Config
 from ..server.config_sources import load_config
-from ..server.logs import configure_logs
+from ..server.observe.logs import configure_logs
 
 _TO_SETTING = "setting_"  # Prefixes the `dest` of a flag that is a setting by another name.
 

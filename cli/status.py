@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from ..clients import Client
 from ..protocol.codec import to_json
 from ..protocol.status import Status, WorkerStatus
-from ..protocol.text import printable
+from ..protocol.wording import printable
 from .connect import add_connect_arguments, connect_options
 
 

@@ -9,11 +9,11 @@ if TYPE_CHECKING:
     from .chat import Chat
     from .env import Env, Task
     from .judging import judge
-    from .mcp.client import MCPTools
     from .rewards import group_reward, metric, reward
     from .rollout import Rollout
-    from .tools import Tool, ToolError
-    from .toolserver.server import ToolServer
+    from .tools.mcp import MCPTools
+    from .tools.server import ToolServer
+    from .tools.tool import Tool, ToolError
 
 __all__ = [
     "Chat",
@@ -33,18 +33,18 @@ __all__ = [
     "reward",
 ]
 
-# Names load on first use, because the broker imports `envs.settings` and wants none of the rest.
+# Names load on first use, because the broker imports `envs.load.settings` and wants none of the rest.
 _HOMES = {
     "Chat": ".chat",
     "Env": ".env",
-    "MCPTools": ".mcp.client",
+    "MCPTools": ".tools.mcp",
     "Rollout": ".rollout",
     "Sandbox": "..runtimes",
     "SandboxSpec": "..runtimes",
     "Task": ".env",
-    "Tool": ".tools",
-    "ToolError": ".tools",
-    "ToolServer": ".toolserver.server",
+    "Tool": ".tools.tool",
+    "ToolError": ".tools.tool",
+    "ToolServer": ".tools.server",
     "Trace": "..protocol.trace",
     "group_reward": ".rewards",
     "judge": ".judging",

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from ..inference.messages import text_of
 from ..protocol.messages import ModelSpec
 from ..protocol.trace import Message
-from .faults import BudgetSpent
-from .scope import must_await
-from .tools import Tool, ToolLike, answer_calls, resolve_tools
+from .scope.faults import BudgetSpent
+from .scope.scope import must_await
+from .tools.tool import Tool, ToolLike, answer_calls, resolve_tools
 
 if TYPE_CHECKING:
     from .rollout import Rollout

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from ..runtimes import SandboxSpec
     from .rollout import Rollout
-    from .tools import ToolLike
+    from .tools.tool import ToolLike
 
 
 class Task(BaseModel):

@@ -13,10 +13,10 @@ from ..protocol.messages import ModelSpec
 from ..protocol.trace import Message, Trace
 from ..runtimes import RunResult, Sandbox, SandboxSpec
 from .chat import Chat
-from .scope import Scope, must_await
+from .scope.scope import Scope, must_await
 
 if TYPE_CHECKING:
-    from .tools import ToolLike
+    from .tools.tool import ToolLike
 
 
 class NeedsSandbox(BadRequest):

@@ -24,10 +24,10 @@ from ..protocol.messages import Budgets, ModelSpec, RunRequest
 from ..protocol.trace import Message, Trace
 from ..runtimes.settings import RuntimeSettings
 from .env import Env, Task
-from .finding import find_env
-from .loading import LoadedEnv, load_class
-from .local import local_runner
-from .settings import EnvSettings
+from .load.finding import find_env
+from .load.loading import LoadedEnv, load_class
+from .load.settings import EnvSettings
+from .run.local import local_runner
 
 __all__ = ["run_group", "run_rollout", "tool_call"]
 

@@ -19,13 +19,13 @@ from pydantic import (
     model_validator,
 )
 
-from ..envs.settings import EnvSettings
+from ..envs.load.settings import EnvSettings
 from ..inference.settings import InferenceSettings
 from ..pool.state import Limits
 from ..protocol.addresses import normal_address
 from ..protocol.frames import DEFAULT_ADDRESS, DEFAULT_TIMEOUT
 from ..runtimes.settings import RuntimeSettings
-from .ray.settings import RaySettings
+from .cluster.settings import RaySettings
 
 DialectName = Literal["verifiers-0.2", "verifiers-0.3", "verifiers-0.4"]
 _DEFAULTS = Limits()

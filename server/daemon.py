@@ -15,17 +15,17 @@ import uvloop
 import zmq
 
 from ..pool import events as e
-from ..pool.processes import keep_freed_memory
 from ..protocol.errors import NotReady, SetupError
-from .access import Access
-from .broker import Broker
+from ..system.linux import keep_freed_memory
+from .access.zap import Access
+from .broker.broker import Broker
+from .broker.endpoints import Endpoints, check_exposure
+from .broker.frontend import Frontend
+from .cluster.ray_launcher import RayCluster
 from .config import Config
-from .endpoints import Endpoints, check_exposure
-from .frontend import Frontend
-from .logs import configure_logs
-from .ray.cluster import RayCluster
+from .observe.logs import configure_logs
+from .observe.systemd import Systemd
 from .rundir import SWEEP_TIMEOUT, RunDir
-from .systemd import Systemd
 
 log = structlog.get_logger()
 
@@ -108,7 +108,7 @@ class Daemon:
             stack.push_async_callback(self._close_endpoints)
             self._endpoints.bind()
             if self._config.http:
-                from .http import serving_http
+                from .observe.http import serving_http
 
                 await stack.enter_async_context(serving_http(self._config.http, self._broker))
             stack.push_async_callback(self._stop_workers)

@@ -8,8 +8,8 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator
 
-from ..pool.processes import describe_exit, signal_on_parent_death
 from ..protocol.errors import SetupError
+from ..system.linux import describe_exit, signal_on_parent_death
 from .config import Config
 
 

@@ -20,10 +20,10 @@ from pathlib import Path
 
 import structlog
 
-from ..pool import processes
 from ..protocol.errors import SetupError
-from ..runtimes.folders import remove_tree
 from ..runtimes.notes import find_notes
+from ..system import linux as processes
+from ..system.folders import remove_tree
 
 log = structlog.get_logger()
 

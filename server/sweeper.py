@@ -5,9 +5,9 @@ import signal
 import sys
 from pathlib import Path
 
-from ..pool.processes import signal_on_parent_death
 from ..protocol.errors import RolloutdError
 from ..runtimes.sweep import sweep
+from ..system.linux import signal_on_parent_death
 
 
 async def _sweep_all(run_dir: Path, workers: list[str]) -> None:

@@ -22,7 +22,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 # What needs more than this test has, and the test that runs the same thing for real. Its flags are still checked here.
 ELSEWHERE = {
-    "examples/agent/": "tests/envs/test_agent_example.py",
+    "examples/agent/": "tests/envs/agent/test_agent_example.py",
     "examples/grpo/": "tests/clients/test_trl.py",
     "rolloutd.clients.trl": "tests/clients/test_trl.py",
     "rolloutd.clients.verl": "tests/clients/test_verl.py",
@@ -30,11 +30,11 @@ ELSEWHERE = {
     "--runtime prime": "tests/runtimes/test_remote_daemon.py",
     "--model smol": "tests/inference/test_llama.py",
     "verifiers:": "tests/server/verifiers/test_releases.py",
-    "hf:": "tests/envs/test_task_files.py",
-    "mcp_server_time": "tests/envs/test_mcp.py",  # With stdio servers of its own.
+    "hf:": "tests/envs/tasks/test_task_files.py",
+    "mcp_server_time": "tests/envs/tools/test_mcp.py",  # With stdio servers of its own.
     "RuntimeConformance": "tests/runtimes/test_conformance.py",
-    "--launcher ray": "tests/server/test_ray_cluster.py",
-    "rolloutd worker": "tests/server/test_joined.py",
+    "--launcher ray": "tests/server/cluster/test_ray_cluster.py",
+    "rolloutd worker": "tests/server/cluster/test_joined.py",
 }
 RUN_BY_TESTS_DEPLOY = "deploy.md"
 

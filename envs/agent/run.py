@@ -19,12 +19,12 @@ from ...protocol.codec import to_json
 from ...protocol.errors import Failure
 from ...protocol.trace import Message
 from ...runtimes.sandbox import Process, RunResult, Sandbox
-from ..scope import current_scope
+from ..scope.scope import current_scope
 from .route import proxy_url
 
 if TYPE_CHECKING:
     from ..rollout import Rollout
-    from ..tools import ToolLike
+    from ..tools.tool import ToolLike
 
 _OUTPUT_IN_CAUSE = 1200
 
@@ -65,7 +65,7 @@ async def run_agent(
             url = await stack.enter_async_context(proxy_url(proxy, box, worker.sandboxes.sockets))
             variables = {**(env or {}), **_variables(url, link.secret)}
             if tools := list(tools):
-                from ..mcp.offer import offer_tools
+                from .offer import offer_tools
 
                 link.mcp = _in_rollout(r, await stack.enter_async_context(offer_tools(r, tools)))
                 variables["ROLLOUTD_MCP_URL"] = f"{url}/mcp"

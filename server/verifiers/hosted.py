@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from ...envs import fingerprints
+from ...envs.load import fingerprints
 from ...inference.call import flatten
 from ...inference.engine import Inference
 from ...inference.tokens.routes import VLLM_NATIVE
@@ -20,7 +20,7 @@ from ...protocol.messages import Budgets, EnvInfo, ModelSpec, RunRequest, TasksR
 from ...protocol.trace import Trace, TraceError
 from ...runtimes.manager import Gate
 from ...runtimes.owner import Owner
-from ..worker.host import Call, Reply, native_reply
+from ..host import Call, Reply, native_reply
 from ..worker.native import parse_run_request
 from ..worker.spec import WorkerSpec
 from . import wire

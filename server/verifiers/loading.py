@@ -21,8 +21,8 @@ from typing import Any
 import pydantic
 import structlog
 
-from ...envs import fingerprints
-from ...envs.settings import BUDGET_NAMES, EnvSettings
+from ...envs.load import fingerprints
+from ...envs.load.settings import BUDGET_NAMES, EnvSettings
 from ...protocol.errors import SetupError
 from .stock import StockEnv
 from .wire import V02, V03, V04, Record

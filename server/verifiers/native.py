@@ -7,7 +7,7 @@ import msgspec
 from ...protocol.errors import BadRequest
 from ...protocol.messages import EnvInfo, RunRequest
 from ...protocol.trace import Trace, TraceError
-from ..worker.host import Call, Reply
+from ..host import Call, Reply
 from ..worker.spec import WorkerSpec
 from .secrets import Secrets
 from .to_stock import episode_bodies, prompt_text, task_02, trace_02

@@ -15,7 +15,6 @@ import msgspec
 import structlog
 import zmq
 
-from ...pool.processes import resident_bytes
 from ...protocol import link
 from ...protocol.codec import DecodeError, pack, unpack
 from ...protocol.errors import BadRequest, Refused, SetupError
@@ -23,12 +22,13 @@ from ...protocol.frames import MAX_REPLY_BYTES, reply_frames
 from ...protocol.messages import Failed, Generate, Generated
 from ...protocol.trace import Trace, TraceError
 from ...runtimes.owner import Owner
-from ..channel import Channel, Frames
+from ...system.linux import resident_bytes
+from ...system.sockets import Channel, Frames
 from ..dialect import dialect_named
-from ..logs import Throttle
-from .host import Call, Host
+from ..host import Call, Host
+from ..observe.logs import Throttle
+from .lease import Tether
 from .spec import WorkerSpec, new_dealer
-from .tether import Tether
 
 log = structlog.get_logger()
 

@@ -14,11 +14,11 @@ import msgspec
 import uvloop
 from setproctitle import setproctitle
 
-from ...pool.template import DUMP_STACKS, Control, ForkServer
 from ...protocol.errors import SetupError
-from ..logs import configure_logs
+from ...system.forkserver import DUMP_STACKS, Control, ForkServer
+from ..host import Host
+from ..observe.logs import configure_logs
 from ..rundir import crash_file
-from .host import Host
 from .loop import Worker
 from .native import NativeHost
 from .spec import WorkerSpec, template_command

@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import AsyncIterator
 
-from ...envs.loading import load_env
-from ...envs.runner import Runner
+from ...envs.load.loading import load_env
+from ...envs.run.runner import Runner
 from ...inference.engine import Inference
 from ...protocol.codec import pack
 from ...protocol.errors import BadRequest
@@ -13,7 +13,7 @@ from ...protocol.messages import RunRequest, TasksRequest
 from ...protocol.trace import Trace
 from ...runtimes.manager import Gate, Sandboxes
 from ...runtimes.owner import Owner
-from .host import Call, Reply, native_reply
+from ..host import Call, Reply, native_reply
 from .spec import WorkerSpec
 
 

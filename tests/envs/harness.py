@@ -4,9 +4,9 @@ import asyncio
 from contextlib import asynccontextmanager
 
 from rolloutd.envs import Env, Task
-from rolloutd.envs.loading import load_class
-from rolloutd.envs.local import local_runner
-from rolloutd.envs.settings import EnvSettings
+from rolloutd.envs.load.loading import load_class
+from rolloutd.envs.load.settings import EnvSettings
+from rolloutd.envs.run.local import local_runner
 from rolloutd.inference.engine import Inference
 from rolloutd.inference.settings import InferenceSettings
 from rolloutd.protocol.job import Job

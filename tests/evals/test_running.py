@@ -13,8 +13,8 @@ import pytest
 from aiohttp import web
 
 from rolloutd.evals.rows import decode_trace
-from rolloutd.server.access import Role
-from rolloutd.server.keygen import make_keys
+from rolloutd.server.access.keys import make_keys
+from rolloutd.server.access.zap import Role
 from tests.daemon import Daemon, free_port, until
 from tests.evals.commands import number_in, refusal, right_if_even
 from tests.evals.runs import lines_of, rows_of, slots_of, snapshot, summary_of

@@ -45,7 +45,7 @@ if __name__ == "__main__":
 
     import atheris
 
-    from rolloutd.server.logs import configure_logs
+    from rolloutd.server.observe.logs import configure_logs
 
     configure_logs("error")
     decode_everything(b"")

@@ -62,7 +62,7 @@ def rig(request, tmp_path):
     assert labels() == {}
 
 
-@pytest.mark.slow  # tests/envs/test_code_and_shell_remote.py takes a sample.
+@pytest.mark.slow  # tests/envs/builtin/test_code_and_shell_remote.py takes a sample.
 @pytest.mark.timeout(1200)
 async def test_humaneval_canonical_solutions_all_pass_and_empty_bodies_none(rig):
     with rig.daemon("code", "--tasks", shared(HUMANEVAL), "--workers", "1:1") as daemon:

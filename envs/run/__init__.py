@@ -1,0 +1,1 @@
+"""Running requests: rollouts, rewards and the deadline."""

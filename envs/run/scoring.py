@@ -1,0 +1,157 @@
+"""Runs rewards and metrics, and lets nothing but a finite number through."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import math
+import time
+from collections.abc import Iterable, Mapping, Sequence, Set
+from numbers import Real
+from typing import Any
+
+from ...protocol.errors import Refused
+from ...protocol.trace import Trace, TraceError
+from ...protocol.wording import format_traceback
+from ..rewards import Scorer
+from ..rollout import Rollout
+from ..scope.faults import trace_error
+from ..scope.threads import Threads
+
+
+class NotANumber(Exception):
+    pass
+
+
+def finite(value: Any) -> float:
+    """Takes whatever converts itself to a float: bools, Decimals, numpy scalars, tensors. Text is no number."""
+    if type(value) is not float:
+        try:
+            if isinstance(value, str | bytes) or not hasattr(value, "__float__") or getattr(value, "ndim", 0):
+                raise TypeError
+            value = complex(value)
+            if value.imag:
+                raise TypeError
+            value = value.real
+        except (TypeError, ValueError, OverflowError):
+            shown = "a huge integer" if isinstance(value, int) else f"{value!r:.100}"
+            hint = " Is a `return` missing?" if value is None else ""
+            raise NotANumber(f"{shown}, not a finite number.{hint}") from None
+    if not math.isfinite(value):
+        raise NotANumber(f"{value}, not a finite number.")
+    return value
+
+
+class Scoring:
+    def __init__(self, scorers: list[Scorer], threads: Threads, timeout: float | None) -> None:
+        self.single = [scorer for scorer in scorers if scorer.kind != "group_reward"]
+        self.group = [scorer for scorer in scorers if scorer.kind == "group_reward"]
+        self.weights = {scorer.name: scorer.weight for scorer in scorers if scorer.kind != "metric"}
+        self.threads = threads
+        self.timeout = timeout
+
+    async def score_rollout(self, r: Rollout) -> None:
+        await self._score(self.single, [r], {"task": r.task, "trace": r.trace, "r": r})
+
+    async def score_group(self, members: list[Rollout]) -> None:
+        traces = [r.trace for r in members]
+        await self._score(self.group, members, {"task": members[0].task, "traces": traces, "rollouts": members[:]})
+
+    async def _score(self, scorers: list[Scorer], members: list[Rollout], values: dict[str, Any]) -> None:
+        """Adds to the members' `rewards` and `metrics`, or fails them."""
+        if not scorers:
+            return
+        started = time.monotonic()
+        running = scorers[0]
+        results: list[tuple[Scorer, Any]] = []
+
+        def call(scorer: Scorer) -> Any:
+            nonlocal running
+            running = scorer
+            return scorer.function(**{name: _supply(want, values) for name, want in scorer.wants.items()})
+
+        def call_plain() -> None:  # All in one hop, which costs more than most rewards do.
+            for scorer in plain:
+                if not abandoned:
+                    results.append((scorer, call(scorer)))
+
+        abandoned = False
+        timeout = asyncio.timeout(self.timeout)
+        try:
+            async with timeout:
+                if plain := [scorer for scorer in scorers if not scorer.is_async]:
+                    await self.threads.run(call_plain, "a reward")
+                for running, result in results:  # A plain decorator may wrap an async function.
+                    _record(running, await result if inspect.iscoroutine(result) else result, members)
+                for scorer in scorers:
+                    if scorer.is_async:
+                        _record(scorer, await call(scorer), members)
+            if timeout.expired():  # The reward swallowed the cancel, and made a number up.
+                raise TimeoutError
+        except BaseException as raised:
+            abandoned = True
+            scope = members[0].scope
+            if scope.stopping or (scope.rescoring and isinstance(raised, Refused)):
+                raise
+            if timeout.expired():
+                cause = f"{running} did not finish in {self.timeout:g} s. If it needs longer, raise `reward_timeout`."
+                error = TraceError(
+                    "scoring", cause, False, "reward_timeout", format_traceback(raised.__cause__ or raised)
+                )
+            elif isinstance(raised, NotANumber):
+                error = TraceError("scoring", f"{running} returned {raised}", False, "bad_reward", _defined_at(running))
+            else:
+                error = trace_error(raised, "scoring", str(running))
+            for r in members:
+                r.trace.fail(error)
+        finally:
+            for r in members:
+                r.trace.timings.scoring += time.monotonic() - started
+
+    def total(self, trace: Trace) -> None:
+        """The last step for every trace. It also checks what the environment wrote there itself."""
+        try:
+            if trace.metrics:
+                _clean_metrics(trace)
+            if trace.error is None:
+                trace.reward = finite(
+                    sum([weight * finite(trace.rewards.get(name)) for name, weight in self.weights.items()], 0.0)
+                )
+        except NotANumber as error:
+            trace.fail(TraceError("scoring", f"a metric or the weighted sum is {error}", False, "bad_reward"))
+
+
+def _supply(want: str, values: dict[str, Any]) -> Any:
+    if want == "box":
+        return values["r"].box
+    return values[want][:] if want in ("traces", "rollouts") else values[want]  # One reward may sort its list.
+
+
+def _record(scorer: Scorer, result: Any, members: list[Rollout]) -> None:
+    if scorer.kind == "reward":
+        members[0].trace.rewards[scorer.name] = finite(result)
+    elif scorer.kind == "metric":
+        members[0].trace.metrics[scorer.name] = result
+    else:
+        ordered = isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping | Set)
+        scores: Sequence[Any] = list(result) if ordered else ()
+        if len(scores) != len(members):
+            raise NotANumber(f"{result!r:.100}, not one number for each of its {len(members)} traces.")
+        for r, score in zip(members, [finite(score) for score in scores], strict=True):
+            r.trace.rewards[scorer.name] = score
+
+
+def _clean_metrics(trace: Trace) -> None:
+    """None and NaN mean that there is no value. JSON could not carry them."""
+    given, trace.metrics = trace.metrics, {}
+    for name, value in given.items():
+        if value is not None and not (isinstance(value, Real) and (value != value or abs(value) == math.inf)):
+            try:
+                trace.metrics[str(name)] = finite(value)
+            except NotANumber as error:
+                raise NotANumber(f"wrong: {name} is {error}") from None
+
+
+def _defined_at(scorer: Scorer) -> str | None:
+    code = getattr(inspect.unwrap(scorer.function), "__code__", None)
+    return code and f'  File "{code.co_filename}", line {code.co_firstlineno}, in {code.co_name}\n'

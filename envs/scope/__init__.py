@@ -1,0 +1,1 @@
+"""What a rollout owns. Tools, agents and `Rollout` all build on this."""

@@ -1,0 +1,136 @@
+"""Runs an environment's plain functions off the event loop.
+
+`ThreadPoolExecutor` does not fit: its threads are limited in number, so hung functions would exhaust it, and they
+are joined at exit, so one hung function would keep the worker alive.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ...protocol.wording import format_stack
+
+T = TypeVar("T")
+
+IDLE_SECONDS = 30.0
+
+
+class _Call:
+    __slots__ = ("context", "error", "function", "future", "label", "started", "thread", "value")
+
+    def __init__(self, function: Callable[[], Any], label: str) -> None:
+        self.function = function
+        self.label = label
+        self.context = contextvars.copy_context()
+        self.future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.started = time.monotonic()
+        self.thread: int | None = None  # Set while it runs.
+        self.value: Any = None
+        self.error: BaseException | None = None
+
+    def run(self) -> None:
+        self.thread = threading.get_ident()
+        if not self.future.cancelled():
+            try:
+                self.value = self.context.run(self.function)
+            except BaseException as error:
+                self.error = error
+        self.thread = None
+        with contextlib.suppress(RuntimeError):  # The loop closed while the function ran.
+            self.future.get_loop().call_soon_threadsafe(self._resolve)
+
+    def _resolve(self) -> None:
+        if not self.future.done():
+            self.future.set_result(None)
+
+
+class Threads:
+    """Daemon threads, as many as there are functions blocked at once.
+
+    While calls wait, exactly one thread is on its way to the queue, and it summons the next before it starts a call.
+    So a slow call never holds up another, yet one thread works off a burst of quick ones with few wake-ups.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._queue: deque[_Call] = deque()
+        self._idle: list[threading.Lock] = []  # Each idle thread waits on a held lock of its own.
+        self._summoned = False
+        self._abandoned: list[_Call] = []
+
+    async def run(self, function: Callable[[], T], label: str) -> T:
+        call = _Call(function, label)
+        with self._lock:
+            self._queue.append(call)
+            self._summon()
+        try:
+            await call.future
+        except asyncio.CancelledError as cancelled:
+            if call.thread and (frame := sys._current_frames().get(call.thread)):
+                self._abandoned.append(call)
+                cancelled.add_note(
+                    "Its thread was at:\n" + format_stack([each for each, _ in traceback.walk_stack(frame)][::-1])
+                )
+            raise
+        if call.error is not None:
+            raise call.error
+        return call.value
+
+    def hung(self, seconds: float) -> str | None:
+        """The label of a call that nobody waits for any more, and that has run for `seconds`."""
+        self._abandoned = [call for call in self._abandoned if call.thread]
+        # A timer can fire a little early, and a call starts a little after its timer does.
+        before = time.monotonic() - seconds * 0.9
+        return next((call.label for call in self._abandoned if call.started <= before), None)
+
+    def _summon(self) -> None:
+        if self._summoned:
+            return
+        if self._idle:
+            self._idle.pop().release()  # The most recent, so that the others time out.
+        else:
+            try:
+                threading.Thread(target=self._serve, name="rolloutd-env", daemon=True).start()
+            except RuntimeError:  # The system has no more threads. The next to finish takes the call.
+                return
+        self._summoned = True
+
+    def _serve(self) -> None:
+        bell = threading.Lock()
+        bell.acquire()
+        while True:
+            self._drain(bell)
+            if bell.acquire(timeout=IDLE_SECONDS):
+                continue
+            with self._lock:
+                if not bell.acquire(blocking=False):
+                    self._idle.remove(bell)
+                    return
+
+    def _drain(self, bell: "threading.Lock") -> None:
+        summoned = True
+        while True:
+            with self._lock:
+                if summoned:
+                    summoned = self._summoned = False
+                if not self._queue:
+                    self._idle.append(bell)
+                    return
+                call = self._queue.popleft()
+                if self._queue:
+                    self._summon()
+            call.run()
+
+
+class Inline(Threads):
+    """Runs plain functions on the calling thread, where a debugger has the terminal to itself."""
+
+    async def run(self, function: Callable[[], T], label: str) -> T:
+        return function()

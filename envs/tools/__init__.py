@@ -1,0 +1,1 @@
+"""Tools: functions, stateful servers and MCP."""

@@ -1,1 +1,0 @@
-"""Tools with state, in a process that is loaded once and forked for each rollout."""

@@ -1,0 +1,1 @@
+"""Keys, and the check of each connection."""

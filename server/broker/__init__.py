@@ -1,0 +1,1 @@
+"""The broker: clients on one side, workers on the other, and the scheduler between them."""

@@ -1,0 +1,1 @@
+"""Workers on other machines: `rolloutd worker`, and Ray."""

@@ -1,0 +1,101 @@
+"""The broker's state as Prometheus metrics, read when they are scraped. No label names a worker, client or task."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from ...pool.state import WorkerState
+from ...protocol.status import EnvStatus, WorkerStatus
+from ..broker.broker import Broker
+from ..broker.status import build_status
+from .counters import SECONDS_BUCKETS, Histogram
+
+
+class BrokerCollector(Collector):
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+
+    def collect(self) -> Iterable[Metric]:
+        status, counters = build_status(self._broker), self._broker.counters
+        fleets = self._broker.scheduler.fleets
+
+        def workers(env: EnvStatus) -> list[WorkerStatus]:
+            return [worker for worker in status.workers if worker.env == env.name]
+
+        def each_env(
+            kind: type[GaugeMetricFamily | CounterMetricFamily],
+            name: str,
+            text: str,
+            read: Callable[[EnvStatus], float | Mapping[str, float]],
+            label: str | None = None,
+        ) -> Metric:
+            family = kind(f"rolloutd_{name}", text, labels=["env", label] if label else ["env"])
+            for env in status.envs:
+                value = read(env)
+                if isinstance(value, Mapping):
+                    for key, part in value.items():
+                        family.add_metric([env.name, key], part)
+                else:
+                    family.add_metric([env.name], value)
+            return family
+
+        def states(env: EnvStatus) -> dict[str, int]:
+            counts = Counter(worker.state for worker in workers(env))
+            return {state.value: counts[state.value] for state in WorkerState}
+
+        def outcomes(env: EnvStatus) -> dict[str, int]:
+            return {name: getattr(env, name) for name in ("completed", "failed", "cancelled", "refused")}
+
+        def phases(env: EnvStatus) -> dict[str, float]:
+            return {phase: seconds for phase, seconds in env.seconds.items() if phase != "total"}
+
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        yield GaugeMetricFamily("rolloutd_clients", "Clients with requests outstanding.", value=status.clients)
+        yield each_env(gauge, "ready", "1 while the environment takes work.", lambda env: env.ready)
+        yield each_env(gauge, "slots_running", "Slots in use.", lambda env: env.running)
+        yield each_env(gauge, "slots_queued", "Slots waiting in the broker.", lambda env: env.queued)
+        yield each_env(gauge, "slots_target", "Ready workers times their slots.", lambda env: env.capacity)
+        yield each_env(gauge, "slots_in_phase", "Slots in use, by what they wait for.", lambda env: env.phases, "phase")
+        yield each_env(gauge, "queue_bytes", "Size of the queue.", lambda env: fleets[env.name].placement.queue.size)
+        yield each_env(gauge, "workers", "Workers, by state.", states, "state")
+        yield each_env(gauge, "sandboxes", "Open sandboxes.", lambda env: sum(w.sandboxes for w in workers(env)))
+        yield each_env(
+            gauge,
+            "loop_lag_seconds",
+            "How late the latest worker's event loop runs.",
+            lambda env: max((worker.lag for worker in workers(env)), default=0.0),
+        )
+        yield each_env(
+            gauge,
+            "worker_memory_bytes",
+            "Resident memory of the largest worker.",
+            lambda env: max((worker.memory for worker in workers(env)), default=0),
+        )
+        yield each_env(counter, "worker_restarts", "Workers that died or were killed.", lambda env: env.restarts)
+        yield each_env(counter, "rollouts", "Rollouts that ended, by outcome.", outcomes, "outcome")
+        yield each_env(counter, "rollout_errors", "Failed rollouts, by cause.", lambda env: env.errors, "cause")
+        yield each_env(counter, "refusals", "Refused rollouts.", lambda env: counters[env.name].refusals, "cause")
+        yield each_env(counter, "retries", "Rollouts that ran again after a worker's death.", lambda env: env.retried)
+        yield each_env(counter, "phase_seconds", "Time that rollouts spent, by phase.", phases, "phase")
+        yield each_env(
+            counter,
+            "tokens",
+            "Tokens of trained turns.",
+            lambda env: {"input": env.input_tokens, "output": env.output_tokens},
+            "kind",
+        )
+        waits = {env: each.queue_wait for env, each in counters.items()}
+        yield _histograms("queue_wait_seconds", "From a request's arrival to its first start.", waits)
+        durations = {env: each.duration for env, each in counters.items()}
+        yield _histograms("request_seconds", "From a request's arrival to its reply.", durations)
+
+
+def _histograms(name: str, text: str, by_env: dict[str, Histogram]) -> Metric:
+    family = HistogramMetricFamily(f"rolloutd_{name}", text, labels=["env"])
+    bounds = [*map(str, SECONDS_BUCKETS), "+Inf"]
+    for env, histogram in by_env.items():
+        family.add_metric([env], list(zip(bounds, itertools.accumulate(histogram.counts), strict=True)), histogram.sum)
+    return family

@@ -1,1 +1,0 @@
-"""The launcher that places workers on a Ray cluster."""

@@ -1,1 +1,0 @@
-"""Workers on another machine: what keeps them there, and `rolloutd worker`."""

@@ -1,0 +1,52 @@
+"""Background tasks with an owner."""
+
+import asyncio
+from collections.abc import Coroutine, Iterator
+from contextvars import Context
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class BackgroundTasks:
+    """A set of running tasks. The event loop holds a task only weakly, so each needs an owner like this one.
+
+    With `quiet`, an exception that nobody awaits is not logged.
+    """
+
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._quiet = quiet
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def __iter__(self) -> Iterator[asyncio.Task[Any]]:
+        return iter(self._tasks.copy())
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Run `work` in an empty context, so that it does not belong to the rollout that happened to start it."""
+        return self.add(asyncio.create_task(work, context=Context()))
+
+    def add(self, task: asyncio.Task[T]) -> asyncio.Task[T]:
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def wait(self, timeout: float | None = None) -> None:
+        """Wait for the tasks that are running now. A cancel ends only the wait."""
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=timeout)
+
+    async def aclose(self) -> None:
+        self.cancel()
+        await self.wait()
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if self._quiet and not task.cancelled():
+            task.exception()
