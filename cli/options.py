@@ -35,8 +35,9 @@ def add_daemon_arguments(parser: argparse.ArgumentParser) -> None:
     add_env_arguments(parser)
     pool = parser.add_argument_group("pool")
     add_setting(pool, "--workers", "MIN:MAX", "for each environment (default 1:CORES)")
-    add_setting(pool, "--slots", "N", "rollouts that a worker should run at once (default 128)")
-    add_setting(pool, "--max-slots", "N", "and the most that it may (default 4 times --slots)")
+    add_setting(pool, "--slots", "N", "rollouts for each worker before the pool grows; not a cap (default 128)")
+    add_setting(pool, "--max-slots", "N", "a worker's cap (default 4 times --slots); a larger group runs whole, alone")
+    add_setting(pool, "--max-sandboxes", "N", "a cap on open sandboxes, across all workers", "max_open")
     add_setting(pool, "--max-attempts", "N", "workers that one request may kill (default 3)")
     add_setting(pool, "--stall-timeout", "SECONDS", "before a silent worker is killed (default 60)")
     add_setting(pool, "--recycle-after", "N", "replace a worker after this many rollouts")
@@ -56,6 +57,8 @@ def daemon_config(args: argparse.Namespace, envs: list[str], base: dict[str, Any
     configure_logs()  # Reading the settings may warn.
     flags = given_settings(args)
     flags |= {name: dict(flags[name]) for name in ("columns", "options") if name in flags}
+    if "max_open" in flags:
+        flags["sandbox"] = {"max_open": flags.pop("max_open")}
     if "secrets" in flags:
         flags["secrets"] = {
             name: [url for other, url in flags["secrets"] if other == name] for name, _ in flags["secrets"]

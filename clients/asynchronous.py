@@ -1,7 +1,6 @@
 """The client for trainers that use asyncio."""
 
 import asyncio
-import contextlib
 import operator
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping, Sequence
@@ -14,10 +13,11 @@ from ..protocol.addresses import normal_address
 from ..protocol.codec import DecodeError, EncodeError, pack, unpack
 from ..protocol.errors import BadRequest, Cancelled, NotReady, SetupError, Unreachable
 from ..protocol.frames import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, MAX_GROUP, Header
+from ..protocol.job import failed_traces
 from ..protocol.keys import ClientKey, parse_client_key
 from ..protocol.messages import Budgets, CancelRequest, EnvInfo, Failed, Health, RunRequest, TasksRequest
 from ..protocol.status import Status
-from ..protocol.trace import Trace, TraceError
+from ..protocol.trace import Phase, Trace, TraceError
 from .connection import Connection
 from .generation import Batcher
 from .model import Model
@@ -77,20 +77,23 @@ class AsyncClient:
     async def wait_ready(self, timeout: float = 60, env: str | None = None) -> None:
         """Raises NotReady with the daemon's reason, or Unreachable if there was no daemon."""
         loop = asyncio.get_running_loop()
-        deadline, problem, pause = loop.time() + timeout, None, 0.005
-        with contextlib.suppress(Unreachable):
+        deadline, health, pause = loop.time() + timeout, None, 0.005
+        try:
             while not (health := await self.health(env, timeout=max(0.2, deadline - loop.time()))).ready:
-                problem = health.problem
+                if health.failed:
+                    raise NotReady(f"the daemon at {self.address} will not be ready: {health.problem}")
                 if loop.time() >= deadline:
                     break
                 await asyncio.sleep(pause := min(0.1, 2 * pause))
             else:
                 return
-        if problem:
-            raise NotReady(f"the daemon at {self.address} was not ready after {timeout:g} s: {problem}")
-        raise Unreachable(
-            f"no answer from {self.address} in {timeout:g} s. Is `rolloutd serve` running at that address?"
-        )
+        except Unreachable:
+            if health is None or not self._connect()[0].connected:
+                advice = (
+                    "It exited while starting; its log may say why." if health else "Is `rolloutd serve` running there?"
+                )
+                raise Unreachable(f"no answer from the daemon at {self.address} in {timeout:g} s. {advice}") from None
+        raise NotReady(f"the daemon at {self.address} was not ready after {timeout:g} s: {health.problem}")
 
     async def info(self, env: str | None = None, *, timeout: float = 60) -> EnvInfo:
         return await self._ask("info", EnvInfo, timeout, env)
@@ -188,11 +191,11 @@ class AsyncClient:
         on_generate = partial(batcher.add, model.generate) if model.generate else None
         kind, reply = await connection.request(header, payload, header.timeout or DEFAULT_TIMEOUT, on_generate)
         if kind == "failed":
-            return _failed_traces(unpack(reply, Failed), header, request)
+            return failed_traces(unpack(reply, Failed), header, unpack(payload, RunRequest))
         try:
             return unpack(reply, _Traces)
         except DecodeError:
-            return [_trace_or_failure(each, header, request) for each in unpack(reply, list[msgspec.Raw])]
+            return [_trace_or_failure(each, header, payload) for each in unpack(reply, list[msgspec.Raw])]
 
     def _connect(self) -> tuple[Connection, Batcher]:
         if self._closed:
@@ -271,36 +274,17 @@ class _Origin(msgspec.Struct):
     attempts: int
 
 
-def _trace_or_failure(packed: msgspec.Raw, header: Header, request: RunRequest) -> Trace:
+def _trace_or_failure(packed: msgspec.Raw, header: Header, payload: bytes) -> Trace:
     """A worker does not check types as it encodes, so an environment can send, say, a number as a key of `info`."""
     try:
         return unpack(bytes(packed), Trace)
     except DecodeError as fault:
-        error = TraceError("encoding", f"the trace holds a value of the wrong type: {fault}", code="unencodable")
+        error = TraceError(Phase.ENCODING, f"the trace holds a value of the wrong type: {fault}", code="unencodable")
     origin: _Origin = unpack(bytes(packed), _Origin)
-    [trace] = _failed_traces(
+    [trace] = failed_traces(
         Failed(error, origin.attempts, origin.env),
         msgspec.structs.replace(header, n=1),
-        msgspec.structs.replace(request, traces=[]),
+        msgspec.structs.replace(unpack(payload, RunRequest), traces=[]),
     )
     trace.id = origin.id
     return trace
-
-
-def _failed_traces(failed: Failed, header: Header, request: RunRequest) -> list[Trace]:
-    """The broker never reads a payload, so it sends the cause alone."""
-    traces = [msgspec.structs.replace(trace, rewards={}) for trace in request.traces] or [
-        Trace(
-            id=f"{header.id}-{member}",
-            env=failed.env,
-            task_idx=header.task,
-            task=unpack(pack(request.task)),
-            attempts=failed.attempts,
-            policy_version=header.policy_version,
-            tags=header.tags,
-        )
-        for member in range(header.n)
-    ]
-    for trace in traces:
-        trace.fail(failed.error)
-    return traces

@@ -3,9 +3,11 @@
 import asyncio
 import functools
 import os
+import queue
 import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable
+from concurrent.futures import Future
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from ..protocol.errors import Cancelled
@@ -127,7 +129,26 @@ async def _shut_down(client: AsyncClient) -> None:
 
 
 async def _off_the_loop(tasks: Iterable[TaskRef]) -> AsyncIterator[Any]:
-    """A trainer's iterator may block, or call this client."""
+    """Read a trainer's iterator in a thread, since it may block or call this client.
+
+    The thread is a daemon. An exit would wait for one of an executor, and so for an iterator that never yields.
+    """
     iterator, end = iter(tasks), object()
-    while (task := await asyncio.to_thread(next, iterator, end)) is not end:
-        yield task
+    wanted: queue.SimpleQueue[Future[Any] | None] = queue.SimpleQueue()
+
+    def read() -> None:
+        while (future := wanted.get()) and future.set_running_or_notify_cancel():
+            try:
+                future.set_result(next(iterator, end))
+            except BaseException as error:
+                future.set_exception(error)
+
+    threading.Thread(target=read, name="rolloutd-tasks", daemon=True).start()
+    try:
+        while True:
+            wanted.put(future := Future())
+            if (task := await asyncio.wrap_future(future)) is end:
+                return
+            yield task
+    finally:
+        wanted.put(None)

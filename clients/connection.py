@@ -12,10 +12,18 @@ import zmq
 
 from ..protocol.codec import DecodeError, pack, unpack
 from ..protocol.errors import REFUSALS, BadRequest, Cancelled, Forbidden, Overloaded, Refused, Unreachable
-from ..protocol.frames import MAX_HEADER_BYTES, MAX_REQUEST_BYTES, SIGNATURE, Header, ReplyHeader, too_large
+from ..protocol.frames import (
+    MAX_HEADER_BYTES,
+    MAX_REQUEST_BYTES,
+    SIGNATURE,
+    WORK_METHODS,
+    Header,
+    ReplyHeader,
+    too_large,
+)
 from ..protocol.keys import ClientKey
 from ..protocol.messages import CancelRequest, Refusal
-from .transport import Transport
+from ..system.sockets import Dealer
 
 # A live daemon ends a late request itself, and says where the time went. This is how long we wait for that.
 ANSWER_GRACE = 3.0
@@ -35,6 +43,11 @@ class Pending:
     sent: bool = False  # A daemon may have it.
     refusals: int = 0
 
+    @property
+    def is_work(self) -> bool:
+        """Whether a worker answers it. Such a request has a deadline in the daemon, and can be cancelled."""
+        return self.header.method in WORK_METHODS
+
 
 class Connection:
     def __init__(self, address: str, key: ClientKey | None, retry_overloaded: bool) -> None:
@@ -43,12 +56,12 @@ class Connection:
         self._retry_overloaded = retry_overloaded
         self._pending: dict[str, Pending] = {}
         self._ids = map(f"{os.urandom(6).hex()}-{{}}".format, itertools.count())
-        self._transport: Transport | None = None
+        self._dealer: Dealer | None = None
         self._connect()
 
     @property
     def connected(self) -> bool:
-        return self._transport is not None and self._transport.connected
+        return self._dealer is not None and self._dealer.connected
 
     def new_id(self) -> str:
         return next(self._ids)
@@ -56,7 +69,7 @@ class Connection:
     async def request(
         self, header: Header, payload: bytes, timeout: float, on_generate: Callable[[Pending, Any], None] | None = None
     ) -> tuple[str, Any]:
-        """Gives the kind, `ok` or `failed`, and the payload of the reply. A header with a timeout marks work."""
+        """Gives the kind, `ok` or `failed`, and the payload of the reply."""
         if len(payload) > MAX_REQUEST_BYTES:
             raise BadRequest(too_large(len(payload)))
         if header.tags and len(pack(header)) > MAX_HEADER_BYTES:
@@ -73,16 +86,16 @@ class Connection:
             if pending.retry:
                 pending.retry.cancel()
             # Still here, so no reply ended it: the caller was cancelled, or the deadline passed.
-            if self._pending.pop(header.id, None) and pending.sent and header.timeout:
+            if self._pending.pop(header.id, None) and pending.sent and pending.is_work:
                 self.notify(Header(self.new_id(), "cancel"), pack(CancelRequest(header.id)))
 
     def notify(self, header: Header, payload: bytes) -> None:
         """Send a message whose answer does not matter."""
-        if self._transport:
-            self._transport.send(SIGNATURE, pack(header), payload)
+        if self._dealer:
+            self._dealer.send((SIGNATURE, pack(header), payload))
 
     def cancel_locally(self, wanted: CancelRequest) -> int:
-        chosen = [each for each in self._pending.values() if each.header.timeout and wanted.selects(each.header)]
+        chosen = [each for each in self._pending.values() if each.is_work and wanted.selects(each.header)]
         for pending in chosen:
             self._end(pending, Cancelled("the request was cancelled"))
         return len(chosen)
@@ -93,15 +106,17 @@ class Connection:
         self._disconnect(lambda: Cancelled("the client was closed"))
 
     def _connect(self) -> None:
-        if self._transport is None:
-            self._transport = Transport(self._address, self._key, self._on_message, self._resend, self._on_denied)
+        if self._dealer is None:
+            self._dealer = Dealer(
+                self._address, self._key, "client.key", self._on_message, self._on_denied, self._resend
+            )
 
     def _disconnect(self, error: Callable[[], Exception]) -> None:
         for pending in list(self._pending.values()):
             self._end(pending, error())
-        if self._transport:
-            self._transport.close()
-            self._transport = None
+        if self._dealer:
+            self._dealer.close(linger_ms=200)  # Time for the last cancel to leave.
+            self._dealer = None
 
     def _on_denied(self, why: str) -> None:
         self._disconnect(lambda: Forbidden(why))
@@ -112,7 +127,7 @@ class Connection:
         if not self.connected or pending.outcome.done():
             return
         header = pending.header
-        if header.timeout:
+        if pending.is_work:
             header.timeout = max(0.001, pending.deadline - self.loop.time())
         header.resent += pending.sent
         pending.sent = True
@@ -158,11 +173,11 @@ class Connection:
         self._end(pending, error)
 
     def _expire(self, pending: Pending, waited: bool) -> None:
-        if self._transport:
-            self._transport.read()  # If the caller blocked the loop, the reply may have been here for minutes.
+        if self._dealer:
+            self._dealer.read_all()  # If the caller blocked the loop, the reply may have been here for minutes.
         if pending.outcome.done():
             return
-        if self.connected and pending.header.timeout and not waited:
+        if self.connected and pending.is_work and not waited:
             pending.timer = self.loop.call_later(ANSWER_GRACE, self._expire, pending, True)
             return
         advice = "Is `rolloutd serve` running at that address?"

@@ -11,9 +11,10 @@ if TYPE_CHECKING:
     from .judging import judge
     from .rewards import group_reward, metric, reward
     from .rollout import Rollout
+    from .tools.functions import ToolError
     from .tools.mcp import MCPTools
     from .tools.server import ToolServer
-    from .tools.tool import Tool, ToolError
+    from .tools.tool import Tool
 
 __all__ = [
     "Chat",
@@ -43,7 +44,7 @@ _HOMES = {
     "SandboxSpec": "..runtimes",
     "Task": ".env",
     "Tool": ".tools.tool",
-    "ToolError": ".tools.tool",
+    "ToolError": ".tools.functions",
     "ToolServer": ".tools.server",
     "Trace": "..protocol.trace",
     "group_reward": ".rewards",

@@ -1,23 +1,13 @@
 """A conversation with the model, with its tool calls."""
 
-from __future__ import annotations
-
-import asyncio
-import time
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..inference.messages import text_of
 from ..protocol.messages import ModelSpec
 from ..protocol.trace import Message
-from .scope.faults import BudgetSpent
-from .scope.scope import must_await
+from .scope.scope import Handle, must_await
 from .tools.tool import Tool, ToolLike, answer_calls, resolve_tools
-
-if TYPE_CHECKING:
-    from .rollout import Rollout
-
-MAX_REFUSALS = 16  # Ends a loop that starts a new chat each time round.
 
 
 class Chat:
@@ -27,7 +17,7 @@ class Chat:
 
     def __init__(
         self,
-        r: Rollout,
+        r: Handle,
         tools: Iterable[ToolLike],
         system: str | None,
         trained: bool,
@@ -58,7 +48,7 @@ class Chat:
             self.messages.append(message)
             if not (self._tools and (calls := message.get("tool_calls"))):
                 return text_of(message)
-            self.messages += await self._run_tools(calls)
+            self.messages += await answer_calls(self._tools, calls, self._r.scope)
         return ""
 
     def _add(self, content: str | Message | Iterable[Message] | None) -> None:
@@ -76,47 +66,14 @@ class Chat:
 
     async def _complete(self, schemas: list[dict[str, Any]] | None) -> Message | None:
         scope = self._r.scope
-        if scope.stopping or scope.phase == "done" or (self._trained and scope.phase != "rollout"):
-            await asyncio.sleep(0)  # A loop that swallows this must not block the worker.
-            raise (
-                asyncio.CancelledError("the rollout has ended")
-                if scope.stopping
-                else BudgetSpent("the rollout has ended")
-            )
-        if scope.rescoring and self._model is None:
-            scope.worker.inference.check(scope.job.request.model)
-        scope.used_model = True
-        scope.calls += 1
-        scope.job.phase = "model"
-        try:
-            completion = await scope.session.complete(
-                self.messages.copy(), tools=schemas, trained=self._trained, model=self._model, sampling=self._sampling
-            )
-        except BaseException:
-            if self._trained and scope.phase == "rollout" and not self._r.trace.messages:
-                self._r.trace.messages = self.messages.copy()  # Shows what was asked, if no call is ever answered.
-            raise
-        finally:
-            scope.calls -= 1
-            scope.job.phase = scope.phase
+        completion = await scope.complete(
+            self.messages.copy(), tools=schemas, trained=self._trained, model=self._model, sampling=self._sampling
+        )
         if completion.refused is None:
             self._refused_at = None
             return completion.message
         # One refusal gives an empty answer, so that code after the last send runs. A shorter history is a new try.
-        again = self._refused_at is not None and len(self.messages) >= self._refused_at
+        repeated = self._refused_at is not None and len(self.messages) >= self._refused_at
         self._refused_at = len(self.messages)
-        scope.refusals += 1
-        await asyncio.sleep(0)
-        if (again or scope.refusals > MAX_REFUSALS) and not scope.calls:
-            raise BudgetSpent(completion.refused)
+        await scope.note_refusal(completion.refused, repeated)
         return None
-
-    async def _run_tools(self, calls: list[dict[str, Any]]) -> list[Message]:
-        r = self._r
-        r.scope.job.phase = "tool"
-        started = time.monotonic()
-        try:
-            return await answer_calls(self._tools, calls, r)
-        finally:
-            r.trace.timings.tools += time.monotonic() - started
-            r.scope.job.phase = r.scope.phase

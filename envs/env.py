@@ -1,20 +1,15 @@
 """The two classes that an environment extends."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
 from ..protocol.trace import Message
-
-if TYPE_CHECKING:
-    from pathlib import Path
-
-    from ..runtimes import SandboxSpec
-    from .rollout import Rollout
-    from .tools.tool import ToolLike
+from ..runtimes import SandboxSpec
+from .rollout import Rollout
+from .tools.tool import ToolLike
 
 
 class Task(BaseModel):

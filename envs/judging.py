@@ -8,7 +8,7 @@ from typing import Any
 
 from ..protocol.errors import Failure
 from ..protocol.messages import ModelSpec
-from ..protocol.trace import Trace
+from ..protocol.trace import Phase, Trace
 from .env import Task
 from .rewards import reward
 from .rollout import Rollout
@@ -53,12 +53,12 @@ def judge(
         raise ValueError(f"the judge's key is missing. Set the variable {api_key_var}.")
 
     async def judged(self: object, task: Task, trace: Trace, r: Rollout) -> float:
-        policy = r.scope.job.request.model
+        policy = r.scope.session.model
         spec = None
         if base_url:
             spec = ModelSpec(model or policy.name, base_url, os.environ[api_key_var] if api_key_var else None)
         elif model:
-            r.scope.worker.inference.check(policy)
+            r.scope.shared.inference.check(policy)
             spec = ModelSpec(model, policy.base_url, policy.api_key, policy.headers)
         prompt = PROMPT.format(
             task=task.prompt if isinstance(task.prompt, str) else _transcript(task.prompt),
@@ -71,7 +71,7 @@ def judge(
         if (verdict := parse_verdict(answer)) not in scores:
             said = f"ended {answer[-200:]!r}" if answer else "was empty, or its prompt was too long"
             cause = f"the judge gave none of the verdicts {', '.join(scores)}. Its answer {said}."
-            raise Failure(cause, phase="scoring", code="bad_verdict", retryable=True)
+            raise Failure(cause, phase=Phase.SCORING, code="bad_verdict", retryable=True)
         return scores[verdict]
 
     return reward(weight=weight)(judged)

@@ -1,41 +1,27 @@
 """The handle through which an environment reaches the model and sandboxes."""
 
-from __future__ import annotations
-
 import os
-import time
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any
 
-from ..protocol.errors import BadRequest, Failure
 from ..protocol.messages import ModelSpec
-from ..protocol.trace import Message, Trace
+from ..protocol.trace import Message, Phase, Trace
 from ..runtimes import RunResult, Sandbox, SandboxSpec
 from .chat import Chat
-from .scope.scope import Scope, must_await
-
-if TYPE_CHECKING:
-    from .tools.tool import ToolLike
+from .scope.scope import Handle, Scope, must_await
+from .tools.tool import ToolLike
 
 
-class NeedsSandbox(BadRequest):
-    def __init__(self, who: str) -> None:
-        super().__init__(
-            f"{who} needs the rollout's live sandbox, which saved traces do not have. Run the eval again, "
-            "or have the rollout save what the reward needs in `r.info`."
-        )
-
-
-class Rollout:
+class Rollout(Handle):
     """One attempt at one task."""
 
-    __slots__ = ("scope", "task", "trace")
+    __slots__ = ("task", "trace")
 
     def __init__(self, task: Any, trace: Trace, scope: Scope) -> None:
         self.task = task
         self.trace = trace  # Its conversations are filled in when `Env.rollout` returns.
-        self.scope = scope  # For rolloutd's own use.
+        self.scope = scope
 
     @property
     def info(self) -> dict[str, Any]:
@@ -55,13 +41,7 @@ class Rollout:
     @property
     def box(self) -> Sandbox:
         """The sandbox that was opened last, of those that are open now."""
-        if self.scope.boxes:
-            return self.scope.boxes[-1]
-        if self.scope.rescoring:
-            raise NeedsSandbox("a reward")
-        in_rollout = self.scope.phase == "rollout"
-        fix = "Open one with `async with r.sandbox()`" + ("" if in_rollout else ", and set `keep_sandbox = True`")
-        raise Failure(f"no sandbox is open. {fix}.", phase="rollout" if in_rollout else "scoring", code="exception")
+        return self.scope.box
 
     def chat(
         self,
@@ -78,40 +58,22 @@ class Rollout:
         unless given one, and may have a `model` and `sampling` of its own.
         """
         if trained:
-            if self.scope.phase != "rollout":
+            if self.scope.stage is not Phase.ROLLOUT:
                 raise ValueError("a reward cannot add trained turns. Use r.chat(trained=False).")
             if model is not None or sampling is not None:
                 raise ValueError("the trainer picks the model and sampling of trained turns. Pass trained=False.")
             if system is None:
-                system = self.scope.worker.env.system_prompt
+                system = self.scope.shared.env.system_prompt
         return Chat(self, tools, system, trained, model, None if sampling is None else dict(sampling))
 
-    @asynccontextmanager
-    async def sandbox(self, spec: SandboxSpec | None = None, *, keep: bool | None = None) -> AsyncIterator[Sandbox]:
+    def sandbox(
+        self, spec: SandboxSpec | None = None, *, keep: bool | None = None
+    ) -> AbstractAsyncContextManager[Sandbox]:
         """Open a sandbox, as `Env.sandbox_for` gives it, with the fields that `spec` sets on top.
 
         With `keep`, which defaults to `Env.keep_sandbox`, it stays open until the rollout's rewards have run.
         """
-        env = self.scope.worker.env
-        spec = (env.sandbox_for(self.task) or SandboxSpec()).refine(spec)
-        async with AsyncExitStack() as block:
-            stack = self.scope.stack if (env.keep_sandbox if keep is None else keep) else block
-            yield await self._open_sandbox(spec, stack)
-
-    async def _open_sandbox(self, spec: SandboxSpec, stack: AsyncExitStack) -> Sandbox:
-        scope = self.scope
-        scope.job.phase = "sandbox"
-        started = time.monotonic()
-        try:
-            box = await stack.enter_async_context(scope.worker.sandboxes.open(spec))
-        except Failure as failure:
-            scope.failure = scope.failure or failure
-            raise
-        finally:
-            self.trace.timings.sandbox += time.monotonic() - started
-            scope.job.phase = scope.phase
-        scope.hold(box, stack)
-        return box
+        return self.scope.sandbox(spec, keep)
 
     @must_await
     async def run_agent(

@@ -22,3 +22,11 @@ def normal_address(address: str) -> str:
             f"{address!r} is not an address. Write tcp://HOST:PORT, with a port from 1 to 65535, or ipc://PATH"
         )
     return f"tcp://{'127.0.0.1' if found[1] == 'localhost' else found[1]}:{found[2]}"
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    """The parts of `[SCHEME://]HOST:PORT`, with an IPv6 host's brackets removed. Raises ValueError."""
+    host, _, port = address.rpartition("://")[2].rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+        raise ValueError(f"{address!r} is not HOST:PORT")
+    return host.strip("[]"), int(port)

@@ -19,6 +19,7 @@ MAX_REPLY_BYTES = 512 * 2**20
 MAX_HEADER_BYTES = 8192
 MAX_GROUP = 4096
 MAX_NESTING = 64
+WORK_METHODS = frozenset(("run_rollout", "run_group", "score", "tasks"))  # Those that a worker answers.
 
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
 Kind = Literal["ok", "failed", "refused", "cancelled", "generate", "probe"]

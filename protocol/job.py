@@ -1,9 +1,13 @@
-"""A request as the code that runs it sees it."""
+"""A request as the code that runs it sees it, and its traces when it could not run."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from .messages import Generate, Generated, RunRequest
+import msgspec
+
+from .frames import Header
+from .messages import Failed, Generate, Generated, RunRequest
+from .trace import Phase, Trace
 
 
 @dataclass(slots=True)
@@ -19,5 +23,35 @@ class Job:
     policy_version: int | None = None
     tags: tuple[str, ...] = ()
     generate: Callable[[Generate], Awaitable[Generated]] | None = None  # Reaches the client.
-    # What it waits for now, for `rolloutd top`: setup, rollout, model, tool, sandbox, agent or scoring.
-    phase: str = "setup"
+    # The phase of each member that holds a slot. It starts with the members to run: by default, all.
+    phases: dict[int, Phase] = field(default_factory=dict)
+    # Called with a member and its final trace, and with None if its slot is freed only later.
+    on_progress: Callable[[int, Trace | None], None] = lambda member, trace: None
+
+    def __post_init__(self) -> None:
+        self.phases = self.phases or dict.fromkeys(range(self.n), Phase.SETUP)
+
+    def report(self, member: int, trace: Trace | None, *, freed: bool) -> None:
+        """Hand over a member's final trace, free its slot, or both."""
+        if freed:
+            self.phases.pop(member, None)
+        self.on_progress(member, trace)
+
+
+def failed_traces(failed: Failed, header: Header, request: RunRequest) -> list[Trace]:
+    """A trace for each member of a request that ended without one from a worker."""
+    traces = [msgspec.structs.replace(trace, rewards={}) for trace in request.traces] or [
+        Trace(
+            id=f"{header.id}-{member}",
+            env=failed.env,
+            task_idx=header.task,
+            task=request.task,
+            attempts=failed.attempts,
+            policy_version=header.policy_version,
+            tags=header.tags,
+        )
+        for member in range(header.n)
+    ]
+    for trace in traces:
+        trace.fail(failed.error)
+    return traces

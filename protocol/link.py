@@ -3,24 +3,35 @@
 A worker sends [LINK, report, *frames for the client]. The broker sends [order, payload].
 """
 
+from enum import StrEnum
+
+import msgspec
 from msgspec import Struct
 
 from .frames import Header
 
-LINK = b"rolloutd-worker/1"
+LINK = b"rolloutd-worker/2"
 
 
-class _Message(Struct, tag=True, array_like=True, gc=False):
+class Limited(StrEnum):
+    """What a worker needs the broker's permit for."""
+
+    CREATE = "create"  # A sandbox.
+    DELETE = "delete"
+    OPEN = "open"  # A sandbox's whole life.
+
+
+class _LinkMessage(Struct, tag=True, array_like=True, gc=False):
     pass
 
 
-class Inquire(_Message):
+class Inquire(_LinkMessage):
     """A machine asks on what terms its workers may join. The answer is Terms, a Stop, or none while loading."""
 
     env: str
 
 
-class Hello(_Message):
+class Hello(_LinkMessage):
     """The worker has loaded the environment and takes work."""
 
     worker: str
@@ -35,7 +46,7 @@ class Running(Struct, array_like=True):
     phase: str
 
 
-class Beat(_Message):
+class Beat(_LinkMessage):
     """The worker's event loop turns. Counters are what was added since the last beat."""
 
     lag: float
@@ -50,77 +61,105 @@ class Beat(_Message):
     sent_at: float = 0.0  # On the worker's clock.
 
 
-class Done(_Message):
-    """An attempt is over, and its slots are free. The reply is `head`, then the frames after this."""
+class Done(_LinkMessage):
+    """The whole reply to a request: `head`, then the frame after this message."""
 
     attempt: int
+    held: int = 0  # Slots that the attempt still takes, for its teardowns.
     errors: tuple[str, ...] = ()  # The code of each failed rollout.
-    refused: bool = False
+    refusal: str | None = None  # Its code.
     head: tuple[bytes, ...] = ()  # The reply's small frames, which the broker reads quicker here than one by one.
 
 
-class Emit(_Message):
+class MemberDone(_LinkMessage):
+    """The frame after this message is the final trace of one member of a group, in the client's dialect."""
+
+    attempt: int
+    held: int
+    member: int
+    error: str | None  # Its code.
+
+
+class Freed(_LinkMessage):
+    """A teardown has ended. When `held` is 0, so has the attempt."""
+
+    attempt: int
+    held: int
+
+
+class Emit(_LinkMessage):
     """The frames after this go to the client, ahead of the reply."""
 
     attempt: int
 
 
-class Acquire(_Message):
+class Acquire(_LinkMessage):
     permit: int
-    action: str
+    action: Limited
+    holding: tuple[int, ...] = ()  # Permits of this kind that the asker keeps until it has been granted this one.
 
 
-class Release(_Message):
-    """Gives a permit back, or withdraws the wish for it."""
+class Release(_LinkMessage):
+    """Releases a permit, or cancels a pending Acquire."""
 
     permit: int
 
 
-Report = Inquire | Hello | Beat | Done | Emit | Acquire | Release
+Report = Inquire | Hello | Beat | Done | MemberDone | Freed | Emit | Acquire | Release
 
 
-class Run(_Message):
+class Run(_LinkMessage):
     attempt: int
     header: Header
     dialect: str | None
     timeout: float
     attempts: int
     queued: float
+    finished: tuple[int, ...] = ()  # Members whose traces the broker has from an earlier attempt.
 
 
-class Abort(_Message):
+class Abort(_LinkMessage):
     attempt: int
 
 
-class Answer(_Message):
+class Answer(_LinkMessage):
     """The payload is the client's answer to a `generate` message."""
 
     attempt: int
 
 
-class Repeat(_Message):
+class Repeat(_LinkMessage):
     """The client has reconnected, and may have missed a `generate` message, or lost its answer on the way."""
 
     attempt: int
 
 
-class Grant(_Message):
+class Grant(_LinkMessage):
     permit: int
+    refusal: str | None = None  # Why the permit can never be granted.
 
 
-class Lease(_Message):
+class Probe(_LinkMessage):
+    """Ignored. The broker sends it after a connection has closed, to learn whose it was."""
+
+
+class RenewLease(_LinkMessage):
     """A worker on another machine must end its work unless it gets another of these in time."""
 
     until: float  # On the worker's clock, counted from its beat, so that a slow network cannot lengthen it.
 
 
-class Terms(_Message):
+class Terms(_LinkMessage):
     fingerprints: dict[str, str]
     settings: str  # JSON.
 
 
-class Stop(_Message):
+class Stop(_LinkMessage):
     refusal: str | None = None  # Why the worker may not join.
 
 
-Order = Run | Abort | Answer | Repeat | Grant | Lease | Terms | Stop
+Order = Run | Abort | Answer | Repeat | Grant | Probe | RenewLease | Terms | Stop
+
+encode = msgspec.msgpack.Encoder().encode
+decode_order = msgspec.msgpack.Decoder(Order).decode
+decode_report = msgspec.msgpack.Decoder(Report).decode

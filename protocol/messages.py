@@ -99,6 +99,7 @@ class Health(Struct):
     ready: bool
     boot: str  # Differs for each start of a broker.
     problem: str | None = None  # Why it is not ready.
+    failed: bool = False  # The start has failed, and the daemon is about to exit.
 
 
 class EnvInfo(Struct, kw_only=True):

@@ -1,5 +1,6 @@
 """The trace: everything that one rollout produced."""
 
+from enum import StrEnum
 from typing import Any
 
 import msgspec
@@ -10,14 +11,31 @@ from .tokens import Sequence, TokenRow, expand_rows
 Message = dict[str, Any]  # In the OpenAI chat format.
 
 
+class Phase(StrEnum):
+    """Where a rollout is, or where it failed."""
+
+    QUEUE = "queue"
+    WORKER = "worker"
+    SETUP = "setup"
+    ROLLOUT = "rollout"
+    MODEL = "model"
+    TOOL = "tool"
+    SANDBOX = "sandbox"
+    AGENT = "agent"
+    SCORING = "scoring"
+    ENCODING = "encoding"
+    TEARDOWN = "teardown"
+
+
 class TraceError(Struct):
     """Why a rollout has no reward."""
 
-    phase: str  # queue, worker, setup, rollout, model, tool, sandbox, agent, scoring or encoding
+    phase: str  # A Phase, or one from a later release.
     cause: str  # For people.
     retryable: bool = False  # Whether the same request could succeed later.
     code: str = "error"  # For programs and metrics: one of a small fixed set.
     traceback: str | None = None
+    stop_condition: str | None = None  # If scoring failed: how the rollout itself had ended.
 
 
 class Usage(Struct):
@@ -105,6 +123,8 @@ class Trace(Struct, kw_only=True):
 
     def fail(self, error: TraceError) -> None:
         """Take the reward away. The first error is the cause, so it stays."""
-        self.error = self.error or error
+        if self.error is None:
+            ended = self.stop_condition if error.phase == Phase.SCORING else None
+            self.error = msgspec.structs.replace(error, phase=str(error.phase), stop_condition=ended)
         self.reward = None
         self.stop_condition = "error"

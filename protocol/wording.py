@@ -11,7 +11,7 @@ MAX_TRACEBACK = 20_000
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 # Packages whose frames only lead to an environment's code. A built-in environment is such code itself.
-_PLUMBING = re.compile(r"(rolloutd(?!\.envs\.builtin)|asyncio|importlib|uvloop|functools|contextlib)\b")
+_PLUMBING = re.compile(r"(rolloutd(?!\.envs\.builtin)|asyncio|importlib|uvloop|functools|contextlib|threading)\b")
 
 
 def printable(text: str) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 import structlog
 
 from ..protocol.errors import Failure, SetupError
+from ..protocol.link import Limited
 from .errors import SandboxGone, SandboxStartError, SandboxUnsupported
 from .owner import Owner
 from .registry import chosen_runtime
@@ -18,13 +19,13 @@ from .sandbox import Sandbox
 from .settings import RuntimeSettings
 from .spec import SandboxSpec
 
-Gate = Callable[[str], AbstractAsyncContextManager[None]]
+Gate = Callable[[Limited], AbstractAsyncContextManager[None]]
 
 log = structlog.get_logger()
 _checked_hosts: set[tuple[str, str]] = set()
 
 
-def no_limit(kind: str) -> AbstractAsyncContextManager[None]:
+def no_limit(kind: Limited) -> AbstractAsyncContextManager[None]:
     return nullcontext()
 
 
@@ -44,6 +45,7 @@ class Sandboxes:
         self._gate = gate
         self._runtime: Runtime | None = None
         self._open: dict[str, Sandbox | None] = {}  # None while it is being made
+        self._permits: dict[str, AsyncExitStack] = {}  # Each holds a sandbox's place under `max_open`.
         self._teardowns: dict[str, asyncio.Task[None]] = {}
 
     @property
@@ -72,6 +74,9 @@ class Sandboxes:
         watch = None
         try:  # Creation is inside: a cancel can land when the sandbox is half made.
             spec = spec or SandboxSpec()
+            if self._settings.max_open:
+                self._permits[name] = AsyncExitStack()
+                await self._permits[name].enter_async_context(self._gate(Limited.OPEN))
             sandbox = await self._create(name, spec)
             if spec.idle_timeout:
                 watch = asyncio.create_task(self._close_when_idle(sandbox, spec.idle_timeout))
@@ -81,6 +86,8 @@ class Sandboxes:
                 watch.cancel()
             if teardown := self._close(name):
                 await asyncio.shield(teardown)  # A second cancel ends only this wait.
+            elif name in self._permits:
+                await self._permits.pop(name).aclose()
 
     async def aclose(self) -> None:
         for name in list(self._open):
@@ -96,7 +103,7 @@ class Sandboxes:
             runtime = self.runtime
             runtime.check_spec(spec, runtime.options)
             spec = spec.model_copy(update={"labels": spec.labels | self._owner.labels})
-            async with self._gate("create"):
+            async with self._gate(Limited.CREATE):
                 self._open[name] = None
                 sandbox = await runtime.create(name, spec, self.sockets)
         except SetupError as error:
@@ -123,9 +130,9 @@ class Sandboxes:
 
     async def _destroy(self, name: str) -> None:
         try:
-            async with AsyncExitStack() as stack:
+            async with self._permits.pop(name, AsyncExitStack()) as stack:
                 with suppress(Exception):  # A gate that broke is no reason to leak a sandbox.
-                    await stack.enter_async_context(self._gate("delete"))
+                    await stack.enter_async_context(self._gate(Limited.DELETE))
                 await self.runtime.destroy(name)
         except Exception as error:  # The rollout's result is good all the same.
             log.warning("sandbox not deleted, and left to the sweep", sandbox=name, cause=str(error))

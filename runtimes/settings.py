@@ -12,6 +12,7 @@ class RuntimeSettings(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
 
     runtime: str | None = None  # None is bubblewrap
+    max_open: int | None = Field(default=None, gt=0)  # across all workers
     create_concurrency: int = Field(default=64, gt=0)
     create_rate: float | None = Field(default=None, gt=0)  # a second
     delete_concurrency: int = Field(default=64, gt=0)

@@ -16,6 +16,7 @@ from pydantic import (
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
@@ -25,7 +26,6 @@ from ..pool.state import Limits
 from ..protocol.addresses import normal_address
 from ..protocol.frames import DEFAULT_ADDRESS, DEFAULT_TIMEOUT
 from ..runtimes.settings import RuntimeSettings
-from .cluster.settings import RaySettings
 
 DialectName = Literal["verifiers-0.2", "verifiers-0.3", "verifiers-0.4"]
 _DEFAULTS = Limits()
@@ -61,7 +61,7 @@ Size = Annotated[ByteSize, Field(gt=0)]
 
 
 class EnvConfig(EnvSettings):
-    """One environment's. At the top of a file, all but `env` and `bind` apply to every environment."""
+    """The settings of one environment. At the top of a file, all but `env` and `bind` apply to every one."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -95,6 +95,40 @@ class EnvConfig(EnvSettings):
         return Limits(min_workers=self.workers[0], max_workers=self.workers[1], **shared)
 
 
+class RaySettings(BaseModel):
+    """Where and how `--launcher ray` places workers: `[ray]` in TOML."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    address: str = "auto"  # Of the cluster's head.
+    advertise: Address | None = None  # Where the nodes reach the daemon.
+
+    # What each worker asks of Ray.
+    cpus: float = Field(default=1, ge=0)
+    gpus: float = Field(default=0, ge=0)
+    memory: Size | None = None
+    resources: dict[str, PositiveFloat] = {}
+
+    exclude: list[str] = []  # Patterns of files in the environment's folder that are not shipped.
+    runtime_env: dict[str, Any] = {}
+    state_dir: str | None = None  # On the nodes.
+
+    @field_validator("address")
+    @classmethod
+    def _is_an_existing_cluster(cls, address: str) -> str:
+        try:
+            return address if address == "auto" else normal_address(address).removeprefix("tcp://")
+        except ValueError:
+            raise ValueError("write `auto`, or the HOST:PORT that `ray start --address` takes") from None
+
+    @field_validator("runtime_env")
+    @classmethod
+    def _leaves_us_the_folder(cls, runtime_env: dict[str, Any]) -> dict[str, Any]:
+        if "working_dir" in runtime_env:
+            raise ValueError("the environment's folder is the working_dir. Ship more code with py_modules")
+        return runtime_env
+
+
 class Config(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -112,6 +146,28 @@ class Config(BaseModel):
     log_format: Literal["auto", "console", "json"] = "auto"
     model: InferenceSettings = InferenceSettings.model_validate({})
     sandbox: RuntimeSettings = Field(default_factory=RuntimeSettings)
+
+
+class WorkerSpec(BaseModel):
+    """The settings that a template and its workers get."""
+
+    name: str
+    env: EnvConfig
+    model: InferenceSettings
+    sandbox: RuntimeSettings
+    secrets: dict[str, list[str]]
+    log_level: str
+    log_format: str
+    daemon: str
+    run_dir: Path
+    link: str  # The broker's address.
+    key: dict[str, str] | None = None  # A ClientKey's fields, for a broker with CURVE.
+    remote: bool = False  # The broker cannot kill it, so it lives on a lease.
+
+    @classmethod
+    def of(cls, config: Config, name: str, run_dir: Path, link: str) -> "WorkerSpec":
+        shared = {field: getattr(config, field) for field in ("model", "sandbox", "secrets", "log_level", "log_format")}
+        return cls(name=name, env=config.envs[name], daemon=run_dir.name, run_dir=run_dir, link=link, **shared)
 
 
 def cpus(root: Path = Path("/")) -> int:

@@ -4,11 +4,9 @@ import asyncio
 import contextlib
 import gc
 import os
-import resource
 import signal
 import time
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Callable
 
 import structlog
 import uvloop
@@ -16,23 +14,24 @@ import zmq
 
 from ..pool import events as e
 from ..protocol.errors import NotReady, SetupError
-from ..system.linux import keep_freed_memory
+from ..system.linux import keep_freed_memory, set_title
+from ..system.tasks import BackgroundTasks, run_all
 from .access.zap import Access
 from .broker.broker import Broker
 from .broker.endpoints import Endpoints, check_exposure
 from .broker.frontend import Frontend
-from .cluster.ray_launcher import RayCluster
+from .cluster.ray_launcher import RayLauncher
 from .config import Config
 from .observe.logs import configure_logs
 from .observe.systemd import Systemd
 from .rundir import SWEEP_TIMEOUT, RunDir
+from .worker.launcher import allow_full_workers, start_template
 
 log = structlog.get_logger()
 
 TICK = 0.1
 STOP_GRACE = 10.0  # For workers to close sandboxes, and for clients to take their last replies.
-DESCRIPTORS_PER_SLOT = 2
-
+FAILURE_LINGER = 0.5  # After a failed start, for waiting clients to ask for health once more and hear the cause.
 
 OnReady = Callable[[str], None]
 
@@ -42,15 +41,12 @@ def serve(config: Config, on_private_ready: OnReady | None = None) -> None:
 
     With `on_private_ready`, listen on a private socket alone, and pass its address once ready.
     """
-    os.environ.setdefault("SPT_NOENV", "1")  # Or a title would overwrite /proc/PID/environ.
-    from setproctitle import setproctitle
-
     configure_logs(config.log_level, config.log_format)
     if on_private_ready is None:
         check_exposure(config)
-    raise_descriptor_limit(config)
+    allow_full_workers(config.envs)
     keep_freed_memory()
-    setproctitle(f"rolloutd: serve {' '.join(config.envs)}" + ("" if on_private_ready else f" on {config.bind}"))
+    set_title(f"serve {' '.join(config.envs)}" + ("" if on_private_ready else f" on {config.bind}"))
     uvloop.run(_run(config, on_private_ready))
 
 
@@ -66,32 +62,28 @@ async def _run(config: Config, on_private_ready: OnReady | None) -> None:
         await Daemon(config, run_dir, context, on_private_ready).run()
 
 
-def raise_descriptor_limit(config: Config) -> None:
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    limit = 2**20 if hard == resource.RLIM_INFINITY else min(hard, 2**20)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
-    for name, env in config.envs.items():
-        needed = env.limits().max_slots * DESCRIPTORS_PER_SLOT + 256
-        if needed > limit:
-            log.warning(
-                "the limit on open files is too low for a full worker. Raise it (ulimit -n, or LimitNOFILE under "
-                "systemd), or lower max_slots.",
-                env=name,
-                limit=limit,
-                needed=needed,
-            )
-
-
 class Daemon:
     def __init__(self, config: Config, run_dir: RunDir, context: zmq.Context, on_ready: OnReady | None) -> None:
         self._config = config
         self._on_ready = on_ready
-        self._broker = Broker(config, run_dir)
-        self._frontend = Frontend(self._broker, self._reload, self._drain)
+        self._run_dir = run_dir
         self._access = Access(context, config.keys, config.allow)
-        self._endpoints = Endpoints(context, self._broker, self._frontend, self._access)
+        launch = RayLauncher(config, self._access).start if config.launcher == "ray" else start_template
+        self._broker = broker = Broker(config, run_dir, launch)
+        self._frontend = Frontend(
+            config.envs,
+            broker.supervisor.infos,
+            broker.scheduler,
+            broker.feed,
+            broker.workers,
+            broker.monitor,
+            broker.counters,
+            self._reload,
+            self._drain,
+        )
+        self._endpoints = Endpoints(context, config, run_dir, self._frontend, self._access)
         self._systemd = Systemd()
-        self._reloads: set[asyncio.Task[None]] = set()
+        self._reloads = BackgroundTasks(quiet=True)  # Each logs its own failure.
         self._started = asyncio.Event()
         self._signalled = False
         self._hurried = False
@@ -103,32 +95,32 @@ class Daemon:
         loop.add_signal_handler(signal.SIGHUP, self._reload)
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(self._access.close)
-            if self._config.launcher == "ray":
-                self._broker.supervisor.ray = RayCluster(self._config, self._access)
             stack.push_async_callback(self._close_endpoints)
-            self._endpoints.bind()
+            self._endpoints.bind(self._broker.workers.on_message)
             if self._config.http:
                 from .observe.http import serving_http
 
-                await stack.enter_async_context(serving_http(self._config.http, self._broker))
+                await stack.enter_async_context(
+                    serving_http(self._config.http, self._broker.monitor, self._broker.counters)
+                )
             stack.push_async_callback(self._stop_workers)
-            self._broker.run_dir.sweep_predecessors()
-            jobs = [asyncio.create_task(job) for job in (self._start(), self._tick(), self._broker.drained.wait())]
-            try:
-                done, _ = await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
-                for job in done:
-                    job.result()
-            finally:
-                for job in (*jobs, *self._reloads):
-                    job.cancel()
+            stack.callback(self._reloads.cancel)
+            self._run_dir.sweep_predecessors()
+            await run_all(self._start(), self._tick(), self._broker.drained.wait(), until=asyncio.FIRST_COMPLETED)
         log.info("stopped")
 
     async def _start(self) -> None:
         supervisor = self._broker.supervisor
-        await _all(*map(supervisor.load, self._config.envs))
-        self._endpoints.choose_dialects(supervisor.infos)
-        self._frontend.open()
-        await _all(*map(supervisor.wait_for_worker, self._config.envs))
+        try:
+            await run_all(*map(supervisor.load, self._config.envs))
+            self._endpoints.choose_dialects(supervisor.infos)
+            self._frontend.open()
+            await run_all(*map(supervisor.wait_for_worker, self._config.envs))
+        except SetupError as error:
+            self._broker.monitor.start_failure = str(error)
+            self._broker.workers.stop_all()
+            await asyncio.sleep(FAILURE_LINGER if self._frontend.health_was_asked else 0)
+            raise
         self._started.set()
         gc.freeze()  # What exists now lasts, so collections need not walk it.
         log.info("ready", address=self._config.bind, envs=list(self._config.envs), pid=os.getpid())
@@ -168,11 +160,7 @@ class Daemon:
             self._broker.feed(e.Drain(self._config.drain_timeout))
 
     def _reload(self) -> "asyncio.Task[None]":
-        task = asyncio.create_task(self._reload_keys_and_code())
-        self._reloads.add(task)
-        task.add_done_callback(self._reloads.discard)
-        task.add_done_callback(lambda task: task.cancelled() or task.exception())  # It has been logged.
-        return task
+        return self._reloads.start(self._reload_keys_and_code())
 
     async def _reload_keys_and_code(self) -> None:
         await self._started.wait()  # The start needs its own generation of each environment until then.
@@ -184,11 +172,9 @@ class Daemon:
         await self._broker.supervisor.reload()
 
     async def _stop_workers(self) -> None:
-        supervisor = self._broker.supervisor
-        supervisor.stop_spawning()
         self._broker.workers.stop_all()
-        await self._wait_until(lambda: not supervisor.has_linked_workers)
-        await supervisor.close()
+        await self._wait_until(lambda: not self._broker.workers.any_own_linked)
+        await self._broker.supervisor.aclose()
 
     async def _close_endpoints(self) -> None:
         await self._wait_until(lambda: all(router.flushed for router in self._endpoints.routers))
@@ -198,13 +184,3 @@ class Daemon:
         give_up = time.monotonic() + STOP_GRACE
         while not (condition() or self._hurried or time.monotonic() > give_up):
             await asyncio.sleep(0.005)
-
-
-async def _all(*jobs: Coroutine[Any, Any, None]) -> None:
-    """Like gather, but the first failure cancels the rest."""
-    tasks = [asyncio.create_task(job) for job in jobs]
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()

@@ -1,11 +1,15 @@
 """How a client's frames become a request, and the broker's own replies become frames."""
 
+from collections.abc import Mapping
 from typing import Any, Protocol
+
+from msgspec import Raw
 
 from ..protocol.codec import pack
 from ..protocol.errors import Refused
-from ..protocol.frames import Header, parse_request, refusal_frames, reply_frames
-from ..protocol.messages import Failed
+from ..protocol.frames import Header, parse_payload, parse_request, refusal_frames, reply_frames
+from ..protocol.job import failed_traces
+from ..protocol.messages import Failed, RunRequest
 
 
 class Dialect(Protocol):
@@ -27,7 +31,13 @@ class Dialect(Protocol):
         """None if there is nobody to answer."""
         ...
 
-    def failure(self, header: Header, payload: bytes, failed: Failed) -> list[bytes]: ...
+    def traces(self, header: Header, parts: list[bytes]) -> list[bytes]:
+        """The reply to a request that ran. A worker has encoded each member's trace as one of `parts`."""
+        ...
+
+    def failure(self, header: Header, payload: bytes, failed: Failed, parts: Mapping[int, bytes] = {}) -> list[bytes]:
+        """The reply to a request that failed. The members in `parts` had finished, and keep their traces."""
+        ...
 
     def cancelled(self, header: Header) -> list[bytes]: ...
 
@@ -36,7 +46,7 @@ class Dialect(Protocol):
         ...
 
 
-class Native:
+class NativeDialect:
     name = None
 
     def parse(self, frames: list[bytes]) -> tuple[Header, bytes]:
@@ -48,8 +58,15 @@ class Native:
     def refusal(self, request_id: str, error: Refused) -> list[bytes]:
         return refusal_frames(request_id, error)
 
-    def failure(self, header: Header, payload: bytes, failed: Failed) -> list[bytes]:
-        return reply_frames(header.id, "failed", pack(failed))
+    def traces(self, header: Header, parts: list[bytes]) -> list[bytes]:
+        return reply_frames(header.id, "ok", pack([Raw(part) for part in parts]))
+
+    def failure(self, header: Header, payload: bytes, failed: Failed, parts: Mapping[int, bytes] = {}) -> list[bytes]:
+        if not parts:
+            return reply_frames(header.id, "failed", pack(failed))
+        # The only time that the broker reads a payload. A worker has read it before, so it is well formed.
+        traces = failed_traces(failed, header, parse_payload(payload, RunRequest))
+        return self.traces(header, [parts.get(member) or pack(trace) for member, trace in enumerate(traces)])
 
     def cancelled(self, header: Header) -> list[bytes]:
         return reply_frames(header.id, "cancelled")
@@ -58,7 +75,7 @@ class Native:
         return reply_frames("", "probe")
 
 
-NATIVE = Native()
+NATIVE = NativeDialect()
 
 
 def dialect_named(name: str | None) -> Dialect:

@@ -1,55 +1,37 @@
-"""What a worker runs: a native environment or a stock verifiers one, behind one interface."""
+"""The interface between a worker and what it runs: a native environment, or a stock verifiers one."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
 from typing import Protocol
 
 from ..protocol.codec import EncodeError, pack
-from ..protocol.frames import MAX_REPLY_BYTES, Header, reply_frames
+from ..protocol.errors import BadRequest
+from ..protocol.frames import Header, check_nesting, parse_payload, reply_frames
 from ..protocol.job import Job
-from ..protocol.messages import EnvInfo, Generate, Generated, RunRequest
-from ..protocol.trace import Trace, TraceError
+from ..protocol.messages import EnvInfo, RunRequest, TasksRequest
+from ..protocol.trace import Phase, Trace, TraceError
 from ..runtimes.manager import Gate
 from ..runtimes.owner import Owner
 
+Encode = Callable[[Trace], bytes]
 
-@dataclass(slots=True)
-class Call:
+
+class Attempt(Protocol):
     """One attempt at a request."""
 
     header: Header
     payload: bytes
     dialect: str | None
-    deadline: float  # On the event loop's clock.
-    attempts: int
-    queued: float
-    emit: Callable[[list[bytes]], None]  # Sends the client a message ahead of the reply.
-    generate: Callable[[Generate], Awaitable[Generated]]
-    job: Job | None = None
 
-    def start_job(self, request: RunRequest) -> Job:
-        header = self.header
-        self.job = Job(
-            header.id,
-            request,
-            task_idx=header.task,
-            n=header.n,
-            grouped=header.grouped or header.method == "run_group",
-            deadline=self.deadline,
-            attempts=self.attempts,
-            queued=self.queued,
-            policy_version=header.policy_version,
-            tags=header.tags,
-            generate=self.generate,
-        )
-        return self.job
+    def start_job(self, request: RunRequest, encode: Encode = pack) -> Job:
+        """The job to run. Each trace that is reported to it leaves at once, as `encode` gives it."""
+        ...
 
+    def emit(self, frames: list[bytes]) -> None:
+        """Send the client a message ahead of the reply."""
 
-@dataclass(slots=True)
-class Reply:
-    frames: list[bytes]  # One message, in the call's dialect.
-    traces: list[Trace] = field(default_factory=list)  # For metrics, which read only errors, timings and usage.
+    def reply(self, frames: list[bytes], summaries: list[Trace]) -> None:
+        """Send a whole reply. The metrics read the errors, timings and usage of `summaries`."""
 
 
 class Host(Protocol):
@@ -60,7 +42,7 @@ class Host(Protocol):
 
     @property
     def sandboxes(self) -> int:
-        """Open now."""
+        """How many are open now."""
         ...
 
     @property
@@ -69,35 +51,43 @@ class Host(Protocol):
         ...
 
     def serving(self, owner: Owner, gate: Gate) -> AbstractAsyncContextManager[None]:
-        """Entered once in each worker, around all of its calls."""
+        """Entered once in each worker, around all of its attempts."""
         ...
 
-    async def run(self, call: Call) -> Reply:
-        """The worker turns a Refused into a refusal in the call's dialect, and any other exception into a failure."""
-        ...
+    async def run(self, attempt: Attempt) -> None:
+        """Answer a request, and return after its teardown. A Refused becomes a refusal, and any other a failure."""
 
 
-def native_reply(call: Call, traces: list[Trace]) -> Reply:
-    """A trace that cannot be sent fails alone."""
+def parse_run_request(attempt: Attempt) -> RunRequest:
+    header = attempt.header
+    request: RunRequest = parse_payload(attempt.payload, RunRequest)
+    if request.sampling:
+        check_nesting(request.sampling, "sampling")
+    if request.task:
+        check_nesting(request.task, "task")
+    if header.method == "score":
+        if len(request.traces) != header.n:
+            raise BadRequest(f"n is {header.n}, but the payload has {len(request.traces)} traces to score")
+    elif (header.task is None) == (request.task is None):
+        raise BadRequest("give a task's index in the header, or its fields in the payload, and not both")
+    return request
+
+
+def answer_tasks(attempt: Attempt, count: int, fields_of: Callable[[int], object]) -> None:
+    page: TasksRequest = parse_payload(attempt.payload, TasksRequest)
+    indexes = range(count)[page.start : page.start + page.count]
+    attempt.reply(reply_frames(attempt.header.id, "ok", pack([fields_of(index) for index in indexes])), [])
+
+
+def encode_within(trace: Trace, encode: Encode, limit: int) -> tuple[Trace, bytes]:
+    """The trace and its bytes. One that cannot be sent is replaced by an error, so that it fails alone."""
     try:
-        payload = pack(traces)
-    except EncodeError:
-        payload = None
-    if payload is None or len(payload) > MAX_REPLY_BYTES:
-        traces = [_sendable(trace, MAX_REPLY_BYTES // len(traces) - 8) for trace in traces]
-        payload = pack(traces)
-    return Reply(reply_frames(call.header.id, "ok", payload), traces)
-
-
-def _sendable(trace: Trace, limit: int) -> Trace:
-    try:
-        size = len(pack(trace))
-        if size <= limit:
-            return trace
-        cause = f"the trace has {size:,} bytes, more than its share of the 512 MiB that a reply may hold"
+        if len(data := encode(trace)) <= limit:
+            return trace, data
+        cause = f"the trace has {len(data):,} bytes, more than is left of the 512 MiB that a reply may hold"
     except EncodeError as error:
         cause = f"the trace cannot be encoded: {error}"
     kept = ("id", "env", "task_idx", "attempts", "usage", "timings", "policy_version", "tags")
     bare = Trace(**{name: getattr(trace, name) for name in kept})
-    bare.fail(TraceError("encoding", cause, code="unencodable"))
-    return bare
+    bare.fail(TraceError(Phase.ENCODING, cause, code="unencodable"))
+    return bare, encode(bare)

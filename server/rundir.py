@@ -6,71 +6,85 @@ predecessor from a live neighbour.
 
 import asyncio
 import contextlib
-import fcntl
+import itertools
 import os
 import re
 import secrets
+import signal
 import socket
 import stat
-import subprocess
-import sys
 import tempfile
-from collections.abc import Coroutine
 from pathlib import Path
 
 import structlog
+from msgspec import Struct
 
-from ..protocol.errors import SetupError
+from ..protocol.errors import RolloutdError, SetupError
 from ..runtimes.notes import find_notes
-from ..system import linux as processes
-from ..system.folders import remove_tree
+from ..runtimes.sweep import sweep
+from ..system import linux
+from ..system.folders import make_locked, remove_tree, taking_over
+from ..system.helper import Helper, connect_to_parent, module_command
+from ..system.tasks import BackgroundTasks
 
 log = structlog.get_logger()
 
-_MAX_PATH = 70  # Leaves room below it for the paths of Unix sockets.
+DUMP_STACKS = signal.SIGUSR1  # Makes a worker write its stack to its crash file.
 SWEEP_TIMEOUT = 120.0
+_MAX_PATH = 70  # Leaves room below it for the paths of Unix sockets.
+
+
+class SweepOrder(Struct):
+    folder: str
+    workers: list[str]  # Empty for all.
+
+
+class Swept(Struct):
+    count: int
+    faults: list[str]
 
 
 class RunDir:
     def __init__(self, state_dir: str | None) -> None:
         self.id = f"{secrets.randbelow(2**32 - 1) + 1:08x}"
         self.path = _own_folder(state_dir) / self.id
-        # Made under another name, so that no neighbour sees it before it is locked.
-        unborn = self.path.with_suffix(".new")
-        (unborn / "private").mkdir(parents=True, mode=0o700)
-        unborn.chmod(0o711)  # Sandboxes of another user are given folders below it.
-        self._lock = os.open(unborn / "lock", os.O_CREAT | os.O_RDWR, 0o600)
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
-        unborn.rename(self.path)
-        self._sweeps: set[asyncio.Task[None]] = set()
+        try:
+            self._lock = make_locked(self.path)
+        except OSError as error:
+            raise _unusable(self.path.parent, error) from None
+        if not linux.marks_work():
+            log.warning(
+                "the hard RLIMIT_LOCKS is finite, so processes that environments start can outlive a template that is "
+                "killed. Lift the limit (ulimit -Hx unlimited, or LimitLOCKS=infinity under systemd)."
+            )
+        self._marks = itertools.count(1)
+        self._sweeps = BackgroundTasks()
         self._one_sweeper = asyncio.Lock()
         self._unswept: set[str] = set()  # Dead workers that wait for the next sweeper.
+
+    def new_mark(self) -> int:
+        return linux.mark_for(self.id, next(self._marks))
 
     def address(self, name: str) -> str:
         return f"ipc://{self.path}/private/{name}"
 
     def note_socket(self, path: str) -> None:
         """Remember a socket file elsewhere, for whoever clears up after us."""
-        with (self.path / "private" / "sockets").open("a") as notes:
-            notes.write(os.path.abspath(path) + "\n")
+        with (self.path / "private" / "sockets").open("ab") as notes:
+            notes.write(os.fsencode(os.path.abspath(path)) + b"\n")
 
     def sweep_worker(self, worker: str) -> None:
-        self._in_background(self._sweep_worker(worker))
+        self._sweeps.start(self._sweep_worker(worker))
 
     def sweep_predecessors(self) -> None:
         for folder in self.path.parent.iterdir():
             if folder != self.path and re.fullmatch(r"[0-9a-f]{8}", folder.name):
-                self._in_background(self._sweep_if_dead(folder))
+                self._sweeps.start(self._sweep_if_dead(folder))
 
     async def close(self) -> None:
-        await asyncio.gather(*self._sweeps)
+        await self._sweeps.wait()
         await self._sweep_daemon(self.path)
         os.close(self._lock)
-
-    def _in_background(self, sweep: Coroutine[None, None, None]) -> None:
-        task = asyncio.create_task(sweep)
-        self._sweeps.add(task)
-        task.add_done_callback(self._sweeps.discard)
 
     async def _sweep_worker(self, worker: str) -> None:
         if find_notes(self.path, worker):
@@ -80,25 +94,18 @@ class RunDir:
                     workers, self._unswept = sorted(self._unswept), set()
                     await _sweep_sandboxes(self.path, workers)
         crash_file(self.path, worker).unlink(missing_ok=True)
+        lease_file(self.path, worker).unlink(missing_ok=True)
         if (self.path / worker).exists():
             await asyncio.to_thread(remove_tree, self.path / worker)
 
     async def _sweep_if_dead(self, folder: Path) -> None:
-        try:
-            lock = os.open(folder / "lock", os.O_RDWR)
-        except OSError:
-            return
-        try:
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                await self._sweep_daemon(folder)
-        finally:
-            os.close(lock)
+        with contextlib.suppress(OSError), taking_over(folder):
+            await self._sweep_daemon(folder)
 
     async def _sweep_daemon(self, folder: Path) -> None:
-        processes.kill_marked(processes.of_daemon(folder.name))
+        linux.kill_marked(linux.of_daemon(folder.name))
         with contextlib.suppress(OSError):
-            for path in (folder / "private" / "sockets").read_text().splitlines():
+            for path in os.fsdecode((folder / "private" / "sockets").read_bytes()).splitlines():
                 if is_socket(path) and not is_listening(path):
                     os.unlink(path)
         if find_notes(folder, None):
@@ -109,38 +116,53 @@ class RunDir:
 
 
 async def _sweep_sandboxes(folder: Path, workers: list[str]) -> bool:
-    """Those of every worker, if none is named. In a process of its own, so that the broker never loads an SDK."""
-    command = [sys.executable, "-P", "-m", f"{__package__}.sweeper", str(folder), str(os.getpid()), *workers]
-    # In a session of its own, as Ctrl-C is for the broker.
-    sweeper = await asyncio.create_subprocess_exec(
-        *command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
-    )
+    """Remove dead workers' sandboxes, from a process of its own so that the broker never loads an SDK."""
     try:
-        output, _ = await asyncio.wait_for(sweeper.communicate(), SWEEP_TIMEOUT * max(1, len(workers)))
-    except TimeoutError:
-        sweeper.kill()
-        await sweeper.wait()
-        output = b"timed out"
-    said = output.decode(errors="replace").strip()[-2000:]
+        sweeper: Helper[Swept] = Helper(module_command(__name__), Swept)
+        try:
+            sweeper.messages.post(SweepOrder(str(folder), workers))
+            swept = await asyncio.wait_for(sweeper.messages.listen(), SWEEP_TIMEOUT * max(1, len(workers)))
+        finally:
+            await sweeper.stop()
+    except (OSError, EOFError) as error:
+        swept = Swept(0, [f"the sweeper did not answer: {error!r}"])
     about = {"daemon": folder.name, "worker": " ".join(workers) or None}
-    if sweeper.returncode:
-        log.warning("a sweep of sandboxes failed", **about, cause=said)
-    elif said != "0":
-        log.info("swept sandboxes", **about, count=said)
-    return not sweeper.returncode
+    if swept.faults:
+        log.warning("a sweep of sandboxes failed", **about, cause="\n".join(swept.faults)[-2000:])
+    elif swept.count:
+        log.info("swept sandboxes", **about, count=swept.count)
+    return not swept.faults
+
+
+async def _sweep_as_ordered(order: SweepOrder) -> Swept:
+    swept = Swept(0, [])
+    for worker in order.workers or [None]:
+        try:
+            swept.count += await sweep(Path(order.folder), worker)
+        except RolloutdError as error:
+            swept.faults.append(str(error))
+    return swept
 
 
 def crash_file(run_dir: Path, worker: str) -> Path:
-    """Where a worker leaves its last traceback."""
+    """The file in which a worker leaves its last traceback."""
     return run_dir / "private" / f"{worker}.crash"
 
 
-def last_words(run_dir: Path, worker: str) -> str:
-    try:
-        text = crash_file(run_dir, worker).read_text(errors="replace")
-    except OSError:
-        return ""
-    return text.partition("\nExtension modules:")[0].strip()[:8000]
+def lease_file(run_dir: Path, worker: str) -> Path:
+    """The file in which a worker leaves its stacks, if its lease runs out."""
+    return run_dir / "private" / f"{worker}.lease"
+
+
+def leaving_file(run_dir: Path) -> Path:
+    """While this file exists, the workers of a joined machine ask to be drained."""
+    return run_dir / "private" / "leaving"
+
+
+def last_words(file: Path) -> str:
+    with contextlib.suppress(OSError):
+        return file.read_text("utf-8", "replace").partition("\nExtension modules:")[0].strip()[:8000]
+    return ""
 
 
 def is_socket(path: str) -> bool:
@@ -174,9 +196,16 @@ def _own_folder(state_dir: str | None) -> Path:
             folder.chmod(0o711)
         found = folder.stat() if state_dir else folder.lstat()
     except OSError as error:
-        raise SetupError(
-            f"cannot use {folder} for state: {error.strerror}. Set state_dir to a writable folder."
-        ) from None
+        raise _unusable(folder, error) from None
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o022:
         raise SetupError(f"{folder} must be a folder that only this user can write to. Mend it, or set state_dir.")
     return folder
+
+
+def _unusable(folder: Path, error: OSError) -> SetupError:
+    return SetupError(f"cannot use {folder} for state: {error.strerror}. Set state_dir to a writable folder with room.")
+
+
+if __name__ == "__main__":
+    parent = connect_to_parent(SweepOrder)
+    parent.send(asyncio.run(_sweep_as_ordered(parent.receive())))

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from array import array
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
@@ -104,9 +105,7 @@ class MessageSocket(Generic[T]):
         loop, descriptor = asyncio.get_running_loop(), self.socket.fileno()
         while self._unsent:
             data, passing = self._unsent[0]
-            rights = (
-                [(socket.SOL_SOCKET, socket.SCM_RIGHTS, passing.fileno().to_bytes(4, sys.byteorder))] if passing else []
-            )
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [passing.fileno()]))] if passing else []
             try:
                 sent = self.socket.sendmsg([data], rights, socket.MSG_DONTWAIT)
             except BlockingIOError:

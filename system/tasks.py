@@ -50,3 +50,14 @@ class BackgroundTasks:
         self._tasks.discard(task)
         if self._quiet and not task.cancelled():
             task.exception()
+
+
+async def run_all(*work: Coroutine[Any, Any, Any], until: Any = asyncio.FIRST_EXCEPTION) -> None:
+    """Run coroutines together. The first exception, or with FIRST_COMPLETED the first end, cancels the others."""
+    tasks = BackgroundTasks(quiet=True)
+    try:
+        done, _ = await asyncio.wait([tasks.add(asyncio.create_task(each)) for each in work], return_when=until)
+    finally:
+        await tasks.aclose()
+    for task in done:
+        task.result()

@@ -13,13 +13,12 @@ from aiohttp import web
 
 from ...protocol.errors import Failure
 from ..scope.faults import find_failure
+from ..scope.scope import Handle, Scope, current_scope
 from ..tools.mcp import load_sdk
 from ..tools.tool import Tool, ToolLike, resolve_tools, run_tool
 
 if TYPE_CHECKING:
     from mcp.server import Server
-
-    from ..rollout import Rollout
 
 MAX_REQUEST_BYTES = 16 * 2**20
 
@@ -27,7 +26,7 @@ Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 
 @asynccontextmanager
-async def offer_tools(r: Rollout, offered: Iterable[ToolLike]) -> AsyncIterator[Handler]:
+async def offer_tools(r: Handle, offered: Iterable[ToolLike]) -> AsyncIterator[Handler]:
     """Gives the handler for the agent's MCP requests. If a tool's server breaks, the block ends with that Failure."""
     await asyncio.to_thread(load_sdk, "Offering tools to an agent")  # The first import takes a second.
     tools = await resolve_tools(offered, r)
@@ -42,7 +41,7 @@ async def offer_tools(r: Rollout, offered: Iterable[ToolLike]) -> AsyncIterator[
 
     try:
         async with interrupt:
-            yield partial(_handle, _server(tools, r, fail))
+            yield partial(_handle, _server(tools, r.scope, fail))
     except TimeoutError:
         if not interrupt.expired():
             raise
@@ -52,7 +51,7 @@ async def offer_tools(r: Rollout, offered: Iterable[ToolLike]) -> AsyncIterator[
         raise failures[0]
 
 
-def _server(tools: dict[str, Tool], r: Rollout, fail: Callable[[Failure], None]) -> Server[Any]:
+def _server(tools: dict[str, Tool], scope: Scope, fail: Callable[[Failure], None]) -> Server[Any]:
     from mcp import MCPError, types
     from mcp.server import Server
 
@@ -65,26 +64,15 @@ def _server(tools: dict[str, Tool], r: Rollout, fail: Callable[[Failure], None])
         )
 
     async def call_tool(_context: object, params: types.CallToolRequestParams) -> types.CallToolResult:
-        if params.name in tools:
-            text, is_error = await run(tools[params.name], params.arguments)
-        else:
-            text, is_error = (
-                f"Error: there is no tool named {params.name!r:.200}. The tools are: {', '.join(tools)}.",
-                True,
-            )
-        text = re.sub("[\ud800-\udfff]", "\ufffd", text)  # The SDK cannot write a lone surrogate.
-        return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_error)
-
-    async def run(tool: Tool, arguments: dict[str, Any] | None) -> tuple[str, bool]:
-        started = asyncio.get_running_loop().time()
+        current_scope.set(scope)  # Tasks that a tool starts then end with its rollout.
         try:
-            return await run_tool(tool, arguments, r)
+            text, is_error = await run_tool(tools, params.name, params.arguments, scope)
         except Exception as error:
             if failure := find_failure(error):
                 fail(failure)
             raise MCPError(types.INTERNAL_ERROR, "The rollout has failed.") from None
-        finally:
-            r.trace.timings.tools += asyncio.get_running_loop().time() - started
+        text = re.sub("[\ud800-\udfff]", "\ufffd", text)  # The SDK cannot write a lone surrogate.
+        return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_error)
 
     return Server("rolloutd", on_list_tools=list_tools, on_call_tool=call_tool)
 

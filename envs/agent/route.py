@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ...inference.proxy.server import Proxy
 from ...protocol.errors import Failure
+from ...protocol.trace import Phase
 from ...runtimes.sandbox import Sandbox
 
 _SOCKET = "proxy.sock"
@@ -36,7 +37,7 @@ async def proxy_url(proxy: Proxy, box: Sandbox, sockets: Path) -> AsyncIterator[
             started = await relay.wait()
             if not started.stdout.strip().isdecimal():
                 cause = f"the sandbox could not start the relay to the model proxy: {started.stderr.strip()[-1000:]}"
-                raise Failure(cause, phase="agent", code="agent_start")
+                raise Failure(cause, phase=Phase.AGENT, code="agent_start")
             yield f"http://127.0.0.1:{started.stdout.strip()}"
         finally:
             await relay.kill()

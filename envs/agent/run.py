@@ -1,7 +1,5 @@
 """Runs an agent program in a sandbox, and decides what the way it ended means for the rollout."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import secrets
@@ -9,22 +7,16 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from aiohttp import web
-
-from ...inference.proxy.link import Handler, Link
+from ...inference.proxy.link import Link
 from ...inference.proxy.server import Proxy
 from ...protocol.codec import to_json
 from ...protocol.errors import Failure
-from ...protocol.trace import Message
+from ...protocol.trace import Message, Phase
 from ...runtimes.sandbox import Process, RunResult, Sandbox
-from ..scope.scope import current_scope
+from ..scope.scope import Handle, Scope
+from ..tools.tool import ToolLike
 from .route import proxy_url
-
-if TYPE_CHECKING:
-    from ..rollout import Rollout
-    from ..tools.tool import ToolLike
 
 _OUTPUT_IN_CAUSE = 1200
 
@@ -36,7 +28,7 @@ cat >"$ROLLOUTD_PROMPT_FILE" && exec "$@" <"$ROLLOUTD_PROMPT_FILE"
 
 
 async def run_agent(
-    r: Rollout,
+    r: Handle,
     argv: Sequence[str | os.PathLike[str]] | str,
     *,
     sandbox: Sandbox | None,
@@ -50,27 +42,27 @@ async def run_agent(
     media_urls: bool,
 ) -> RunResult:
     """`Rollout.run_agent` has the defaults, and docs/agents.md the meanings."""
-    scope, worker = r.scope, r.scope.worker
+    scope = r.scope
     words = ["sh", "-c", argv] if isinstance(argv, str) else [os.fspath(word) for word in argv]
     if not words:
         raise ValueError("run_agent needs a program to run")
-    if scope.phase != "rollout":
+    if scope.stage is not Phase.ROLLOUT:
         raise ValueError("a reward cannot add trained turns. Run the agent in `rollout`.")
-    prompt = r.task.prompt if prompt is None else prompt
-    proxy = worker.shared(Proxy, lambda: Proxy(scope.session.settings.max_agent_body_bytes))
+    prompt = scope.task.prompt if prompt is None else prompt
+    proxy = scope.shared.service(Proxy, lambda: Proxy(scope.session.settings.max_agent_body_bytes))
     link = Link(scope.session, hidden_calls=hidden_calls, media_urls=media_urls)
     try:
         async with AsyncExitStack() as stack:
-            box = sandbox or await stack.enter_async_context(r.sandbox(keep=True))  # Rewards read the agent's work.
-            url = await stack.enter_async_context(proxy_url(proxy, box, worker.sandboxes.sockets))
+            box = sandbox or await stack.enter_async_context(scope.sandbox(None, keep=True))  # Rewards read its work.
+            url = await stack.enter_async_context(proxy_url(proxy, box, scope.shared.sandboxes.sockets))
             variables = {**(env or {}), **_variables(url, link.secret)}
             if tools := list(tools):
                 from .offer import offer_tools
 
-                link.mcp = _in_rollout(r, await stack.enter_async_context(offer_tools(r, tools)))
+                link.mcp = await stack.enter_async_context(offer_tools(r, tools))
                 variables["ROLLOUTD_MCP_URL"] = f"{url}/mcp"
             await stack.enter_async_context(proxy.admit(link))
-            scope.job.phase = "agent"
+            stack.enter_context(scope.doing(Phase.AGENT))
             process = await box.start(
                 ["sh", "-c", _LAUNCH, "run_agent", f"prompt-{secrets.token_hex(8)}", *words],
                 env=variables,
@@ -81,12 +73,10 @@ async def run_agent(
             result = await _wait(process, link, timeout)
             if link.stalled and not link.refused:  # It may have given up on its calls, and exited as if it were done.
                 _check_engine(link, time.monotonic() - started)
-        _conclude(r, link, result, words[0], check=check, tunnelled=box.host.route == "tunnel")
+        _conclude(scope, link, result, words[0], check=check, tunnelled=box.host.route == "tunnel")
     except Failure as failure:
-        scope.failure = scope.failure or failure  # Catching it must not turn it into a 0.
+        scope.fail(failure)  # Catching it must not turn it into a 0.
         raise
-    finally:
-        scope.job.phase = scope.phase
     return result
 
 
@@ -98,14 +88,6 @@ def _variables(url: str, secret: str) -> dict[str, str]:
         "ANTHROPIC_BASE_URL": url,
         "ANTHROPIC_API_KEY": secret,
     }
-
-
-def _in_rollout(r: Rollout, handler: Handler) -> Handler:
-    async def handle(request: web.Request) -> web.StreamResponse:
-        current_scope.set(r.scope)  # Tasks that a tool starts then end with its rollout.
-        return await handler(request)
-
-    return handle
 
 
 async def _wait(process: Process, link: Link, timeout: float | None) -> RunResult:
@@ -132,20 +114,21 @@ def _check_engine(link: Link, seconds: float) -> None:
     """A stalled engine must not be scored as a slow or idle agent."""
     if link.fault is None and (waited := link.waiting) > seconds / 2:
         cause = f"the agent ended after waiting {waited:.1f} of its {seconds:.1f} s for an answer. Check the engine."
-        link.fault = Failure(cause, phase="model", code="model_unavailable", retryable=True)
+        link.fault = Failure(cause, phase=Phase.MODEL, code="model_unavailable", retryable=True)
 
 
-def _conclude(r: Rollout, link: Link, result: RunResult, program: str, *, check: bool, tunnelled: bool) -> None:
+def _conclude(scope: Scope, link: Link, result: RunResult, program: str, *, check: bool, tunnelled: bool) -> None:
     """Raise unless the rollout can be scored. A false 0 harms training more than a lost rollout does."""
-    if failure := r.scope.session.failure or link.fault:
+    if failure := scope.session.failure or link.fault:
         raise failure
     if link.dropped:
         if tunnelled:
             cause = "a stream to the agent broke off midway, perhaps in the tunnel, and the agent did not ask again"
-            raise Failure(cause, phase="agent", code="agent_stream_cut", retryable=True)
+            raise Failure(cause, phase=Phase.AGENT, code="agent_stream_cut", retryable=True)
         if not link.answered:
             raise _failure(f"{program} read no reply to its end, so there is no turn", "agent_stream_cut", link, result)
-        r.metrics["agent_dropped_streams"] = r.metrics.get("agent_dropped_streams", 0) + len(link.dropped)
+        metrics = scope.trace.metrics
+        metrics["agent_dropped_streams"] = metrics.get("agent_dropped_streams", 0) + len(link.dropped)
     if link.refused:
         return  # Agents often crash on the empty reply.
     if link.rejected:
@@ -157,7 +140,7 @@ def _conclude(r: Rollout, link: Link, result: RunResult, program: str, *, check:
         hint = " Is it in the sandbox's image or mounts, and executable?" if result.exit_code in (126, 127) else ""
         raise _failure(f"{program} {ending} before any model call was answered.{hint}", "agent_start", link, result)
     if result.timed_out:
-        r.trace.stop_condition, r.trace.truncated = "agent_timeout", True
+        scope.trace.stop_condition, scope.trace.truncated = "agent_timeout", True
     elif result.exit_code and check:
         cause = f"{program} exited with status {result.exit_code}. To score such rollouts, pass check=False."
         raise _failure(cause, "agent_exit", link, result)
@@ -168,4 +151,4 @@ def _failure(cause: str, code: str, link: Link, result: RunResult) -> Failure:
         cause += f"\nIts last rejected request: {link.last_rejection[:400]}"
     if output := result.stderr.strip() or result.stdout.strip():
         cause += "\nIts last output:\n" + output.replace(link.secret, "[key]")[-_OUTPUT_IN_CAUSE:]
-    return Failure(cause, phase="agent", code=code)
+    return Failure(cause, phase=Phase.AGENT, code=code)

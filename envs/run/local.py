@@ -1,11 +1,10 @@
 """Runs an environment in this process, with no daemon."""
 
 import asyncio
-import fcntl
 import os
 import tempfile
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 import structlog
@@ -16,13 +15,13 @@ from ...runtimes.manager import Sandboxes
 from ...runtimes.owner import Owner
 from ...runtimes.settings import RuntimeSettings
 from ...runtimes.sweep import sweep
-from ...system.folders import remove_tree
+from ...system.folders import make_locked, remove_tree, taking_over
 from ..load.loading import LoadedEnv
 from .runner import Runner
 
 log = structlog.get_logger()
 
-PREFIX = "rolloutd-local-"
+PREFIX = "rolloutd-run-"
 SWEEP_SECONDS = 30
 
 
@@ -33,8 +32,10 @@ async def local_runner(
     """On exit it also closes `inference`."""
     await _sweep_killed_runs()
     async with AsyncExitStack() as stack:
-        run_dir = stack.enter_context(_run_dir())
-        owner = Owner(f"local-{os.urandom(6).hex()}", "w0", run_dir)
+        name = os.urandom(6).hex()
+        owner = Owner(f"local-{name}", "w0", Path(tempfile.gettempdir(), PREFIX + name))
+        stack.callback(os.close, make_locked(owner.run_dir))
+        stack.callback(remove_tree, owner.run_dir)
         owner.folder.mkdir()
         sandboxes = Sandboxes(runtime, owner)
         stack.push_async_callback(inference.aclose)
@@ -42,35 +43,9 @@ async def local_runner(
         yield await stack.enter_async_context(Runner(loaded, inference, sandboxes, owner, debug=debug))
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Raises OSError while the folder's run lives, and for what is not a folder of this user's."""
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        if os.fstat(fd).st_uid != os.getuid():
-            raise PermissionError(folder)
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-    finally:
-        os.close(fd)
-
-
-@contextmanager
-def _run_dir() -> Iterator[Path]:
-    # Made under another name, so that no other run sees it before it is locked.
-    unborn = Path(tempfile.mkdtemp(prefix=f".{PREFIX}"))
-    with _locked(unborn):
-        folder = unborn.rename(unborn.with_name(unborn.name.removeprefix(".")))
-        try:
-            folder.chmod(0o711)  # A sandbox may run as another user.
-            yield folder
-        finally:
-            remove_tree(folder)
-
-
 async def _sweep_killed_runs() -> None:
     for folder in Path(tempfile.gettempdir()).glob(f"{PREFIX}*"):
-        with suppress(OSError), _locked(folder):
+        with suppress(OSError), taking_over(folder):
             try:
                 await asyncio.wait_for(sweep(folder), SWEEP_SECONDS)
             except (Failure, TimeoutError) as error:

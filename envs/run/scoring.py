@@ -1,22 +1,18 @@
 """Runs rewards and metrics, and lets nothing but a finite number through."""
 
-from __future__ import annotations
-
 import asyncio
+import contextlib
 import inspect
 import math
-import time
 from collections.abc import Iterable, Mapping, Sequence, Set
 from numbers import Real
 from typing import Any
 
-from ...protocol.errors import Refused
-from ...protocol.trace import Trace, TraceError
+from ...protocol.trace import Phase, Trace, TraceError
 from ...protocol.wording import format_traceback
 from ..rewards import Scorer
 from ..rollout import Rollout
 from ..scope.faults import trace_error
-from ..scope.threads import Threads
 
 
 class NotANumber(Exception):
@@ -43,11 +39,10 @@ def finite(value: Any) -> float:
 
 
 class Scoring:
-    def __init__(self, scorers: list[Scorer], threads: Threads, timeout: float | None) -> None:
+    def __init__(self, scorers: list[Scorer], timeout: float | None) -> None:
         self.single = [scorer for scorer in scorers if scorer.kind != "group_reward"]
         self.group = [scorer for scorer in scorers if scorer.kind == "group_reward"]
         self.weights = {scorer.name: scorer.weight for scorer in scorers if scorer.kind != "metric"}
-        self.threads = threads
         self.timeout = timeout
 
     async def score_rollout(self, r: Rollout) -> None:
@@ -61,8 +56,7 @@ class Scoring:
         """Adds to the members' `rewards` and `metrics`, or fails them."""
         if not scorers:
             return
-        started = time.monotonic()
-        running = scorers[0]
+        scope, running = members[0].scope, scorers[0]
         results: list[tuple[Scorer, Any]] = []
 
         def call(scorer: Scorer) -> Any:
@@ -78,38 +72,39 @@ class Scoring:
         abandoned = False
         timeout = asyncio.timeout(self.timeout)
         try:
-            async with timeout:
-                if plain := [scorer for scorer in scorers if not scorer.is_async]:
-                    await self.threads.run(call_plain, "a reward")
-                for running, result in results:  # A plain decorator may wrap an async function.
-                    _record(running, await result if inspect.iscoroutine(result) else result, members)
-                for scorer in scorers:
-                    if scorer.is_async:
-                        _record(scorer, await call(scorer), members)
-            if timeout.expired():  # The reward swallowed the cancel, and made a number up.
-                raise TimeoutError
+            with contextlib.ExitStack() as activities:
+                for r in reversed(members):  # The first is innermost, as the processes that start are its own.
+                    activities.enter_context(r.scope.doing(Phase.SCORING))
+                async with timeout:
+                    if plain := [scorer for scorer in scorers if not scorer.is_async]:
+                        await scope.shared.threads.run(call_plain, "a reward", scope)
+                    for running, result in results:  # A plain decorator may wrap an async function.
+                        _record(running, await result if inspect.iscoroutine(result) else result, members)
+                    for scorer in scorers:
+                        if scorer.is_async:
+                            _record(scorer, await call(scorer), members)
+                if timeout.expired():  # The reward swallowed the cancel, and made a number up.
+                    raise TimeoutError
         except BaseException as raised:
             abandoned = True
-            scope = members[0].scope
-            if scope.stopping or (scope.rescoring and isinstance(raised, Refused)):
+            if scope.interrupted or scope.refuses(raised):
                 raise
             if timeout.expired():
                 cause = f"{running} did not finish in {self.timeout:g} s. If it needs longer, raise `reward_timeout`."
                 error = TraceError(
-                    "scoring", cause, False, "reward_timeout", format_traceback(raised.__cause__ or raised)
+                    Phase.SCORING, cause, False, "reward_timeout", format_traceback(raised.__cause__ or raised)
                 )
             elif isinstance(raised, NotANumber):
-                error = TraceError("scoring", f"{running} returned {raised}", False, "bad_reward", _defined_at(running))
+                error = TraceError(
+                    Phase.SCORING, f"{running} returned {raised}", False, "bad_reward", _defined_at(running)
+                )
             else:
-                error = trace_error(raised, "scoring", str(running))
+                error = trace_error(raised, Phase.SCORING, str(running))
             for r in members:
                 r.trace.fail(error)
-        finally:
-            for r in members:
-                r.trace.timings.scoring += time.monotonic() - started
 
     def total(self, trace: Trace) -> None:
-        """The last step for every trace. It also checks what the environment wrote there itself."""
+        """Set the trace's reward to the weighted sum, and check the numbers that the environment wrote itself."""
         try:
             if trace.metrics:
                 _clean_metrics(trace)
@@ -118,7 +113,7 @@ class Scoring:
                     sum([weight * finite(trace.rewards.get(name)) for name, weight in self.weights.items()], 0.0)
                 )
         except NotANumber as error:
-            trace.fail(TraceError("scoring", f"a metric or the weighted sum is {error}", False, "bad_reward"))
+            trace.fail(TraceError(Phase.SCORING, f"a metric or the weighted sum is {error}", False, "bad_reward"))
 
 
 def _supply(want: str, values: dict[str, Any]) -> Any:

@@ -1,224 +1,371 @@
-"""What a worker and a rollout own. Agents and tool servers build on this; environments use `Rollout`."""
-
-from __future__ import annotations
+"""What one rollout owns, from its start to the end of its teardown."""
 
 import asyncio
 import contextvars
 import functools
-from collections.abc import Callable, Coroutine, Hashable
-from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+import inspect
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from subprocess import Popen
+from types import FrameType
+from typing import Any, TypeVar, cast
 
 import structlog
 
-from ...protocol.errors import Failure
-from ...protocol.wording import describe
-from .faults import BudgetSpent
-from .threads import Threads
-
-if TYPE_CHECKING:
-    from ...inference.engine import Inference
-    from ...inference.session import Session
-    from ...protocol.job import Job
-    from ...runtimes import Sandbox
-    from ...runtimes.manager import Sandboxes
-    from ...runtimes.owner import Owner
-    from ..env import Env
+from ...inference.completion import Completion
+from ...inference.session import Session
+from ...protocol.errors import BadRequest, Failure, Refused
+from ...protocol.job import Job
+from ...protocol.messages import Budgets
+from ...protocol.trace import Message, Phase, Trace, TraceError
+from ...protocol.wording import format_stack
+from ...runtimes import Sandbox, SandboxSpec
+from ...system.linux import kill_tree
+from .faults import BudgetSpent, trace_error
+from .shared import Shared
 
 log = structlog.get_logger()
 
-CANCEL_GRACE = (2.0, 1.0)  # Seconds to wait after the first cancel, and after the second.
-
-
-class Closeable(Protocol):
-    async def aclose(self) -> None: ...
-
-
-ServiceT = TypeVar("ServiceT", bound=Closeable)
+T = TypeVar("T")
 AsyncT = TypeVar("AsyncT", bound=Callable[..., Coroutine[Any, Any, Any]])
+ChildProcess = Popen[Any] | asyncio.subprocess.Process
+
+MAX_REFUSALS = 16  # Ends a loop that starts a new chat each time round.
+_TIMINGS = {Phase.TOOL: "tools", Phase.SANDBOX: "sandbox", Phase.SCORING: "scoring"}
 
 
-@dataclass(slots=True)
-class Worker:
-    """What the rollouts of one worker share."""
-
-    env: Env[Any]
-    inference: Inference
-    sandboxes: Sandboxes
-    owner: Owner
-    threads: Threads
-    source_files: frozenset[str]  # A task that runs code from these belongs to the rollout that started it.
-    stuck: set[asyncio.Task[Any]] = field(default_factory=set)  # Tasks that ignored cancellation.
-    services: dict[Hashable, Any] = field(default_factory=dict)
-
-    def shared(self, key: Hashable, make: Callable[[], ServiceT]) -> ServiceT:
-        """The worker's one service for `key`, made on first use and closed when the worker stops."""
-        if key not in self.services:
-            self.services[key] = contextvars.Context().run(make)  # What it starts is no rollout's.
-        return self.services[key]
-
-    async def stop(self, tasks: set[asyncio.Task[Any]]) -> None:
-        """Cancel tasks and wait for them, but not forever."""
-        try:
-            for grace in CANCEL_GRACE:
-                if tasks := {task for task in tasks if task.cancel()}:
-                    await asyncio.wait(tasks, timeout=grace)
-        except asyncio.CancelledError:  # Finish without the caller, or a stubborn task would go unnoticed.
-            asyncio.get_running_loop().call_later(sum(CANCEL_GRACE), self._note_stuck, tasks)
-            raise
-        self._note_stuck(tasks)
-
-    def _note_stuck(self, tasks: set[asyncio.Task[Any]]) -> None:
-        for task in tasks:
-            if task.cancel():
-                self.stuck.add(task)
-                task.add_done_callback(self.stuck.discard)
+class NeedsLiveRollout(BadRequest):
+    def __init__(self, who: str, what: str) -> None:
+        super().__init__(
+            f"{who} needs the rollout's live {what}, which saved traces do not have. Run the eval again, "
+            "or have the rollout save what the reward needs in `r.info`."
+        )
 
 
 class Scope:
-    """What one rollout owns. All of it is released after the rollout's rewards have run."""
+    """One member of a job. Its stage goes from ROLLOUT to SCORING to TEARDOWN, and again through the last two if the
+    group has a reward. Only the runner moves it on."""
 
     __slots__ = (
-        "_held",
-        "_stack",
-        "boxes",
-        "calls",
-        "failure",
-        "job",
-        "opened",
-        "phase",
-        "refusals",
-        "rescoring",
-        "session",
-        "stopping",
-        "tasks",
-        "to_await",
-        "used_model",
-        "worker",
+        *("_activities", "_boxes", "_closed_once", "_failure", "_final", "_interrupted", "_job", "_member", "_opened"),
+        *("_processes", "_refusals", "_rescoring", "_runner", "_stack", "_stage", "_tasks", "_teardown", "_to_await"),
+        *("session", "shared", "task", "trace"),
     )
 
-    def __init__(self, worker: Worker, job: Job, session: Session) -> None:
-        self.worker = worker
-        self.job = job
-        self.session = session
-        self.phase = "rollout"  # Then "scoring", then "done".
-        self.stopping = False  # The runner has cancelled it. Any other CancelledError is the environment's own.
-        self.rescoring = False
-        self.failure: Failure | None = None  # Fails the rollout, even if the environment caught it.
-        self.calls = 0  # Model calls in flight.
-        self.refusals = 0
-        self.to_await: list[Coroutine[Any, Any, Any]] = []  # See `must_await`.
-        self.used_model = False  # Since the session last wrote to the trace.
-        self.boxes: list[Sandbox] = []  # Open now, oldest first.
-        self.opened: dict[Hashable, Any] = {}  # Per-rollout values of toolsets and the like.
-        self.tasks: set[asyncio.Task[Any]] = set()
-        self._held: list[Sandbox] = []  # Those that have closed too.
+    def __init__(
+        self, shared: Shared, job: Job, member: int, task: Any, trace: Trace, budgets: Budgets, rescoring: bool = False
+    ) -> None:
+        self.shared, self.task, self.trace = shared, task, trace
+        self.session: Session = shared.inference.session(job, trace, budgets)
+        self._job, self._member, self._rescoring = job, member, rescoring
+        self._interrupted = self._closed_once = self._final = False
+        self._failure: Failure | None = None
+        self._refusals = 0
+        self._activities: list[Activity] = []
+        self._to_await: list[Coroutine[Any, Any, Any]] = []
+        self._boxes: dict[Sandbox, bool] = {}  # Whether each is still open. Oldest first.
+        self._opened: dict[Hashable, Any] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._processes: list[tuple[Activity | None, ChildProcess]] = []
         self._stack: AsyncExitStack | None = None
+        self._runner: asyncio.Task[None] | None = None
+        self._teardown: asyncio.Task[None] | None = None
+        self._enter(Phase.SCORING if rescoring else Phase.ROLLOUT)
 
     @property
-    def stack(self) -> AsyncExitStack:
-        """Closed after the rewards, also when the rollout fails or is cancelled."""
+    def stage(self) -> Phase:
+        return self._stage
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether a cancel or the deadline has ended it. Any other CancelledError is the environment's own."""
+        return self._interrupted
+
+    @property
+    def box(self) -> Sandbox:
+        """The sandbox that was opened last, of those that are open now."""
+        for box, is_open in reversed(self._boxes.items()):
+            if is_open:
+                return box
+        if self._rescoring:
+            raise NeedsLiveRollout("a reward", "sandbox")
+        fix = "" if self._stage is Phase.ROLLOUT else ", and set `keep_sandbox = True`"
+        raise self.bug(f"no sandbox is open. Open one with `async with r.sandbox()`{fix}.")
+
+    def bug(self, cause: str) -> Failure:
+        """A failure that is the fault of the environment's code."""
+        return Failure(cause, phase=Phase.ROLLOUT if self._stage is Phase.ROLLOUT else Phase.SCORING, code="exception")
+
+    def fail(self, failure: Failure) -> Failure:
+        """Note a failure, which then fails the rollout even if the environment catches it."""
+        self._failure = self._failure or failure
+        return failure
+
+    def refuses(self, error: BaseException) -> bool:
+        """Whether this error refuses the whole request, as saved traces cannot be scored."""
+        return self._rescoring and isinstance(error, Refused)
+
+    def doing(self, phase: Phase) -> "Activity":
+        return Activity(self, phase)
+
+    async def complete(self, messages: list[Message], *, trained: bool, **options: Any) -> Completion:
+        """One model call, with the options of `Session.complete`."""
+        if self._interrupted or self._stage is Phase.TEARDOWN or (trained and self._stage is not Phase.ROLLOUT):
+            await asyncio.sleep(0)  # A loop that swallows this must not block the worker.
+            raise (asyncio.CancelledError if self._interrupted else BudgetSpent)("the rollout has ended")
+        if self._rescoring and options.get("model") is None:
+            self.shared.inference.check(self.session.model)
+        with self.doing(Phase.MODEL):
+            return await self.session.complete(messages, trained=trained, **options)
+
+    async def note_refusal(self, cause: str, repeated: bool) -> None:
+        """Count a call that a budget refused. Raises BudgetSpent if the environment keeps asking."""
+        self._refusals += 1
+        await asyncio.sleep(0)
+        if (repeated or self._refusals > MAX_REFUSALS) and not self._is_doing(Phase.MODEL):
+            raise BudgetSpent(cause)
+
+    @asynccontextmanager
+    async def sandbox(self, spec: SandboxSpec | None, keep: bool | None) -> AsyncIterator[Sandbox]:
+        env = self.shared.env
+        spec = (env.sandbox_for(self.task) or SandboxSpec()).refine(spec)
+        async with AsyncExitStack() as block:
+            stack = self._exits() if (env.keep_sandbox if keep is None else keep) else block
+            try:
+                with self.doing(Phase.SANDBOX):
+                    box = await stack.enter_async_context(self.shared.sandboxes.open(spec))
+            except Failure as failure:
+                self.fail(failure)
+                raise
+            self._boxes[box] = True  # It stays listed, as its faults count for as long as the rollout lasts.
+            stack.callback(self._boxes.__setitem__, box, False)
+            yield box
+
+    def on_teardown(self, close: Callable[[], Awaitable[None]]) -> None:
+        """Call `close` after the rewards, also when the rollout fails or is cancelled."""
+        self._exits().push_async_callback(close)
+
+    async def once(self, owner: object, make: Callable[[], Awaitable[T]]) -> T:
+        """This rollout's one value for `owner`, such as a toolset's tools."""
+        # The owner is kept too, so that its id is not reused.
+        _, lock, made = self._opened.setdefault(id(owner), (owner, asyncio.Lock(), []))
+        async with lock:
+            if not made:
+                made.append(await make())
+        return made[0]
+
+    def check_live(self, what: str, has_state: bool) -> None:
+        """Raise if it is too late to open `what`. A new copy with state would answer as if the model had done nothing."""
+        if has_state and self._rescoring:
+            raise NeedsLiveRollout("a reward", what)
+        if self._stage is Phase.TEARDOWN or (has_state and self._closed_once):
+            raise RuntimeError(f"this rollout's {what} has ended. Save what a group reward needs in `r.info`.")
+
+    def own_task(self, task: asyncio.Task[Any]) -> None:
+        """Cancel `task` when the environment's `rollout` returns, or else at the teardown."""
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def own_process(self, process: ChildProcess) -> None:
+        """Kill `process` if the activity or the rollout that started it is interrupted."""
+        self._processes = [(by, each) for by, each in self._processes if each.returncode is None]
+        self._processes.append((_current_activity.get(), process))
+
+    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run a stage in a task of its own, so that code that swallows a cancel cannot hold up the runner."""
+        context = contextvars.copy_context()
+        context.run(current_scope.set, self)
+        self._runner = asyncio.Task(work, context=context)
+        return self._runner
+
+    async def end_rollout(self) -> None:
+        """Stop what the environment left running, which could change what the rewards read, and settle the turns."""
+        if self._tasks:
+            await self.shared.stop(self._tasks)
+        self.record_turns()
+        for coroutine in self._to_await:
+            if inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED:
+                coroutine.close()
+                if not self._refusals:  # A budget may have ended it before it got that far.
+                    cause = f"{coroutine.__qualname__}() was never awaited. Put `await` before it."
+                    self.trace.fail(TraceError(Phase.ROLLOUT, cause, False, "exception"))
+        self._to_await.clear()
+
+    def begin_scoring(self) -> None:
+        if self._closed_once:
+            self._opened = {}
+        self._enter(Phase.SCORING)
+
+    def record_turns(self) -> None:
+        """Write the model calls to the trace, and fail it for a fault that the environment swallowed."""
+        if not self._interrupted:
+            self.session.finish()
+            self._fail_if_faulty()
+
+    def blame(self, error: BaseException) -> None:
+        """Fail the trace for an exception that left the environment's code."""
+        if not self._interrupted:
+            self._fail_if_faulty()  # What the environment raised next is only a consequence.
+            fault = trace_error(error, self._stage, "the rollout")
+            if self._refusals and fault.code == "exception":
+                stop = self.session.stop_condition
+                fault.cause += f" (after {stop}, for which send() gave an empty answer; check `r.stopped`)"
+            self.trace.fail(fault)
+
+    def expire(self) -> None:
+        """Fail the trace for the deadline. It keeps the turns so far, and says what the rollout was waiting for."""
+        waiting = self._is_doing(Phase.MODEL)
+        phase = Phase.MODEL if waiting and self._stage is Phase.ROLLOUT else self._stage
+        doing = {Phase.MODEL: "waiting for the model", Phase.SCORING: "scoring"}.get(phase, "running the environment")
+        stack = None if waiting else format_stack([*_awaiting(self._runner), *self.shared.threads.frames(self)])
+        self.session.finish()
+        for activity in self._activities:
+            activity.charge()
+        cause = f"the deadline passed while {doing}. Raise `timeout`."
+        self.trace.fail(TraceError(phase, cause, True, "deadline", stack or None))
+        self.interrupt()
+
+    def interrupt(self) -> None:
+        """Have the teardown cancel the current stage, and kill the processes that the environment started."""
+        self._interrupted = True
+        if self._runner and not self._runner.done():
+            self.own_task(self._runner)
+
+    def close(self) -> None:
+        """Start the teardown, in a task that no cancel of the rollout reaches."""
+        self._closed_once = True
+        self._enter(Phase.TEARDOWN)
+        stack, self._stack = self._stack, None
+        tasks = self._tasks - {asyncio.current_task()}
+        if stack or tasks or (self._interrupted and self._processes):
+            self._tasks.clear()
+            self._teardown = self.shared.teardowns.start(self._tear_down(self._teardown, tasks, stack))
+        elif not self._teardown:
+            self._opened = {}
+
+    def deliver(self, trace: Trace | None) -> None:
+        """After `close`: hand over the final trace, or None after a cancel. The slot is freed after the teardown."""
+        if not self._final:
+            self._final = True
+            self._job.report(self._member, trace, freed=self._teardown is None)
+
+    async def wait_closed(self) -> None:
+        while self._teardown:
+            await asyncio.shield(self._teardown)
+
+    async def _tear_down(
+        self, earlier: asyncio.Task[None] | None, tasks: set[asyncio.Task[Any]], stack: AsyncExitStack | None
+    ) -> None:
+        try:
+            await self.shared.stop(tasks)
+            if self._interrupted:
+                self._kill_processes(None)
+            if stack:
+                await stack.aclose()
+        except Exception:  # The score is settled, and the sweep removes what is left.
+            log.exception("cleanup after a rollout failed", job=self._job.id)
+        if earlier:
+            await earlier
+        if self._teardown is asyncio.current_task():
+            self._teardown = None
+            if self._stage is Phase.TEARDOWN:
+                self._opened = {}
+            if self._final:
+                self._job.report(self._member, None, freed=True)
+
+    def _exits(self) -> AsyncExitStack:
         if self._stack is None:
             self._stack = AsyncExitStack()
         return self._stack
 
-    def hold(self, box: Sandbox, stack: AsyncExitStack) -> None:
-        """Count `box` as open until `stack` closes. Its faults count for as long as the rollout lasts."""
-        self._held.append(box)
-        self.boxes.append(box)
-        stack.callback(self.boxes.remove, box)
+    def _enter(self, stage: Phase) -> None:
+        self._stage = stage
+        self._publish()
 
-    def fault(self) -> Failure | None:
-        """A fault of the infrastructure. It fails the rollout, even if the environment caught it and went on."""
-        for box in self._held:
-            self.failure = self.failure or box.failure
-        return self.failure or self.session.failure
+    def _publish(self) -> None:
+        if self._member in self._job.phases:
+            busy = self._activities and self._stage is not Phase.TEARDOWN
+            self._job.phases[self._member] = self._activities[-1].phase if busy else self._stage
 
-    async def stop_tasks(self) -> None:
-        if self.tasks:
-            await self.worker.stop(set(self.tasks))
+    def _is_doing(self, phase: Phase) -> bool:
+        return any(activity.phase is phase for activity in self._activities)
 
-    async def aclose(self) -> None:
-        self.phase = "done"
-        try:
-            await self.stop_tasks()
-        finally:
-            stack, self._stack = self._stack, None
-            try:
-                if stack is not None:
-                    await stack.aclose()
-            except Exception:  # The score is settled, and the sweep removes what is left.
-                log.exception("cleanup after a rollout failed", job=self.job.id)
-            self.opened.clear()
+    def _fail_if_faulty(self) -> None:
+        of_boxes = (box.failure for box in self._boxes if box.failure)
+        if failure := self._failure or next(of_boxes, None) or self.session.failure:
+            self.trace.fail(trace_error(failure, self._stage, "the rollout"))
+
+    def _kill_processes(self, activity: "Activity | None") -> None:
+        """Kill those that `activity` started, or all. One that the environment keeps as an attribute is shared."""
+        kept = list(vars(self.shared.env).values())
+        for started_by, process in self._processes:
+            running = (process.poll() if isinstance(process, Popen) else process.returncode) is None
+            if running and activity in (None, started_by) and not any(process is value for value in kept):
+                kill_tree(process.pid)
+
+
+class Activity:
+    """A block in which a rollout waits for the model, a tool, a sandbox, an agent or its rewards.
+
+    It shows as the member's phase, and its time goes to the trace. A time-out or a cancel of the block kills the
+    processes that it started.
+    """
+
+    __slots__ = ("_scope", "_since", "_token", "phase")
+
+    def __init__(self, scope: Scope, phase: Phase) -> None:
+        self._scope, self.phase = scope, phase
+
+    def __enter__(self) -> None:
+        self._since, self._token = time.monotonic(), _current_activity.set(self)
+        self._scope._activities.append(self)
+        self._scope._publish()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        scope = self._scope
+        self.charge()
+        _current_activity.reset(self._token)
+        scope._activities.remove(self)
+        scope._publish()
+        if isinstance(error, TimeoutError | asyncio.CancelledError):
+            scope._kill_processes(self)
+
+    def charge(self) -> None:
+        """Add the time so far to the trace. The session times model calls itself."""
+        if (name := _TIMINGS.get(self.phase)) and not self._scope.interrupted:
+            timings, now = self._scope.trace.timings, time.monotonic()
+            setattr(timings, name, getattr(timings, name) + now - self._since)
+            self._since = now
+
+
+class Handle:
+    """The base of `Rollout`, by which tools pass a rollout on without importing that class."""
+
+    __slots__ = ("scope",)
+    scope: Scope  # For rolloutd's own use.
 
 
 current_scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("rolloutd_scope", default=None)
+_current_activity: contextvars.ContextVar[Activity | None] = contextvars.ContextVar("rolloutd_activity", default=None)
 
 
 def must_await(method: AsyncT) -> AsyncT:
-    """Python only warns of a missing `await`, and the model would get 0 for a question that it never saw."""
+    """Make a missing `await` an error. Python only warns, and the model would get 0 for a question it never saw."""
 
     @functools.wraps(method)
     def call(*args: Any, **options: Any) -> Any:
         coroutine = method(*args, **options)
-        if (scope := current_scope.get()) and scope.phase == "rollout":
-            scope.to_await.append(coroutine)
+        if (scope := current_scope.get()) and scope.stage is Phase.ROLLOUT:
+            scope._to_await.append(coroutine)
         return coroutine
 
     return cast(AsyncT, call)
 
 
-class TaskAdopter:
-    """A task factory that ties the tasks which an environment starts to their rollout.
-
-    Libraries also start tasks from within a rollout, for pooled connections and teardowns, and those must outlive it.
-    So only a task that runs the environment's own code is adopted.
-    """
-
-    def __init__(self, previous: Callable[..., Any] | None) -> None:
-        self.previous = previous
-
-    @classmethod
-    def install(cls) -> None:
-        loop = asyncio.get_running_loop()
-        if not isinstance(previous := loop.get_task_factory(), cls):
-            loop.set_task_factory(cls(previous))
-
-    def __call__(self, loop: asyncio.AbstractEventLoop, coro: Any, **options: Any) -> asyncio.Task[Any]:
-        context = options.get("context")
-        scope = current_scope.get() if context is None else context.get(current_scope)
-        code = getattr(coro, "cr_code", None)
-        if scope is None or code is None or code.co_filename not in scope.worker.source_files:
-            return self._create(loop, coro, options)
-        task = self._create(loop, _contain_exit(coro, scope), options)
-        scope.tasks.add(task)
-
-        def forget(task: asyncio.Task[Any]) -> None:
-            scope.tasks.discard(task)
-            coro.close()  # It never began, if the task was cancelled at once.
-
-        task.add_done_callback(forget)
-        return task
-
-    def _create(self, loop: asyncio.AbstractEventLoop, coro: Any, options: dict[str, Any]) -> asyncio.Task[Any]:
-        if options.get("eager_start") is None:  # uvloop passes it on Pythons whose Task does not take it.
-            options.pop("eager_start", None)
-        if self.previous:
-            return self.previous(loop, coro, **options)
-        return asyncio.Task(coro, loop=loop, **options)
-
-
-async def _contain_exit(coro: Coroutine[Any, Any, Any], scope: Scope) -> Any:
-    """asyncio stops the whole loop when these two leave a task."""
-    try:
-        return await coro
-    except (SystemExit, KeyboardInterrupt) as error:
-        phase = "rollout" if scope.phase == "rollout" else "scoring"
-        failure = Failure(f"{coro.__qualname__} raised {describe(error)}", phase=phase, code="exception")
-        scope.failure = scope.failure or failure
-        raise failure from error
-    except BudgetSpent:
-        if task := asyncio.current_task():  # Nothing is wrong if nobody awaits this task.
-            task.add_done_callback(lambda task: task.cancelled() or task.exception())
-        raise
+def _awaiting(task: asyncio.Task[None] | None) -> Iterator[FrameType]:
+    """The frames of a suspended task, outermost first."""
+    coroutine = task and task.get_coro()
+    while frame := getattr(coroutine, "cr_frame", None):
+        yield frame
+        coroutine = getattr(coroutine, "cr_await", None)

@@ -13,6 +13,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeVar
 
 from ...protocol.wording import format_stack
@@ -22,7 +23,7 @@ T = TypeVar("T")
 IDLE_SECONDS = 30.0
 
 
-class _Call:
+class _ThreadCall:
     __slots__ = ("context", "error", "function", "future", "label", "started", "thread", "value")
 
     def __init__(self, function: Callable[[], Any], label: str) -> None:
@@ -46,6 +47,10 @@ class _Call:
         with contextlib.suppress(RuntimeError):  # The loop closed while the function ran.
             self.future.get_loop().call_soon_threadsafe(self._resolve)
 
+    def frames(self) -> list[FrameType]:
+        innermost = sys._current_frames().get(self.thread or 0)
+        return [frame for frame, _ in traceback.walk_stack(innermost)][::-1] if innermost else []
+
     def _resolve(self) -> None:
         if not self.future.done():
             self.future.set_result(None)
@@ -60,28 +65,34 @@ class Threads:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._queue: deque[_Call] = deque()
+        self._queue: deque[_ThreadCall] = deque()
         self._idle: list[threading.Lock] = []  # Each idle thread waits on a held lock of its own.
         self._summoned = False
-        self._abandoned: list[_Call] = []
+        self._awaited: dict[_ThreadCall, object] = {}  # With the owner of each.
+        self._abandoned: list[_ThreadCall] = []
 
-    async def run(self, function: Callable[[], T], label: str) -> T:
-        call = _Call(function, label)
+    async def run(self, function: Callable[[], T], label: str, owner: object = None) -> T:
+        call = _ThreadCall(function, label)
+        self._awaited[call] = owner
         with self._lock:
             self._queue.append(call)
             self._summon()
         try:
             await call.future
         except asyncio.CancelledError as cancelled:
-            if call.thread and (frame := sys._current_frames().get(call.thread)):
+            if frames := call.frames():
                 self._abandoned.append(call)
-                cancelled.add_note(
-                    "Its thread was at:\n" + format_stack([each for each, _ in traceback.walk_stack(frame)][::-1])
-                )
+                cancelled.add_note("Its thread was at:\n" + format_stack(frames))
             raise
+        finally:
+            del self._awaited[call]
         if call.error is not None:
             raise call.error
         return call.value
+
+    def frames(self, owner: object) -> list[FrameType]:
+        """Where the functions that run for `owner` are now."""
+        return [frame for call, each in self._awaited.items() if each is owner for frame in call.frames()]
 
     def hung(self, seconds: float) -> str | None:
         """The label of a call that nobody waits for any more, and that has run for `seconds`."""
@@ -132,5 +143,5 @@ class Threads:
 class Inline(Threads):
     """Runs plain functions on the calling thread, where a debugger has the terminal to itself."""
 
-    async def run(self, function: Callable[[], T], label: str) -> T:
+    async def run(self, function: Callable[[], T], label: str, owner: object = None) -> T:
         return function()

@@ -1,4 +1,4 @@
-"""Loading a tool server's code, and answering one rollout's calls with it."""
+"""The program of a tool server's template: it loads the server once, and each fork answers one rollout's calls."""
 
 import asyncio
 import importlib
@@ -7,22 +7,29 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 import time
-import traceback
 import types
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
+from pathlib import Path
 from typing import Any
 
 from ...protocol import codec
-from ...protocol.wording import clip, describe, leaves
+from ...protocol.wording import clip, describe, format_traceback
+from ...system.folders import remove_tree
+from ...system.forkserver import run_template
+from ...system.helper import MessageSocket
+from ...system.linux import set_title
+from ...system.tasks import BackgroundTasks
 from ..scope.faults import find_failure
-from .functions import Signature, signature_of
-from .tool import MAX_RESULT, ToolError, as_text
-from .wire import MAX_MESSAGE_BYTES, Call, Listed, Message, Result, Spec, frame
+from .fork import ForkReply, ServerSpec
+from .functions import Signature, ToolError, signature_of
+from .served import MAX_MESSAGE_BYTES, Listed, Result, ServerCall
+from .tool import MAX_RESULT, as_text
 
-Caller = Callable[[Call], Awaitable[Result]]
+Caller = Callable[[ServerCall], Awaitable[Result]]
 
 
 class Methods:
@@ -46,7 +53,7 @@ class Methods:
     async def connect(self) -> AsyncIterator[tuple[list[Listed], Caller]]:
         yield [Listed(name, s.description, s.parameters) for name, s in self.signatures.items()], self._call
 
-    async def _call(self, call: Call) -> Result:
+    async def _call(self, call: ServerCall) -> Result:
         try:
             signature = self.signatures.get(call.name)
             arguments = signature.bind(call.arguments) if signature else call.arguments
@@ -97,7 +104,7 @@ class SDKServer:
     async def connect(self) -> AsyncIterator[tuple[list[Listed], Caller]]:
         from mcp import Client
 
-        from .mcp_calls import call_tool, list_tools
+        from .mcp_connection import call_tool, list_tools
 
         async with Client(self.server, cache=None, validate_tool_results=False) as client:
             yield await list_tools(client), partial(call_tool, client)
@@ -113,13 +120,13 @@ class SDKServer:
         server = MCPServer("warm-up")
         server.add_tool(echo)
         async with cls(server).connect() as (_, call):
-            await call(Call("echo", {"text": ""}, by_model=True))
+            await call(ServerCall("echo", {"text": ""}, by_model=True))
 
 
 Served = Methods | SDKServer
 
 
-def load(spec: Spec) -> Served:
+def _load(spec: ServerSpec) -> Served:
     sys.path[:] = spec.path
     target = reduce(getattr, spec.name.split("."), _import(spec))
     if inspect.isclass(target) or inspect.isfunction(target):
@@ -135,12 +142,7 @@ def load(spec: Spec) -> Served:
     return Methods(target)
 
 
-def explain(error: BaseException) -> str:
-    """The cause first, because a trace keeps only so much of it."""
-    return f"{describe(error)}\n{''.join(traceback.format_exception(next(leaves(error)), limit=-4))[-1500:]}"
-
-
-def _import(spec: Spec) -> Any:
+def _import(spec: ServerSpec) -> Any:
     if spec.file is None or spec.code is None:
         return importlib.import_module(spec.module)
     module = sys.modules[spec.module] = types.ModuleType(spec.module)
@@ -149,19 +151,14 @@ def _import(spec: Spec) -> Any:
     return module
 
 
-def serve(served: Served, link: socket.socket) -> None:
-    """Returns when the worker hangs up."""
-    asyncio.new_event_loop().run_until_complete(_serve(served, link))
-
-
-async def _serve(served: Served, link: socket.socket) -> None:
-    reader, writer = await asyncio.open_unix_connection(sock=link, limit=MAX_MESSAGE_BYTES)
-    running: set[asyncio.Task[None]] = set()
+async def _serve(served: Served, worker: MessageSocket[ServerCall]) -> None:
+    """Answer calls until the worker hangs up."""
+    running = BackgroundTasks()
 
     def report(error: BaseException) -> None:
-        writer.write(frame(Message(fault=explain(error))))
+        worker.post(ForkReply(fault=f"{describe(error)}\n{format_traceback(error)[-1500:]}"))
 
-    async def answer(caller: Caller, call: Call) -> None:
+    async def answer(caller: Caller, call: ServerCall) -> None:
         try:
             async with asyncio.timeout_at(call.deadline):
                 result = await caller(call)
@@ -171,19 +168,45 @@ async def _serve(served: Served, link: socket.socket) -> None:
             report(error)
             return
         try:
-            writer.write(frame(Message(id=call.id, result=result)))
+            worker.post(ForkReply(id=call.id, result=result))
         except codec.EncodeError as error:
-            writer.write(frame(Message(id=call.id, result=Result(f"The result cannot be sent: {error}", failed=True))))
+            worker.post(ForkReply(id=call.id, result=Result(f"The result cannot be sent: {error}", failed=True)))
 
     try:
         async with served.connect() as (tools, caller):
-            writer.write(frame(Message(tools=tools, pid=os.getpid())))
-            with suppress(ConnectionError, asyncio.IncompleteReadError):
+            worker.post(ForkReply(tools))
+            with suppress(EOFError):
                 while True:
-                    task = asyncio.create_task(answer(caller, codec.from_json(await reader.readuntil(), Call)))
-                    running.add(task)
-                    task.add_done_callback(running.discard)
-            for task in running:
-                task.cancel()
+                    running.add(asyncio.create_task(answer(caller, await worker.listen())))
+            running.cancel()
     except Exception as error:
         report(error)
+
+
+class ServerProgram:
+    def __init__(self, spec: bytes) -> None:
+        self._spec, root = codec.unpack(spec, tuple[ServerSpec, str])
+        self._root = Path(root)
+        set_title(f"tools {self._spec.name}")
+
+    @cached_property
+    def _served(self) -> Served:
+        return _load(self._spec)
+
+    def load(self) -> float:
+        return self._served.grace
+
+    def run(self, name: str, link: socket.socket | None) -> None:
+        assert link is not None
+        served, folder = self._served, self._root / name
+        folder.mkdir(mode=0o700)
+        os.chdir(folder)
+        os.environ["TMPDIR"] = os.environ["PWD"] = tempfile.tempdir = str(folder)
+        asyncio.new_event_loop().run_until_complete(_serve(served, MessageSocket(link, ServerCall, MAX_MESSAGE_BYTES)))
+
+    def clean_up(self, name: str | None) -> None:
+        remove_tree(self._root / (name or ""))
+
+
+if __name__ == "__main__":
+    run_template(ServerProgram)

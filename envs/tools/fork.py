@@ -1,11 +1,9 @@
-"""The worker's side of a tool server: the template process, and one rollout's fork of it."""
+"""The worker's side of a tool server: its template, and one rollout's fork of that."""
 
 import asyncio
 import itertools
 import os
-import signal
 import socket
-import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,12 +11,15 @@ from pathlib import Path
 from typing import Any
 
 import structlog
+from msgspec import Struct
 
 from ...protocol import codec
-from ...protocol.errors import Failure
+from ...protocol.errors import Failure, SetupError
 from ...system.folders import remove_tree
-from .served import broken, timed_out
-from .wire import SPEC_FILE, Call, Listed, Loaded, Message, Result, Spec, frame
+from ...system.helper import MessageSocket, module_command
+from ...system.tasks import BackgroundTasks
+from ...system.template import Template
+from .served import MAX_MESSAGE_BYTES, Listed, Result, ServerCall, broken, timed_out
 
 log = structlog.get_logger()
 
@@ -34,197 +35,133 @@ INHERITED = (
     "TZ",
     "USER",
 )
-# A thread pool that a library starts at import would rule out forking.
-ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 CLEANUP_SECONDS = 30
 
 
-class Template:
-    """A process that has loaded the server, or is loading it. It ends when `aclose` is called or the worker dies."""
+class ServerSpec(Struct):
+    """Where a tool server's code is."""
 
-    def __init__(self, spec: Spec, env: dict[str, str], parent: Path) -> None:
+    name: str  # Its qualified name in the module.
+    module: str
+    file: str | None = None
+    code: bytes | None = None  # The file as the environment loaded it: a later edit must wait for a reload.
+    path: list[str] = []
+    options: dict[str, Any] = {}
+
+
+class ForkReply(Struct, omit_defaults=True):
+    """A fork sends its tools once, under the id 0, and then a result for each call."""
+
+    tools: list[Listed] = []
+    id: int = 0
+    result: Result | None = None
+    fault: str | None = None  # The server is broken.
+
+
+class ServerTemplate:
+    """A process that has loaded the server, or is loading it, and the folder that holds its forks' folders."""
+
+    def __init__(self, spec: ServerSpec, env: dict[str, str], parent: Path) -> None:
         self.label = f"tool server {spec.name}"
         parent.mkdir(parents=True, exist_ok=True)
         self.root = Path(tempfile.mkdtemp(prefix="tools-", dir=parent)).absolute()
-        (self.root / SPEC_FILE).write_bytes(codec.pack(spec))
-        self._names = itertools.count(1)
-        self._loaded: asyncio.Future[Loaded] = asyncio.get_running_loop().create_future()
-        self._closing = asyncio.Event()
-        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._control.setblocking(False)
-        inherited = {name: os.environ[name] for name in INHERITED if name in os.environ}
-        self._watching = asyncio.create_task(self._watch())
-        self._running = asyncio.create_task(self._run(theirs, inherited | ONE_THREAD | env))
+        self.names = map(str, itertools.count(1))
+        self._warned = False
+        env = {name: os.environ[name] for name in INHERITED if name in os.environ} | env
+        command = module_command(f"{__package__}.child")
+        self.process = Template(command, codec.pack((spec, self.root)), env, stdout=2)
 
-    @property
-    def usable(self) -> bool:
-        return not self._closing.is_set()
-
-    async def _watch(self) -> None:
-        with suppress(OSError):
-            while data := await asyncio.get_running_loop().sock_recv(self._control, 65536):
-                loaded = codec.unpack(data, Loaded)
-                self._loaded.set_result(loaded)
-                if loaded.threads > 1:
-                    log.warning(
-                        "a tool server started threads while it loaded, so it is loaded afresh for each rollout",
-                        server=self.label,
-                        threads=loaded.threads,
-                    )
-                if loaded.error:
-                    break
-        self._closing.set()
-
-    async def _run(self, theirs: socket.socket, env: dict[str, str]) -> None:
+    async def wait_loaded(self) -> float:
+        """Gives the seconds that a fork needs to end in good order."""
         try:
-            with theirs:
-                process = await asyncio.create_subprocess_exec(
-                    *(sys.executable, "-Pum", f"{__package__}.template", self.root, str(theirs.fileno())),
-                    stdin=asyncio.subprocess.DEVNULL,
-                    stdout=2,
-                    env=env,
-                    pass_fds=[theirs.fileno()],
-                    start_new_session=True,
-                )
-            await self._closing.wait()
-            self._control.shutdown(socket.SHUT_WR)
-            if self._loaded.done():
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(process.wait(), CLEANUP_SECONDS)
-            with suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)
-            error = f"its process ended with code {await process.wait()}"
-        except (OSError, ValueError) as cause:
-            error = str(cause)
-        self._closing.set()
-        self._watching.cancel()
-        await asyncio.wait([self._watching])
-        self._control.close()
-        if not self._loaded.done():
-            self._loaded.set_result(Loaded(error=error))
-        await asyncio.to_thread(remove_tree, self.root)
-
-    def new_folder(self) -> Path:
-        return self.root / str(next(self._names))
-
-    async def fork(self, link: socket.socket, folder: Path) -> None:
-        """Ask for a child that serves on `link`."""
-        if error := (await asyncio.shield(self._loaded)).error:
-            raise broken(self.label, f"could not be loaded: {error}", retryable=False)
-        while True:
-            try:
-                socket.send_fds(self._control, [folder.name.encode()], [link.fileno()])
-                return
-            except BlockingIOError:  # Hundreds of forks are queued.
-                await asyncio.sleep(0.05)
-            except OSError as error:
-                raise broken(self.label, f"lost its template process: {error}") from None
+            loaded = await self.process.loaded()
+        except SetupError as error:
+            raise broken(self.label, f"could not be loaded: {error}", retryable=False) from None
+        if loaded.threads > 1 and not self._warned:
+            self._warned = True
+            warning = "a tool server started threads while it loaded, so it is loaded afresh for each rollout"
+            log.warning(warning, server=self.label, threads=loaded.threads)
+        return loaded.info
 
     async def aclose(self) -> None:
-        self._closing.set()
-        await asyncio.shield(self._running)
+        await self.process.aclose()
+        await asyncio.to_thread(remove_tree, self.root)
 
 
-class Fork(asyncio.Protocol):
-    """One rollout's child. It has a socket of its own, so no other rollout's fork or call can delay it."""
+class Fork:
+    """One rollout's copy of a server. It has a socket of its own, so no other rollout's fork or call can delay it."""
 
-    def __init__(self, template: Template, timeout: float, on_failure: Callable[[Failure], None]) -> None:
+    def __init__(self, template: ServerTemplate, timeout: float, on_failure: Callable[[Failure], object]) -> None:
         self.label = template.label
-        self.folder = template.new_folder()
+        self.folder = template.root / next(template.names)
         self.tools: list[Listed] = []
-        self.failure: Failure | None = None
         self._template = template
         self._timeout = timeout
         self._on_failure = on_failure
-        self._closing = False
+        self._failure: Failure | None = None
         self._ids = itertools.count(1)
-        self._waiting: dict[int, asyncio.Future[Message | None]] = {}
-        self._buffer = bytearray()
-        self._socket: socket.socket | None = None
-        self._transport: asyncio.Transport | None = None
-        self._pid = 0
-        self._reaped = False
-        self._lost = asyncio.Event()
+        self._waiting: dict[int, asyncio.Future[ForkReply | Failure]] = {}
+        self._exited: asyncio.Future[str] | None = None
+        self._listening = BackgroundTasks()
 
     async def start(self) -> None:
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            await self._template.fork(theirs, self.folder)
-        hello = self._waiting[0] = asyncio.get_running_loop().create_future()
-        await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=self._socket.dup())
-        self.tools = self._checked(await hello).tools or []
+        self._grace = await self._template.wait_loaded()
+        ours, theirs = socket.socketpair()
+        self._messages: MessageSocket[ForkReply] = MessageSocket(ours, ForkReply, MAX_MESSAGE_BYTES)
+        self._exited = self._template.process.fork(self.folder.name, link=theirs)
+        self._exited.add_done_callback(lambda exited: self._fail(broken(self.label, exited.result())))
+        self._listening.start(self._listen())
+        self.tools = (await self._reply_to(0)).tools
 
-    async def call(self, call: Call) -> Result:
-        if self.failure:
-            raise self.failure
-        assert self._transport is not None
+    async def call(self, call: ServerCall) -> Result:
+        if self._failure:
+            raise self._failure
         call.id = next(self._ids)
         try:
-            self._transport.write(frame(call))
+            self._messages.post(call)
+            async with asyncio.timeout(self._timeout):
+                return (await self._reply_to(call.id)).result or Result(None)
         except codec.EncodeError as error:
             return Result(f"The arguments cannot be sent: {error}", failed=True)
-        reply = self._waiting[call.id] = asyncio.get_running_loop().create_future()
-        try:
-            async with asyncio.timeout(self._timeout):
-                return self._checked(await reply).result or Result(None)
         except TimeoutError:
             raise self._fail(timed_out(self.label, f"answer a call of {call.name}", self._timeout)) from None
-        finally:
-            del self._waiting[call.id]
-
-    def _checked(self, message: Message | None) -> Message:
-        if message is None:
-            assert self.failure is not None
-            raise self.failure
-        return message
-
-    def _fail(self, failure: Failure) -> Failure:
-        self.failure = self.failure or failure
-        if not self._closing:  # Even between calls: the folder goes too, and a reward would read that as a 0.
-            self._on_failure(self.failure)
-        for reply in self._waiting.values():
-            if not reply.done():
-                reply.set_result(None)
-        return self.failure
-
-    def connection_made(self, transport: Any) -> None:
-        self._transport = transport
-
-    def data_received(self, data: bytes) -> None:
-        self._buffer += data
-        if b"\n" not in data:
-            return
-        *lines, self._buffer = self._buffer.split(b"\n")
-        for line in lines:
-            with suppress(codec.DecodeError):  # Half a line from a child that died; the template's word follows.
-                self._receive(codec.from_json(bytes(line), Message))
-
-    def _receive(self, message: Message) -> None:
-        self._pid = self._pid or message.pid
-        if message.ended:
-            self._reaped = True
-            self._fail(broken(self.label, message.ended))
-        elif message.fault:
-            self._fail(broken(self.label, f"failed: {message.fault}", retryable=False))
-        elif (reply := self._waiting.get(message.id)) and not reply.done():
-            reply.set_result(message)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._fail(broken(self.label, "lost its process"))
-        self._lost.set()
 
     async def aclose(self) -> None:
-        """Hang up, and wait until the template has removed the child's processes and folder."""
-        self._closing = True
-        if self._socket is None:
+        """Hang up, and wait until the template has removed the fork's processes and folder."""
+        self._on_failure = lambda _: None
+        if self._exited is None:
             return
-        with self._socket, suppress(OSError):
-            self._socket.shutdown(socket.SHUT_WR)
-        if self._transport is None:
-            return
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._lost.wait(), CLEANUP_SECONDS)
-        self._transport.abort()
-        if self._pid and not self._reaped:  # The template died, and took only the child itself with it.
-            with suppress(OSError):
-                os.killpg(self._pid, signal.SIGKILL)
+        self._messages.hang_up()
+        self._template.process.kill(self.folder.name, after=self._grace)
+        await asyncio.wait([self._exited], timeout=CLEANUP_SECONDS)
+        await self._listening.aclose()
+        self._messages.close()
+        if self.folder.exists():  # The template died.
+            await asyncio.to_thread(remove_tree, self.folder)
+
+    async def _reply_to(self, call_id: int) -> ForkReply:
+        self._waiting[call_id] = asyncio.get_running_loop().create_future()
+        try:
+            if isinstance(reply := await self._waiting[call_id], Failure):
+                raise reply
+            return reply
+        finally:
+            del self._waiting[call_id]
+
+    async def _listen(self) -> None:
+        with suppress(EOFError, codec.DecodeError):
+            while True:
+                reply = await self._messages.listen()
+                if reply.fault:
+                    self._fail(broken(self.label, f"failed: {reply.fault}", retryable=False))
+                elif (waiter := self._waiting.get(reply.id)) and not waiter.done():
+                    waiter.set_result(reply)
+        self._template.process.kill(self.folder.name, after=self._grace)  # Its exit then gives the cause.
+
+    def _fail(self, failure: Failure) -> Failure:
+        self._failure = self._failure or failure
+        self._on_failure(self._failure)  # Even between calls: the folder goes too, and a reward would score that as 0.
+        for waiter in self._waiting.values():
+            if not waiter.done():
+                waiter.set_result(self._failure)
+        return self._failure

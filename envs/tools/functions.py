@@ -1,6 +1,4 @@
-"""Makes a tool of a function, by its name, docstring and type hints."""
-
-from __future__ import annotations
+"""Reads a tool's schema from a function's name, docstring and type hints."""
 
 import functools
 import inspect
@@ -16,10 +14,13 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from ...protocol.wording import explain
 from ...runtimes import Sandbox
-from ..rollout import Rollout
-from .tool import Tool, ToolError
+from ..scope.scope import Handle
 
 MAX_CACHED = 1024
+
+
+class ToolError(Exception):
+    """Its message goes to the model, without the exception's name."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,20 +42,6 @@ class Signature:
             raise ToolError(f"bad arguments for {self.name}: {explain(error)}") from None
         given = values.model_fields_set | self.field_defaults
         return {self.names[field]: getattr(values, field) for field in given}
-
-
-def function_tool(function: Callable[..., Any], r: Rollout) -> Tool:
-    signature = signature_of(function)
-
-    async def call(arguments: dict[str, Any]) -> Any:
-        values = signature.bind(arguments)
-        for name, kind in signature.supplied.items():
-            values[name] = r if kind is Rollout else r.box
-        if signature.is_async:
-            return await function(**values)
-        return await r.scope.worker.threads.run(lambda: function(**values), f"tool {signature.name}")
-
-    return Tool(signature.name, signature.description, signature.parameters, call)
 
 
 _signatures: dict[Hashable, Signature] = {}
@@ -108,7 +95,7 @@ def _read_signature(function: Callable[..., Any]) -> Signature:
             continue
         if parameter.kind is parameter.POSITIONAL_ONLY:
             raise TypeError(f"tool {name}: `{parameter.name}` is positional-only, but the model names its arguments")
-        if hint is Rollout or hint is Sandbox:
+        if hint is Sandbox or Handle in getattr(hint, "__mro__", ()):
             supplied[parameter.name] = hint
             continue
         # Aliases, because parameters may be called `schema` or `_id`, and pydantic's fields may not.
@@ -140,6 +127,6 @@ class _Untitled(GenerateJsonSchema):
 def type_hints(function: Callable[..., Any]) -> dict[str, Any]:
     """Also resolves the two types that authors often import only under TYPE_CHECKING."""
     annotations = {name: hint for name, hint in getattr(function, "__annotations__", {}).items() if name != "return"}
-    namespace = {"Rollout": Rollout, "Sandbox": Sandbox} | getattr(inspect.unwrap(function), "__globals__", {})
+    namespace = {"Rollout": Handle, "Sandbox": Sandbox} | getattr(inspect.unwrap(function), "__globals__", {})
     holder = type("Hints", (), {"__annotations__": annotations})
     return typing.get_type_hints(holder, namespace, {}, include_extras=True)

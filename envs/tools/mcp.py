@@ -1,21 +1,17 @@
 """The tools of an existing MCP server."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
+from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from ...protocol.errors import SetupError, missing_extra
-from .served import Link, ServedTools, Servers, text_mapping
-
-if TYPE_CHECKING:
-    from ..rollout import Rollout
+from ..scope.scope import Scope
+from .served import ServedTools, ServerLink, text_mapping
 
 
 def load_sdk(feature: str) -> None:
@@ -44,7 +40,7 @@ class MCPTools(ServedTools):
     ) -> None:
         super().__init__(env, timeout)
         load_sdk("MCPTools")  # Now, because the import takes a second that a worker's loop cannot spare.
-        from .mcp_connection import Address
+        from .mcp_connection import MCPAddress
 
         folder = None if cwd is None else os.path.abspath(cwd)
         if isinstance(server, str):
@@ -56,17 +52,18 @@ class MCPTools(ServedTools):
                 raise SetupError("MCPTools: `headers` are for a URL. A command takes `env`.")
             target = tuple(os.fspath(word) for word in server)
             name = _program_of(target, self._env, folder)
-        self._address = Address(
+        self._address = MCPAddress(
             f"MCP server {name}", target, tuple(self._env.items()), _headers(headers), folder, timeout
         )
         self._has_rollout_state = not shared
 
-    def _link(self, servers: Servers, r: Rollout) -> Link:
-        from .mcp_connection import Connection, Lease, Shared
+    def _link(self, scope: Scope) -> ServerLink:
+        from .mcp_connection import MCPConnection, SharedConnection, SharedLink
 
         if self._has_rollout_state:
-            return Connection(self._address)
-        return Lease(servers.shared(self._address, lambda: Shared(self._address)))
+            return MCPConnection(self._address)
+        make = partial(SharedConnection, self._address)
+        return SharedLink(scope.shared.service(self._address, make, lambda each: each.usable))
 
 
 def _host_of(url: str) -> str:

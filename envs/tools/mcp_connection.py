@@ -10,17 +10,21 @@ from typing import Any
 
 import anyio
 import httpx2
-from mcp import Client, StdioServerParameters, types
+import pydantic_core
+from mcp import Client, MCPError, StdioServerParameters, types
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError, SessionNotFoundError
 from mcp.types.version import LATEST_MODERN_VERSION
 
 from ...protocol.errors import Failure
 from ...protocol.wording import describe, leaves
-from .mcp_calls import call_tool, list_tools
-from .served import broken, start_seconds, timed_out
-from .wire import MAX_MESSAGE_BYTES, Call, Listed, Result
+from .served import MAX_MESSAGE_BYTES, Listed, Result, ServerCall, broken, start_seconds, timed_out
 
+MAX_PAGES = 1000
+PROTOCOL_FAULTS = (types.PARSE_ERROR, types.INVALID_REQUEST, types.METHOD_NOT_FOUND)
+# The SDK reports an HTTP error status in these words, with the code that a tool's own exception also has.
+HTTP_FAULT = "Server returned an error response"
 # How to connect once the old handshake is refused. "auto" goes back to it if a server takes 10 s to start, which ends
 # well only if the refusal names the server's versions.
 MODE_AFTER = {types.UNSUPPORTED_PROTOCOL_VERSION: "auto", types.METHOD_NOT_FOUND: LATEST_MODERN_VERSION}
@@ -30,7 +34,7 @@ KILL_GROUP_AFTER = 'trap : TERM; "$@"; kill -KILL 0'
 
 
 @dataclass(frozen=True, slots=True)
-class Address:
+class MCPAddress:
     label: str
     server: str | tuple[str, ...] = field(repr=False)
     env: tuple[tuple[str, str], ...] = field(repr=False)
@@ -40,7 +44,9 @@ class Address:
 
 
 @asynccontextmanager
-async def _transport(address: Address, on_response: Callable[[httpx2.Response], Awaitable[None]]) -> AsyncIterator[Any]:
+async def _transport(
+    address: MCPAddress, on_response: Callable[[httpx2.Response], Awaitable[None]]
+) -> AsyncIterator[Any]:
     if isinstance(address.server, str):
         async with (
             # Calls have their own time limit, and a shared connection carries as many as there are rollouts.
@@ -63,13 +69,13 @@ async def _transport(address: Address, on_response: Callable[[httpx2.Response], 
             yield streams
 
 
-class Connection:
-    """The SDK's client must be entered and left by one task, and a rollout's cancellation would cut its shutdown
-    short. So a task of its own holds it."""
+class MCPConnection:
+    """A connected MCP client, held by a task of its own. The SDK's client must be entered and left by one task, and
+    a rollout's cancellation would cut its shutdown short."""
 
     folder = None
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: MCPAddress) -> None:
         self.label = address.label
         self.tools: list[Listed] = []
         self.failure: Failure | None = None
@@ -81,7 +87,7 @@ class Connection:
         self._scope = anyio.CancelScope()
         self._holding = asyncio.create_task(self._hold(address))
 
-    async def _hold(self, address: Address) -> None:
+    async def _hold(self, address: MCPAddress) -> None:
         try:
             self._scope.deadline = anyio.current_time() + start_seconds(self._timeout)
             with self._scope:
@@ -102,7 +108,7 @@ class Connection:
             self.failure = self.failure or timed_out(self.label, "start", start_seconds(self._timeout))
             self._settled.set()
 
-    async def _connect(self, address: Address, mode: str) -> None:
+    async def _connect(self, address: MCPAddress, mode: str) -> None:
         transport = _transport(address, self._note_status)
         # A result that misses its tool's output schema is still the tool's answer.
         async with Client(transport, mode=mode, cache=None, validate_tool_results=False) as client:
@@ -124,7 +130,7 @@ class Connection:
         if self._client is None and self.failure:
             raise self.failure
 
-    async def call(self, call: Call) -> Result:
+    async def call(self, call: ServerCall) -> Result:
         assert self._client is not None
         try:
             async with asyncio.timeout(self._timeout):
@@ -144,13 +150,13 @@ class Connection:
         await asyncio.shield(self._holding)
 
 
-class Shared:
+class SharedConnection:
     """A worker's one connection to a server. After a fault, new rollouts get a new one, and those that still hold
     this one keep it to their end: one call's time-out must not fail them all."""
 
-    def __init__(self, address: Address) -> None:
-        self.connection = Connection(address)
-        self.leases: set[Lease] = set()
+    def __init__(self, address: MCPAddress) -> None:
+        self.connection = MCPConnection(address)
+        self.links: set[SharedLink] = set()
         self.released = asyncio.Event()
 
     @property
@@ -158,30 +164,74 @@ class Shared:
         return self.connection.failure is None
 
     async def aclose(self) -> None:
-        while self.leases:
+        while self.links:
             self.released.clear()
             await self.released.wait()
         await self.connection.aclose()
 
 
-class Lease:
+class SharedLink:
     """One rollout's hold on a shared connection."""
 
     folder = None
 
-    def __init__(self, shared: Shared) -> None:
+    def __init__(self, shared: SharedConnection) -> None:
         self.label = shared.connection.label
         self.tools: list[Listed] = []
         self._shared = shared
-        shared.leases.add(self)
+        shared.links.add(self)
 
     async def start(self) -> None:
         await self._shared.connection.start()
         self.tools = self._shared.connection.tools
 
-    async def call(self, call: Call) -> Result:
+    async def call(self, call: ServerCall) -> Result:
         return await self._shared.connection.call(call)
 
     async def aclose(self) -> None:
-        self._shared.leases.discard(self)
+        self._shared.links.discard(self)
         self._shared.released.set()
+
+
+async def list_tools(client: Client) -> list[Listed]:
+    listed, cursor = [], None
+    for _ in range(MAX_PAGES):
+        page = await client.list_tools(cursor=cursor)
+        listed += [Listed(tool.name, tool.description or "", tool.input_schema) for tool in page.tools]
+        if not (cursor := page.next_cursor):
+            return listed
+    raise RuntimeError(f"its list of tools did not end within {MAX_PAGES} pages")
+
+
+async def call_tool(client: Client, call: ServerCall) -> Result:
+    """A tool's own error is a result. Whatever this raises means that the server is broken."""
+    try:
+        # A lone surrogate or deep nesting would break the SDK's writer or the server's reader, and so the connection.
+        pydantic_core.from_json(pydantic_core.to_json({"params": {"arguments": call.arguments}}))
+    except ValueError as error:
+        return Result(f"The arguments cannot be sent: {error}", failed=True)
+    try:
+        result = await client.call_tool(call.name, call.arguments)
+    except (ConnectionClosedError, RequestTimeoutError, SessionNotFoundError):
+        raise
+    except MCPError as error:
+        if error.code in PROTOCOL_FAULTS or error.message == HTTP_FAULT:
+            raise
+        return Result(error.message, failed=True)
+    value = result.structured_content
+    if value is None or result.is_error or (call.by_model and result.content):
+        return Result("\n".join(map(_text, result.content)), failed=bool(result.is_error))
+    if isinstance(value, dict) and list(value) == ["result"]:  # How the SDK's servers wrap what is not an object.
+        value = value["result"]
+    return Result(pydantic_core.to_json(value).decode() if call.by_model else value)
+
+
+def _text(block: types.ContentBlock) -> str:
+    if isinstance(block, types.TextContent):
+        return block.text
+    if isinstance(block, types.ResourceLink):
+        return str(block.uri)
+    if isinstance(block, types.EmbeddedResource):
+        resource = block.resource
+        return resource.text if isinstance(resource, types.TextResourceContents) else f"[{resource.uri} is not text]"
+    return f"[{block.mime_type} content is not shown]"

@@ -1,60 +1,60 @@
-"""One rollout's use of a server's tools, whether it is a fork or an MCP connection."""
-
-from __future__ import annotations
+"""One rollout's use of a server's tools, whether the server is a fork or an MCP connection."""
 
 import asyncio
-import contextvars
 import math
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
+from typing import Any, Protocol, overload
 
-from ...protocol.errors import BadRequest, Failure, SetupError
-from .tool import Tool, ToolError, Toolset
-from .wire import Call, Listed, Result
+from msgspec import Struct
 
-if TYPE_CHECKING:
-    from ..rollout import Rollout
-
-T = TypeVar("T")
+from ...protocol.errors import Failure, SetupError
+from ...protocol.trace import Phase
+from ..scope.scope import Handle, Scope
+from .functions import ToolError
+from .tool import Tool, Toolset
 
 MIN_START_SECONDS = 120.0
+MAX_MESSAGE_BYTES = 64 * 2**20
+
+
+class Listed(Struct):
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+class ServerCall(Struct):
+    name: str
+    arguments: dict[str, Any]
+    by_model: bool  # The model gets text; the environment gets the value.
+    deadline: float | None = None  # By `time.monotonic`, which all processes share.
+    id: int = 0
+
+
+class Result(Struct):
+    value: Any
+    failed: bool = False  # The tool's own error, and `value` is its text.
+    late: bool = False  # It was stopped at the call's deadline.
 
 
 def start_seconds(timeout: float) -> float:
-    """A short limit for calls must not rule out a slow load."""
+    """The time limit for a server's start. A short limit for calls must not rule out a slow load."""
     return max(MIN_START_SECONDS, timeout)
 
 
 def broken(label: str, what: str, *, retryable: bool = True) -> Failure:
-    return Failure(f"{label} {what}", phase="tool", code="tool_server", retryable=retryable)
+    return Failure(f"{label} {what}", phase=Phase.TOOL, code="tool_server", retryable=retryable)
 
 
 def timed_out(label: str, to_do: str, seconds: float) -> Failure:
     return broken(label, f"did not {to_do} in {seconds:g} s. If it needs longer, raise its `timeout`.")
 
 
-def fail(r: Rollout, failure: Failure) -> None:
-    """Fails the rollout, even if the environment catches the exception."""
-    r.scope.failure = r.scope.failure or failure
-
-
-def _check_live(r: Rollout) -> None:
-    """A new copy of the server would answer as if the model had done nothing."""
-    scope = r.scope
-    if scope.rescoring:
-        raise BadRequest(
-            "a reward needs the rollout's live tool server, which saved traces do not have. "
-            "Run the eval again, or have the rollout save what the reward needs in `r.info`."
-        )
-    if scope.phase == "done" or r.trace.timings.total:  # Group rewards run after the total is taken.
-        raise RuntimeError("this rollout's tool servers have ended. Save what a group reward needs in `r.info`.")
-
-
-class Link(Protocol):
+class ServerLink(Protocol):
     """A way to a server. Only a tool's own error is a result; any other fault is raised as a Failure."""
 
     label: str
@@ -63,18 +63,18 @@ class Link(Protocol):
     @property
     def folder(self) -> Path | None: ...
     async def start(self) -> None: ...
-    async def call(self, call: Call) -> Result: ...
+    async def call(self, call: ServerCall) -> Result: ...
     async def aclose(self) -> None: ...
 
 
 class OpenTools(Sequence[Tool]):
     """A server's tools, open for one rollout and its rewards."""
 
-    def __init__(self, link: Link, r: Rollout) -> None:
+    def __init__(self, link: ServerLink, scope: Scope) -> None:
         self._link = link
-        self._r = r
-        self._servers = r.scope.worker.shared(Servers, Servers)
-        self._tools = [Tool(t.name, t.description, t.parameters, partial(self._send, t.name, True)) for t in link.tools]
+        self._scope = scope
+        self._closed = False
+        self._tools: list[Tool] = []
 
     @property
     def folder(self) -> Path:
@@ -84,17 +84,32 @@ class OpenTools(Sequence[Tool]):
         return self._link.folder
 
     async def call(self, name: str, /, **arguments: Any) -> Any:
-        """Call a tool as the environment, unseen by the model. Gives its value, or raises ToolError."""
+        """ServerCall a tool as the environment, unseen by the model. Gives its value, or raises ToolError."""
         return await self._send(name, False, arguments)
 
-    async def _send(self, name: str, by_model: bool, arguments: dict[str, Any]) -> Any:
-        if self._link not in self._servers.links:
-            raise RuntimeError(f"{self._link.label} was opened for a rollout that has ended")
-        seconds = self._r.scope.worker.env.tool_timeout if by_model else None
+    async def _start(self, seconds: float) -> None:
+        self._scope.on_teardown(self._close)  # First, because a cancel can land in the middle of the start.
         try:
-            result = await self._link.call(Call(name, arguments, by_model, seconds and time.monotonic() + seconds))
+            await asyncio.wait_for(self._link.start(), seconds)
+        except TimeoutError:
+            raise timed_out(self._link.label, "start", seconds) from None
+        for each in self._link.tools:
+            self._tools.append(Tool(each.name, each.description, each.parameters, partial(self._send, each.name, True)))
+
+    async def _close(self) -> None:
+        self._closed = True
+        await self._link.aclose()
+
+    async def _send(self, name: str, by_model: bool, arguments: dict[str, Any]) -> Any:
+        if self._closed:
+            raise RuntimeError(f"{self._link.label} was opened for a rollout that has ended")
+        seconds = self._scope.shared.env.tool_timeout if by_model else None
+        try:
+            result = await self._link.call(
+                ServerCall(name, arguments, by_model, seconds and time.monotonic() + seconds)
+            )
         except Failure as failure:
-            fail(self._r, failure)
+            self._scope.fail(failure)
             raise
         if result.late:
             raise ToolError(f"{name} did not finish in {seconds:g} s.")
@@ -113,49 +128,6 @@ class OpenTools(Sequence[Tool]):
         return len(self._tools)
 
 
-class Service(Protocol):
-    @property
-    def usable(self) -> bool: ...
-    async def aclose(self) -> None: ...
-
-
-class Servers:
-    """What a worker keeps for its rollouts: shared processes and connections, and the teardowns under way."""
-
-    def __init__(self) -> None:
-        self._shared: dict[object, Any] = {}
-        self.links: set[Link] = set()
-        self._closing: set[asyncio.Task[None]] = set()
-
-    def shared(self, key: object, make: Callable[[], T]) -> T:
-        """The `Service` for `key`, made again if the last one broke."""
-        old: Service | None = self._shared.get(key)
-        if old is None or not old.usable:
-            self._shared[key] = contextvars.Context().run(make)  # What it starts is no rollout's.
-            if old is not None:
-                self._in_background(old.aclose())
-        return self._shared[key]
-
-    def _in_background(self, teardown: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(teardown)
-        self._closing.add(task)
-        task.add_done_callback(self._closing.discard)
-        return task
-
-    async def close(self, link: Link) -> None:
-        """A cancellation ends only the caller's wait."""
-        if link in self.links:
-            self.links.remove(link)
-            await asyncio.shield(self._in_background(link.aclose()))
-
-    async def aclose(self) -> None:
-        while self.links:  # Of cancelled rollouts that have not yet unwound.
-            self._in_background(self.links.pop().aclose())
-        while self._shared:
-            self._in_background(self._shared.popitem()[1].aclose())
-        await asyncio.gather(*self._closing)
-
-
 class ServedTools(Toolset):
     """What `ToolServer` and `MCPTools` have in common."""
 
@@ -168,39 +140,24 @@ class ServedTools(Toolset):
         self._timeout = timeout
 
     @abstractmethod
-    def _link(self, servers: Servers, r: Rollout) -> Link: ...
+    def _link(self, scope: Scope) -> ServerLink: ...
 
-    async def open(self, r: Rollout) -> OpenTools:
+    async def open(self, r: Handle) -> OpenTools:
         """The rollout's own view of the server, started on first use. It stays open while the rewards run."""
-        scope = r.scope
-        async with scope.opened.setdefault((self, "lock"), asyncio.Lock()):
-            if self._has_rollout_state or scope.phase == "done":
-                _check_live(r)
-            if self not in scope.opened:
-                scope.job.phase = "tool"
-                try:
-                    scope.opened[self] = OpenTools(await self._start(r), r)
-                except Failure as failure:
-                    fail(r, failure)
-                    raise
-                finally:
-                    scope.job.phase = scope.phase
-        return scope.opened[self]
+        return await r.scope.once(self, partial(self._open, r.scope))
 
-    async def _start(self, r: Rollout) -> Link:
-        servers = r.scope.worker.shared(Servers, Servers)
+    async def _open(self, scope: Scope) -> OpenTools:
+        scope.check_live("tool server", self._has_rollout_state)
         try:
-            link = self._link(servers, r)
-            servers.links.add(link)
-            r.scope.stack.push_async_callback(servers.close, link)  # First, because a cancel can land mid-start.
-            seconds = start_seconds(self._timeout)
-            try:
-                await asyncio.wait_for(link.start(), seconds)
-            except TimeoutError:
-                raise timed_out(link.label, "start", seconds) from None
+            with scope.doing(Phase.SETUP):
+                tools = OpenTools(self._link(scope), scope)
+                await tools._start(start_seconds(self._timeout))
         except OSError as error:
-            raise broken("a tool server", f"could not start: {error}") from None
-        return link
+            raise scope.fail(broken("a tool server", f"could not start: {error}")) from None
+        except Failure as failure:
+            scope.fail(failure)
+            raise
+        return tools
 
 
 def text_mapping(mapping: Mapping[str, str] | None, what: str) -> dict[str, str]:

@@ -1,7 +1,5 @@
 """Tools with state: a server that is loaded once, and forked for each rollout."""
 
-from __future__ import annotations
-
 import inspect
 import os
 import sys
@@ -9,16 +7,13 @@ from collections.abc import Mapping
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...protocol import codec
 from ...protocol.errors import SetupError
-from .fork import Fork, Template
-from .served import ServedTools, Servers, fail
-from .wire import Spec
-
-if TYPE_CHECKING:
-    from ..rollout import Rollout
+from ..scope.scope import Scope
+from .fork import Fork, ServerSpec, ServerTemplate
+from .served import ServedTools
 
 
 class ToolServer(ServedTools):
@@ -51,12 +46,12 @@ class ToolServer(ServedTools):
         except codec.EncodeError as error:
             raise SetupError(f"ToolServer: `options` go to another process, but {error}") from None
 
-    def _link(self, servers: Servers, r: Rollout) -> Fork:
-        template = servers.shared(self._key, lambda: Template(self._spec, self._env, r.scope.worker.owner.folder))
-        return Fork(template, self._timeout, partial(fail, r))
+    def _link(self, scope: Scope) -> Fork:
+        make = partial(ServerTemplate, self._spec, self._env, scope.shared.owner.folder)
+        return Fork(scope.shared.service(self._key, make, lambda each: each.process.alive), self._timeout, scope.fail)
 
 
-def _find_by_name(text: str, beside: Path) -> Spec:
+def _find_by_name(text: str, beside: Path) -> ServerSpec:
     place, _, name = text.rpartition(":")
     if not place or not name.isidentifier():
         raise SetupError(f'ToolServer: {text!r} names no server. Write "file.py:name" or "module:name".')
@@ -64,14 +59,16 @@ def _find_by_name(text: str, beside: Path) -> Spec:
         package = place.partition(".")[0]
         if not package.isidentifier() or find_spec(package) is None:
             raise SetupError(f"ToolServer: there is no module {package!r}. Install it, or name a file.py.")
-        return Spec(name, place, path=_import_path())
+        return ServerSpec(name, place, path=_import_path())
     file = (beside / Path(place).expanduser()).resolve()
     if not file.is_file():
         raise SetupError(f"ToolServer: {file} is not a file. A relative path starts at the file that names it.")
-    return Spec(name, f"rolloutd_tools_{file.stem}", str(file), file.read_bytes(), [*_import_path(), str(file.parent)])
+    return ServerSpec(
+        name, f"rolloutd_tools_{file.stem}", str(file), file.read_bytes(), [*_import_path(), str(file.parent)]
+    )
 
 
-def _find_object(server: object) -> Spec:
+def _find_object(server: object) -> ServerSpec:
     """Another process must import it, so it needs a name in a module."""
     if inspect.isclass(server) or inspect.isfunction(server):
         homes = [] if "<" in server.__qualname__ else [(server.__module__, server.__qualname__)]
@@ -92,9 +89,9 @@ def _find_object(server: object) -> Spec:
     module, name = homes[0]
     file = getattr(sys.modules.get(module), "__file__", None)
     if file is None or "." in module or Path(file).suffix != ".py" or Path(file).stem == "__init__":
-        return Spec(name, module, path=_import_path())
+        return ServerSpec(name, module, path=_import_path())
     module = "rolloutd_main" if module == "__main__" else module
-    return Spec(name, module, os.path.abspath(file), Path(file).read_bytes(), _import_path())
+    return ServerSpec(name, module, os.path.abspath(file), Path(file).read_bytes(), _import_path())
 
 
 def _import_path() -> list[str]:

@@ -1,29 +1,21 @@
 """Tools, and how the model's calls to them are answered."""
 
-from __future__ import annotations
-
 import asyncio
 import inspect
 from abc import ABC, abstractmethod
 from bdb import BdbQuit
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...protocol.codec import DecodeError, EncodeError, from_json, to_json
-from ...protocol.errors import Failure
-from ...protocol.trace import Message
+from ...protocol.trace import Message, Phase
 from ...protocol.wording import clip, describe
 from ..scope.faults import find_failure
-
-if TYPE_CHECKING:
-    from ..rollout import Rollout
+from ..scope.scope import Handle, Scope
+from .functions import ToolError, signature_of
 
 MAX_PARALLEL_CALLS = 64  # Of one turn. Each may hold a thread, and the model picks how many there are.
 MAX_RESULT = 16 * 2**20  # Characters.
-
-
-class ToolError(Exception):
-    """Its message goes to the model, without the exception's name."""
 
 
 class Tool:
@@ -48,20 +40,18 @@ class Toolset(ABC):
     """Tools that must be opened for each rollout, such as a server's."""
 
     @abstractmethod
-    async def open(self, r: Rollout) -> Sequence[Tool]:
-        """Called at most once for a rollout. Put the cleanup on `r.scope.stack`."""
+    async def open(self, r: Handle) -> Sequence[Tool]:
+        """The rollout's own tools, the same at each call. `Scope.once` and `Scope.on_teardown` do the keeping."""
 
 
 ToolLike = Tool | Toolset | Callable[..., Any]
 
 
-async def resolve_tools(offered: Iterable[ToolLike], r: Rollout) -> dict[str, Tool]:
-    from .functions import function_tool
-
+async def resolve_tools(offered: Iterable[ToolLike], r: Handle) -> dict[str, Tool]:
     tools: dict[str, Tool] = {}
     for item in offered:
         if isinstance(item, Toolset):
-            found = await _open_once(item, r)
+            found = await item.open(r)
         else:
             found = [item if isinstance(item, Tool) else function_tool(item, r)]
         for tool in found:
@@ -70,74 +60,72 @@ async def resolve_tools(offered: Iterable[ToolLike], r: Rollout) -> dict[str, To
     return tools
 
 
-async def _open_once(toolset: Toolset, r: Rollout) -> Sequence[Tool]:
-    opened = r.scope.opened
-    async with opened.setdefault((id(toolset), "lock"), asyncio.Lock()):
-        if id(toolset) not in opened:
-            opened[id(toolset)] = toolset, await toolset.open(r)  # Holding it keeps its id from being reused.
-    return opened[id(toolset)][1]
+def function_tool(function: Callable[..., Any], r: Handle) -> Tool:
+    signature = signature_of(function)
+
+    async def call(arguments: dict[str, Any]) -> Any:
+        values = signature.bind(arguments)
+        for name, kind in signature.supplied.items():
+            values[name] = r if issubclass(kind, Handle) else r.scope.box
+        if signature.is_async:
+            return await function(**values)
+        return await r.scope.shared.threads.run(lambda: function(**values), f"tool {signature.name}", r.scope)
+
+    return Tool(signature.name, signature.description, signature.parameters, call)
 
 
-async def answer_calls(tools: dict[str, Tool], calls: list[dict[str, Any]], r: Rollout) -> list[Message]:
+async def answer_calls(tools: dict[str, Tool], calls: list[dict[str, Any]], scope: Scope) -> list[Message]:
     """One tool message for each call, in the calls' order. The calls run together."""
-    if len(calls) == 1:
-        return [await _answer(tools, calls[0], r)]
     answers: list[Message] = [{}] * len(calls)
     waiting = iter(enumerate(calls))
 
     async def work() -> None:
         for index, call in waiting:
-            answers[index] = await _answer(tools, call, r)
+            function = call.get("function") or {}
+            content, _ = await run_tool(tools, function.get("name"), function.get("arguments"), scope)
+            answers[index] = {"role": "tool", "tool_call_id": call.get("id"), "content": content}
 
+    if len(calls) == 1:
+        await work()
+        return answers
     workers = [asyncio.create_task(work()) for _ in range(min(len(calls), MAX_PARALLEL_CALLS))]
+    for worker in workers:
+        scope.own_task(worker)
     try:
         await asyncio.gather(*workers)
     except BaseException:
-        await r.scope.worker.stop(set(workers))
+        await scope.shared.stop(workers)
         raise
     return answers
 
 
-async def _answer(tools: dict[str, Tool], call: dict[str, Any], r: Rollout) -> Message:
-    function = call.get("function") or {}
-    name = function.get("name")
-    if isinstance(name, str) and name in tools:
-        content, _ = await run_tool(tools[name], function.get("arguments"), r)
-    else:
-        content = f"Error: there is no tool named {name!r:.200}. The tools are: {', '.join(tools)}."
-    return {"role": "tool", "tool_call_id": call.get("id"), "content": content}
-
-
-async def run_tool(tool: Tool, arguments: Any, r: Rollout) -> tuple[str, bool]:
+async def run_tool(tools: dict[str, Tool], name: Any, arguments: Any, scope: Scope) -> tuple[str, bool]:
     """The text for the model, and whether it tells of an error. A fault that is not the model's doing raises."""
-    seconds = r.scope.worker.env.tool_timeout
+    if not (isinstance(name, str) and name in tools):
+        return f"Error: there is no tool named {name!r:.200}. The tools are: {', '.join(tools)}.", True
+    seconds = scope.shared.env.tool_timeout
     timeout = asyncio.timeout(seconds)
     try:
-        async with timeout:
-            result = await tool.call(_parse_arguments(arguments))
-            while inspect.isawaitable(result):  # As from `return box.run(...)`, or a plain decorator.
-                result = await result
+        with scope.doing(Phase.TOOL):
+            async with timeout:
+                result = await tools[name].call(_parse_arguments(arguments))
+                while inspect.isawaitable(result):  # As from `return box.run(...)`, or a plain decorator.
+                    result = await result
     except ToolError as error:
         return f"Error: {error}", True
     except (SystemExit, KeyboardInterrupt, BdbQuit) as error:
-        raise _fail(r, f"tool {tool.name} raised {describe(error)}") from error
+        raise scope.fail(scope.bug(f"tool {name} raised {describe(error)}")) from error
     except Exception as error:
         if failure := find_failure(error):
-            r.scope.failure = r.scope.failure or failure
+            scope.fail(failure)
             raise
         if isinstance(error, AttributeError) and inspect.iscoroutine(error.obj):
             error.obj.close()
-            raise _fail(r, f"tool {tool.name} raised {describe(error)}. Is an `await` missing?") from error
+            raise scope.fail(scope.bug(f"tool {name} raised {describe(error)}. Is an `await` missing?")) from error
         if timeout.expired():
-            return f"Error: {tool.name} did not finish in {seconds:g} s.", True
+            return f"Error: {name} did not finish in {seconds:g} s.", True
         return f"Error: {describe(error)}", True
     return clip(as_text(result), MAX_RESULT), False
-
-
-def _fail(r: Rollout, cause: str) -> Failure:
-    failure = Failure(cause, phase="rollout", code="exception")
-    r.scope.failure = r.scope.failure or failure
-    return failure
 
 
 def _parse_arguments(arguments: Any) -> dict[str, Any]:

@@ -1,7 +1,9 @@
-"""Makes CURVE keys: one file for the daemon, and one for each holder that it admits."""
+"""CURVE keys: one file for the daemon, and one for each holder that it admits."""
 
 import os
 import re
+from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +11,38 @@ import tomli_w
 import zmq
 
 from ...protocol.errors import SetupError
-from ...protocol.keys import parse_key_file
-from .zap import SERVER_FILE, Role, ServerKeys
+from ...protocol.keys import is_key, parse_key_file
 
+SERVER_FILE = "server.key"
 _SERVER_NOTE = "# The daemon's keys. To shut a holder out, delete its line and run `rolloutd reload`.\n"
+
+
+class Role(StrEnum):
+    CLIENT = "client"
+    OPERATOR = "operator"  # May also drain and reload, and join workers.
+    WORKER = "worker"
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class ServerKeys:
+    public_key: str
+    secret_key: str
+    roles: dict[str, Role]  # By public key.
+
+    @classmethod
+    def read(cls, path: str | Path) -> "ServerKeys":
+        """`path` is server.key, or the folder that holds it."""
+        file = Path(path, SERVER_FILE) if Path(path).is_dir() else Path(path)
+        try:
+            data = parse_key_file(file.read_bytes(), file)
+            roles = {key: role for role in Role for key in data.get(f"{role}s", {}).values()}
+            if "server_key" not in data and all(map(is_key, (data["public_key"], data["secret_key"], *roles))):
+                return cls(data["public_key"], data["secret_key"], roles)
+        except OSError as error:
+            raise SetupError(f"cannot read {file}: {error.strerror}. Make keys with `rolloutd keygen`.") from None
+        except (KeyError, AttributeError, TypeError):
+            pass
+        raise SetupError(f"{file} is not a daemon's keys. Use {SERVER_FILE} from `rolloutd keygen`.")
 
 
 def new_pair() -> dict[str, str]:
@@ -51,7 +81,7 @@ def make_keys(folder: Path, holders: dict[str, Role]) -> list[Path]:
 
 def _write(file: Path, note: str, keys: dict[str, Any]) -> None:
     draft = file.with_name(f".{file.name}.{os.getpid()}")
-    with open(draft, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as out:
+    with open(draft, "x", encoding="utf-8", opener=lambda path, flags: os.open(path, flags, 0o600)) as out:
         out.write(note + tomli_w.dumps(keys))
         out.flush()
         os.fsync(out.fileno())

@@ -1,54 +1,21 @@
 """Who may connect, and as what: CURVE keys and an allow-list of addresses, both enforced through ZAP."""
 
-from dataclasses import dataclass
-from enum import StrEnum
 from ipaddress import IPv4Network, IPv6Address, IPv6Network, ip_address
-from pathlib import Path
 
 import zmq
 from zmq.utils import z85
 
-from ...protocol.errors import SetupError
-from ...protocol.keys import is_key, parse_key_file
+from ...protocol.addresses import host_and_port
 from ...system.sockets import Channel
 from ..observe.logs import Throttle
-
-SERVER_FILE = "server.key"
-
-
-class Role(StrEnum):
-    CLIENT = "client"
-    OPERATOR = "operator"  # May also drain and reload, and join workers.
-    WORKER = "worker"
-
-
-@dataclass(frozen=True, slots=True, repr=False)
-class ServerKeys:
-    public_key: str
-    secret_key: str
-    roles: dict[str, Role]  # By public key.
-
-    @classmethod
-    def read(cls, path: str | Path) -> "ServerKeys":
-        """`path` is server.key, or the folder that holds it."""
-        file = Path(path, SERVER_FILE) if Path(path).is_dir() else Path(path)
-        try:
-            data = parse_key_file(file.read_bytes(), file)
-            roles = {key: role for role in Role for key in data.get(f"{role}s", {}).values()}
-            if "server_key" not in data and all(map(is_key, (data["public_key"], data["secret_key"], *roles))):
-                return cls(data["public_key"], data["secret_key"], roles)
-        except OSError as error:
-            raise SetupError(f"cannot read {file}: {error.strerror}. Make keys with `rolloutd keygen`.") from None
-        except (KeyError, AttributeError, TypeError):
-            pass
-        raise SetupError(f"{file} is not a daemon's keys. Use {SERVER_FILE} from `rolloutd keygen`.")
+from .keys import SERVER_FILE, Role, ServerKeys
 
 
 def is_local(address: str) -> bool:
     if address.startswith("ipc://"):
         return True
     try:
-        return ip_address(address.removeprefix("tcp://").rpartition(":")[0].strip("[]")).is_loopback
+        return ip_address(host_and_port(address)[0]).is_loopback
     except ValueError:
         return False  # A name or a wildcard may be anything.
 

@@ -1,20 +1,22 @@
 """Opens the daemon's sockets, and refuses any that would be unsafe."""
 
 import os
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import structlog
 import zmq
 
 from ...protocol.errors import SetupError
 from ...protocol.messages import EnvInfo
-from ..access.zap import Access, Role, is_local
+from ..access.keys import Role
+from ..access.zap import Access, is_local
 from ..config import Config
 from ..dialect import dialect_named
-from ..rundir import is_listening, is_socket
-from .broker import Broker
+from ..rundir import RunDir, is_listening, is_socket
 from .frontend import Endpoint, Frontend
-from .router import LINK_QUEUE, Router
+from .router import LINK_QUEUE, Peer, Router
 
 log = structlog.get_logger()
 
@@ -48,17 +50,20 @@ def _addresses(config: Config) -> dict[str, str | None]:
 
 
 class Endpoints:
-    def __init__(self, context: zmq.Context, broker: Broker, frontend: Frontend, access: Access) -> None:
+    def __init__(
+        self, context: zmq.Context, config: Config, run_dir: RunDir, frontend: Frontend, access: Access
+    ) -> None:
         self.routers: list[Router] = []
         self._context = context
-        self._broker = broker
+        self._config = config
+        self._run_dir = run_dir
         self._frontend = frontend
         self._access = access
         self._public: list[Endpoint] = []
 
-    def bind(self) -> None:
-        config, run_dir = self._broker.config, self._broker.run_dir
-        link = Router(self._context.socket(zmq.ROUTER), self._broker.workers.on_message, self._frontend)
+    def bind(self, on_worker_message: Callable[[Peer, list[Any]], None]) -> None:
+        config, run_dir = self._config, self._run_dir
+        link = Router(self._context.socket(zmq.ROUTER), on_worker_message, self._frontend)
         self.routers.append(link)
         link.channel.socket.sndhwm = LINK_QUEUE
         link.channel.socket.bind(run_dir.address("workers"))
@@ -72,7 +77,7 @@ class Endpoints:
 
     def choose_dialects(self, infos: dict[str, EnvInfo]) -> None:
         """An endpoint has one dialect and one environment for it, as stock clients name neither."""
-        envs = self._broker.config.envs
+        envs = self._config.envs
         dialects = {name: env.dialect or (infos[name].dialect if name in infos else None) for name, env in envs.items()}
         for endpoint in self._public:
             names = [endpoint.env] if endpoint.env else [name for name in envs if not envs[name].bind or len(envs) == 1]
@@ -94,7 +99,7 @@ class Endpoints:
             router.close(linger_ms)
 
     def _bind(self, address: str, env: str | None) -> Endpoint:
-        config = self._broker.config
+        config = self._config
         socket = self._context.socket(zmq.ROUTER)
         socket.linger = 0
         local = address.startswith("ipc://")
@@ -119,7 +124,7 @@ class Endpoints:
             raise SetupError(f"cannot bind ipc://{path}: that is a file, and not a socket. Choose another with --bind.")
         if is_listening(path):
             raise zmq.ZMQError(zmq.EADDRINUSE)
-        self._broker.run_dir.note_socket(path)
+        self._run_dir.note_socket(path)
         umask = os.umask(0o177)
         try:
             socket.bind(f"ipc://{path}")

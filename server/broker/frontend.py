@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
@@ -10,20 +10,32 @@ from typing import Any
 import msgspec
 
 from ...pool import events as e
+from ...pool.scheduler import Scheduler
 from ...pool.state import Request
 from ...protocol import link
 from ...protocol.errors import BadRequest, Draining, Forbidden, Overloaded, Refused
-from ...protocol.frames import MAX_REQUEST_BYTES, SIGNATURE, SIGNATURE_PREFIX, Header, Malformed, parse_payload
-from ...protocol.messages import CancelRequest, Failed, Health
-from ...protocol.trace import TraceError
-from ..access.zap import Role
+from ...protocol.frames import (
+    MAX_REQUEST_BYTES,
+    SIGNATURE,
+    SIGNATURE_PREFIX,
+    WORK_METHODS,
+    Header,
+    Malformed,
+    parse_payload,
+)
+from ...protocol.messages import CancelRequest, EnvInfo, Failed
+from ...protocol.trace import Phase, TraceError
+from ..access.keys import Role
+from ..config import EnvConfig
 from ..dialect import NATIVE, Dialect
+from ..observe.counters import Counters
 from ..observe.logs import Throttle
-from .broker import Broker, Message
+from .replies import ClientRequest
 from .router import MESSAGE_OVERHEAD, STALLED_BYTES, Peer
-from .status import build_status
+from .status import Monitor
+from .supervisor import Feed
+from .workers import Workers
 
-_WORK = frozenset(("run_rollout", "run_group", "score", "tasks"))
 _STOCK_METHODS = {b"health", b"info", b"run", b"run_rollout", b"run_group", b"cancel"}
 _MAX_HELD_BYTES = 4 * MAX_REQUEST_BYTES
 
@@ -38,22 +50,33 @@ class Endpoint:
 
 
 class Frontend:
-    def __init__(self, broker: Broker, reload: Callable[[], "asyncio.Future[None]"], drain: Callable[[], None]) -> None:
-        self._broker = broker
-        self._requests = broker.scheduler.requests
-        self._reload = reload
-        self._drain = drain
+    def __init__(
+        self,
+        envs: Mapping[str, EnvConfig],
+        infos: Mapping[str, EnvInfo],
+        scheduler: Scheduler,
+        feed: Feed,
+        workers: Workers,
+        monitor: Monitor,
+        counters: Mapping[str, Counters],
+        reload: Callable[[], "asyncio.Future[None]"],
+        drain: Callable[[], None],
+    ) -> None:
+        self.health_was_asked = False
+        self._envs, self._infos, self._requests, self._feed = envs, infos, scheduler.requests, feed
+        self._workers, self._monitor, self._counters = workers, monitor, counters
+        self._reload, self._drain = reload, drain
         self._throttle = Throttle()
         # While environments load, requests that need them wait here, in order.
         self._held: list[tuple[Endpoint, Peer, list[Any]]] | None = []
         self._held_bytes = 0
         self._owed: Counter[Peer] = Counter()  # Answers that will come later.
-        self._env_names = {name: name for name in broker.config.envs}
-        for name, env in broker.config.envs.items():
+        self._env_names = {name: name for name in envs}
+        for name, env in envs.items():
             for alias in (env.env, env.env.rpartition("/")[2], name.lower()):
                 self._env_names.setdefault(alias, name)
-        self._sole_env = next(iter(broker.config.envs)) if len(broker.config.envs) == 1 else None
-        self._methods: dict[str, Callable[[Endpoint, Message], None]] = {
+        self._sole_env = next(iter(envs)) if len(envs) == 1 else None
+        self._methods: dict[str, Callable[[Endpoint, ClientRequest], None]] = {
             "health": self._health,
             "info": self._info,
             "status": self._status,
@@ -64,19 +87,19 @@ class Frontend:
         }
 
     def open(self) -> None:
-        """Every environment has loaded."""
+        """Serve the requests that were held. Call once every environment has loaded."""
         held, self._held = self._held or [], None
         self._owed.clear()
         for endpoint, peer, frames in held:
             self.on_message(endpoint, peer, frames)
 
     def is_busy(self, peer: Peer) -> bool:
-        return peer in self._requests or peer in self._owed or self._broker.workers.is_linked(peer)
+        return peer in self._requests or peer in self._owed or self._workers.is_linked(peer)
 
     def on_stalled(self, peer: Peer, stalled: bool) -> None:
         if stalled and peer in self._requests:
             self._throttle.warning("a client is not reading its replies, so its queued work waits")
-        self._broker.feed(e.ClientStalled(peer, stalled))
+        self._feed(e.ClientStalled(peer, stalled))
 
     def on_gone(self, peer: Peer) -> None:
         if requests := len(self._requests.get(peer, ())) or self._owed[peer]:
@@ -84,8 +107,8 @@ class Frontend:
         if self._held and self._owed.pop(peer, 0):
             self._held = [each for each in self._held if each[1] is not peer]
             self._held_bytes = sum(_held_size(frames) for *_, frames in self._held)
-        self._broker.feed(e.ClientGone(peer))
-        self._broker.workers.on_link_lost(peer)
+        self._feed(e.ClientGone(peer))
+        self._workers.on_link_lost(peer)
 
     def on_message(self, endpoint: Endpoint, peer: Peer, frames: list[Any]) -> None:
         first = frames[0].bytes
@@ -105,13 +128,13 @@ class Frontend:
             if self._held is not None and header.method not in ("health", "status", "drain"):
                 peer.probe = peer.probe or dialect.probe()
                 self._hold(endpoint, peer, frames)
-            elif header.method in _WORK:
-                self._submit(endpoint, Message(peer, dialect, header, payload))
+            elif header.method in WORK_METHODS:
+                self._submit(endpoint, ClientRequest(peer, dialect, header, payload))
             elif method := self._methods.get(header.method):
                 if _can_answer(peer) or header.method in ("cancel", "generated"):
-                    method(endpoint, Message(peer, dialect, header, payload))
+                    method(endpoint, ClientRequest(peer, dialect, header, payload))
             else:
-                known = ", ".join(sorted({*_WORK, *self._methods}))
+                known = ", ".join(sorted({*WORK_METHODS, *self._methods}))
                 raise BadRequest(f"unknown method {header.method!r}; this daemon has {known}")
         except Refused as refusal:
             request_id = refusal.request_id if isinstance(refusal, Malformed) else request_id
@@ -121,12 +144,12 @@ class Frontend:
 
     def _on_worker_message(self, endpoint: Endpoint, peer: Peer, frames: list[Any]) -> None:
         if endpoint.role_of(peer.user) in (Role.WORKER, Role.OPERATOR):
-            self._broker.workers.on_message(peer, frames, remote=True)
+            self._workers.on_message(peer, frames, remote=True)
             return
         refusal = "joining needs worker.key from `rolloutd keygen`, and a daemon that was started with --keys"
         self._throttle.warning("refused a worker", cause=refusal)
         if _can_answer(peer):
-            peer.send((msgspec.msgpack.encode(link.Stop(refusal)),))
+            peer.send((link.encode(link.Stop(refusal)),))
 
     def _on_unsigned(self, endpoint: Endpoint, peer: Peer, frames: list[Any]) -> None:
         if len(frames) != 3 or len(frames[1]) > 16 or frames[1].bytes not in _STOCK_METHODS:
@@ -150,7 +173,7 @@ class Frontend:
         self._held.append((endpoint, peer, frames))
         self._owed[peer] += 1
 
-    def _env(self, endpoint: Endpoint, message: Message) -> str:
+    def _env(self, endpoint: Endpoint, message: ClientRequest) -> str:
         name = message.header.env
         if name is None:
             env = endpoint.dialect_env if message.dialect is not NATIVE else endpoint.env or self._sole_env
@@ -158,18 +181,18 @@ class Frontend:
             env = self._env_names.get(name) or self._env_names.get(name.lower())
         if env is None:
             problem = f"there is no environment {name!r}" if name else "this daemon has several environments"
-            raise BadRequest(f"{problem}. Give env= one of: {', '.join(self._broker.config.envs)}")
+            raise BadRequest(f"{problem}. Give env= one of: {', '.join(self._envs)}")
         return env
 
-    def _submit(self, endpoint: Endpoint, message: Message) -> None:
+    def _submit(self, endpoint: Endpoint, message: ClientRequest) -> None:
         peer, header, dialect = message.peer, message.header, message.dialect
         env = self._env(endpoint, message)
-        info = self._broker.supervisor.infos[env]
+        info = self._infos[env]
         if (requests := self._requests.get(peer)) and (earlier := requests.get(header.id)):
             if not _same_content(earlier.message, message):
                 raise BadRequest(f"the id {header.id!r} is in use for a different request. Give each its own.")
             if header.resent and earlier.worker:
-                self._broker.workers.send(earlier.worker.id, link.Repeat(earlier.attempt))
+                self._workers.send(earlier.worker.id, link.Repeat(earlier.attempt))
             return
         if header.task is not None and header.task >= info.num_tasks:
             raise BadRequest(f"task {header.task} is out of range: {env} has {info.num_tasks} tasks, counted from 0")
@@ -179,57 +202,58 @@ class Frontend:
             return
         if header.resent and not info.repeatable and header.method.startswith("run"):
             cause = f"the connection to the daemon was lost, and {env} does not allow a request to run twice"
-            failed = Failed(TraceError("worker", cause, code="connection_lost"), header.resent, env)
-            self._broker.counters[env].count_error("connection_lost", header.n)
+            failed = Failed(TraceError(Phase.WORKER, cause, code="connection_lost"), header.resent, env)
+            self._counters[env].count_error("connection_lost", header.n)
             peer.send(dialect.failure(header, message.payload, failed))
             return
         if peer.probe is None:
             peer.probe = dialect.probe()
-        deadline = monotonic() + (header.timeout or self._broker.config.envs[env].timeout)
+        deadline = monotonic() + (header.timeout or self._envs[env].timeout)
         size = len(message.payload) + MESSAGE_OVERHEAD
-        patient = dialect is not NATIVE
+        cannot_retry = dialect is not NATIVE
         request = Request(
-            peer, header.id, env, header.n, deadline, header.priority, size, info.repeatable, patient, message
+            peer, header.id, env, header.n, deadline, header.priority, size, info.repeatable, cannot_retry, message
         )
-        self._broker.feed(e.Submitted(request))
+        self._feed(e.Submitted(request))
 
-    def _health(self, endpoint: Endpoint, message: Message) -> None:
+    def _health(self, endpoint: Endpoint, message: ClientRequest) -> None:
         stock = message.dialect is not NATIVE
         env = self._env(endpoint, message) if stock or message.header.env or endpoint.env else None
-        problem = self._broker.problem(env)
-        if not (stock and problem):  # A stock client takes any answer for yes, or gives up on it.
-            _answer(message, Health(problem is None, self._broker.run_dir.id, problem))
+        self.health_was_asked = True
+        health = self._monitor.health(env)
+        if health.ready or not stock:  # A stock client takes any answer for yes, or gives up on it.
+            _answer(message, health)
 
-    def _info(self, endpoint: Endpoint, message: Message) -> None:
-        _answer(message, self._broker.supervisor.infos[self._env(endpoint, message)])
+    def _info(self, endpoint: Endpoint, message: ClientRequest) -> None:
+        _answer(message, self._infos[self._env(endpoint, message)])
 
-    def _status(self, endpoint: Endpoint, message: Message) -> None:
+    def _status(self, endpoint: Endpoint, message: ClientRequest) -> None:
         if message.peer.stalled:  # A status can be large.
             raise Overloaded("this client has too many unread replies. Read them, then send again.", 1.0)
-        _answer(message, build_status(self._broker))
+        _answer(message, self._monitor.status())
 
-    def _cancel(self, endpoint: Endpoint, message: Message) -> None:
+    def _cancel(self, endpoint: Endpoint, message: ClientRequest) -> None:
         wanted: CancelRequest = parse_payload(message.payload, CancelRequest)
         own = self._requests.get(message.peer, {})
         candidates = own.values() if wanted.id is None else filter(None, [own.get(wanted.id)])
         chosen = [request for request in candidates if wanted.selects(request.message.header)]
         # The queued first, or they would start in the slots of the others.
         for request in sorted(chosen, key=lambda request: (request.worker is not None, -request.submitted_at)):
-            self._broker.feed(e.CancelRequested(message.peer, request.id))
+            self._feed(e.CancelRequested(message.peer, request.id))
         if _can_answer(message.peer):
             _answer(message, len(chosen))
 
-    def _generated(self, endpoint: Endpoint, message: Message) -> None:
+    def _generated(self, endpoint: Endpoint, message: ClientRequest) -> None:
         request = self._requests.get(message.peer, {}).get(message.header.id)
         if request and request.worker:
-            self._broker.workers.send(request.worker.id, link.Answer(request.attempt), message.payload)
+            self._workers.send(request.worker.id, link.Answer(request.attempt), message.payload)
 
-    def _drain_daemon(self, endpoint: Endpoint, message: Message) -> None:
+    def _drain_daemon(self, endpoint: Endpoint, message: ClientRequest) -> None:
         _require_operator(endpoint, message)
         _answer(message, None)
         self._drain()
 
-    def _reload_daemon(self, endpoint: Endpoint, message: Message) -> None:
+    def _reload_daemon(self, endpoint: Endpoint, message: ClientRequest) -> None:
         _require_operator(endpoint, message)
         peer = message.peer
         self._owed[peer] += 1
@@ -245,7 +269,7 @@ class Frontend:
         self._reload().add_done_callback(answer)
 
 
-def _answer(message: Message, value: Any) -> None:
+def _answer(message: ClientRequest, value: Any) -> None:
     message.peer.send(message.dialect.answer(message.header, value))
 
 
@@ -254,11 +278,11 @@ def _held_size(frames: list[Any]) -> int:
 
 
 def _can_answer(peer: Peer) -> bool:
-    """Even refusals add up, so a client that sends on and never reads is at last ignored."""
+    """False for a client that keeps sending and never reads, as even refusals would pile up."""
     return not peer.stalled or len(peer.backlog) * MESSAGE_OVERHEAD < STALLED_BYTES
 
 
-def _require_operator(endpoint: Endpoint, message: Message) -> None:
+def _require_operator(endpoint: Endpoint, message: ClientRequest) -> None:
     if endpoint.role_of(message.peer.user) is not Role.OPERATOR:
         method = message.header.method
         raise Forbidden(
@@ -266,7 +290,7 @@ def _require_operator(endpoint: Endpoint, message: Message) -> None:
         )
 
 
-def _same_content(a: Message, b: Message) -> bool:
+def _same_content(a: ClientRequest, b: ClientRequest) -> bool:
     def lasting(header: Header) -> Header:
         return msgspec.structs.replace(header, timeout=None, resent=0)
 

@@ -4,13 +4,14 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
 from ...protocol.frames import MAX_REPLY_BYTES
-from ...system.sockets import Channel, Frames
+from ...system.sockets import Channel, Frames, keep_alive
 
 # libzmq's limit counts messages, so it is kept low, and the rest wait where we can count their bytes.
 LIBZMQ_QUEUE = 64
@@ -22,19 +23,18 @@ FLUSH_AGAIN = 0.002
 _SRCFD = int(zmq.SRCFD)
 
 
+@dataclass(slots=True, eq=False)
 class Peer:
-    __slots__ = ("backlog", "backlog_bytes", "fd", "lost_at", "probe", "route", "router", "stalled", "user")
-
-    def __init__(self, router: "Router", route: bytes, user: str) -> None:
-        self.router = router
-        self.route = route
-        self.user = user  # ZAP's user id.
-        self.fd = -1
-        self.probe: Frames | None = None  # A message that this peer ignores.
-        self.backlog: deque[Frames] = deque()
-        self.backlog_bytes = 0
-        self.stalled = False
-        self.lost_at: float | None = None
+    router: "Router"
+    route: bytes
+    user: str  # ZAP's user id.
+    fd: int = -1
+    probe: Frames | None = None  # A message that this peer ignores.
+    backlog: deque[Frames] = field(default_factory=deque)
+    backlog_bytes: int = 0
+    stalled: bool = False
+    lost_at: float | None = None
+    dropped: bool = False  # Its routing id may be another peer's by now, so nothing more is sent to it.
 
     def send(self, frames: Frames) -> None:
         self.router.post(self, frames)
@@ -69,9 +69,7 @@ class Router:
         socket.sndhwm = LIBZMQ_QUEUE
         socket.maxmsgsize = MAX_REPLY_BYTES  # Workers on other machines share the socket.
         socket.backlog = 4096
-        # Finds a dead machine. ZMTP's heartbeats could too, but they can abort the process when a queue is full.
-        socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 30
-        socket.tcp_keepalive_intvl, socket.tcp_keepalive_cnt = 10, 3
+        keep_alive(socket)
         self._on_message = on_message
         self._listener = listener
         self._authenticated = bool(socket.curve_server)
@@ -79,7 +77,7 @@ class Router:
         self._outbox: list[tuple[Peer, Frames]] = []
         self._backlogged: set[Peer] = set()
         self._flush_timer: asyncio.TimerHandle | None = None
-        self._doubted: dict[Peer, int] = {}  # Checks left for peers whose connection has closed.
+        self._maybe_disconnected: dict[Peer, int] = {}  # With the checks left for each.
         self._monitor = Channel(socket.get_monitor_socket(zmq.EVENT_DISCONNECTED), self._on_disconnect)
         self.channel = Channel(socket, self._receive, self._flush, routed=True)
 
@@ -88,7 +86,7 @@ class Router:
         return not self._outbox and all(peer.lost_at for peer in self._backlogged)
 
     def post(self, peer: Peer, frames: Frames) -> None:
-        """Messages leave together, after the batch that is being read. One by one, each would wake libzmq's thread."""
+        """Queue a message until the batch that is being read has ended. Sent alone, each wakes libzmq's thread."""
         if not self._outbox:
             asyncio.get_running_loop().call_soon(self._send_outbox)
         self._outbox.append((peer, frames))
@@ -96,12 +94,10 @@ class Router:
     def _send_outbox(self) -> None:
         outbox, self._outbox = self._outbox, []
         for peer, frames in outbox:
-            if peer.backlog or not peer.try_send(frames):
+            if not peer.dropped and (peer.backlog or not peer.try_send(frames)):
                 self._hold_back(peer, frames)
 
     def _hold_back(self, peer: Peer, frames: Frames) -> None:
-        if self._peers.get(peer.route) is not peer:
-            return
         peer.backlog.append(frames)
         peer.backlog_bytes += _size(frames)
         if peer not in self._backlogged:
@@ -114,12 +110,12 @@ class Router:
         """Call a few times a second. Only a closed connection makes a peer gone; silence never does."""
         self._send_outbox()
         self._flush()
-        for peer, checks in list(self._doubted.items()):
+        for peer, checks in list(self._maybe_disconnected.items()):
             if not peer.backlog and peer.probe and self._listener.is_busy(peer) and peer.try_send(peer.probe):
                 peer.lost_at = None
-            self._doubted[peer] = checks - 1
+            self._maybe_disconnected[peer] = checks - 1
             if checks <= 1 and not peer.lost_at:
-                del self._doubted[peer]
+                del self._maybe_disconnected[peer]
         for peer in list(self._peers.values()):
             lost = peer.lost_at and now - peer.lost_at > RECONNECT_GRACE
             if lost or not (peer.backlog or self._listener.is_busy(peer)):
@@ -151,7 +147,7 @@ class Router:
         fd = parse_monitor_message([frame.bytes for frame in frames])["value"]
         self.channel.read(limit=10_000)  # Its last messages may be what tells us of it.
         # The descriptor may be a new connection's by now, so only a failed send is proof.
-        self._doubted.update((peer, 5) for peer in self._peers.values() if peer.fd == fd)
+        self._maybe_disconnected.update((peer, 5) for peer in self._peers.values() if peer.fd == fd)
 
     def _flush(self) -> bool:
         if not self._backlogged:
@@ -183,9 +179,9 @@ class Router:
     def _drop(self, peer: Peer) -> None:
         del self._peers[peer.route]
         self._backlogged.discard(peer)
-        self._doubted.pop(peer, None)
+        self._maybe_disconnected.pop(peer, None)
         peer.backlog.clear()
-        peer.backlog.append(())  # A peer with a backlog never sends directly, and `_hold_back` ignores a dropped one.
+        peer.dropped = True
         was_stalled, peer.stalled = peer.stalled, False
         if was_stalled or self._listener.is_busy(peer):
             self._listener.on_gone(peer)

@@ -1,213 +1,294 @@
-"""The broker's end of the link to its workers: turns their reports into events."""
+"""The broker's workers: starts and ends them, sends them orders, and turns their reports into events."""
 
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from enum import Enum, auto
+from typing import Any
 
 import msgspec
 import structlog
 
 from ...pool import events as e
-from ...pool.state import WorkerState
+from ...pool.scheduler import Scheduler
+from ...pool.state import Request, WorkerState
 from ...protocol import link
-from ..cluster.terms import terms_of
+from ...protocol.errors import SetupError
+from ...protocol.messages import EnvInfo
+from ...system.tasks import BackgroundTasks
+from ..cluster.terms import difference, terms_of
+from ..config import Config
+from ..observe.counters import Counters
 from ..observe.logs import Throttle
-from ..rundir import last_words
-from .permits import Permits
+from ..rundir import DUMP_STACKS, RunDir, crash_file, last_words
+from .permits import SandboxPermits
+from .replies import ClientRequest, MemberTrace
 from .router import Peer
-
-if TYPE_CHECKING:
-    from .broker import Broker
+from .supervisor import Feed, Generation, Supervisor
 
 log = structlog.get_logger()
 
-_encode = msgspec.msgpack.Encoder().encode
-_decode_report = msgspec.msgpack.Decoder(link.Report).decode
-_PROBE = (_encode(link.Abort(0)),)  # There is no attempt 0.
+_DUMP_SECONDS = 0.05
 _JOINED_ID = re.compile(r"[0-9a-f]{8}-w\d{1,12}")  # It names files, and must differ from the scheduler's own.
 
 
-@dataclass(slots=True)
-class Linked:
-    """A worker that has said hello."""
+class Ending(Enum):
+    """How the broker ended a worker whose exit it still awaits."""
+
+    KILLED = auto()
+    CANCELLED = auto()  # Before it had started.
+
+
+@dataclass(slots=True, eq=False)
+class WorkerRecord:
+    """All that the broker knows of one worker, from its spawn or its joining to its exit."""
 
     id: str
     env: str
-    peer: Peer
-    pid: int
-    host: str
-    remote: bool
-    joined: bool  # We did not start it, so no launcher will tell of its exit.
+    info: EnvInfo  # Of the code that it must have.
+    generation: Generation | None  # None if it joined, in which case no template reports its exit.
+    peer: Peer | None = None  # Set from its hello until it is given up.
+    remote: bool = False
+    pid: int | None = None
+    host: str = ""
     beat: link.Beat | None = None
+    ending: Ending | None = None
 
 
 class Workers:
-    def __init__(self, broker: "Broker") -> None:
-        self.linked: dict[str, Linked] = {}
-        self._broker = broker
-        self._by_peer: dict[Peer, Linked] = {}
-        self._killed: dict[str, str] = {}  # Their environments.
+    def __init__(
+        self,
+        config: Config,
+        run_dir: RunDir,
+        scheduler: Scheduler,
+        supervisor: Supervisor,
+        counters: dict[str, Counters],
+        feed: Feed,
+    ) -> None:
+        self.records: dict[str, WorkerRecord] = {}
+        self._config = config
+        self._run_dir = run_dir
+        self._scheduler = scheduler
+        self._supervisor = supervisor
+        self._counters = counters
+        self._feed = feed
+        self._by_peer: dict[Peer, WorkerRecord] = {}
+        self._permits = SandboxPermits(config.sandbox, self.send)
+        self._spawns = BackgroundTasks()
         self._stopping = False
         self._throttle = Throttle()
-        limits = broker.config.sandbox
-        self._permits = {
-            "create": Permits(limits.create_concurrency, limits.create_rate, self._grant),
-            "delete": Permits(limits.delete_concurrency, limits.delete_rate, self._grant),
-        }
+
+    @property
+    def any_own_linked(self) -> bool:
+        return any(record.generation for record in self._by_peer.values())
 
     def is_linked(self, peer: Peer) -> bool:
         return peer in self._by_peer
 
-    def send(self, worker: str, order: link.Order, payload: bytes | None = None) -> None:
-        if linked := self.linked.get(worker):
-            linked.peer.send((_encode(order),) if payload is None else (_encode(order), payload))
+    def send(self, worker: str, order: link.Order, *payload: bytes) -> None:
+        if (record := self.records.get(worker)) and record.peer:
+            record.peer.send((link.encode(order), *payload))
 
-    def on_message(self, peer: Peer, frames: list[Any], remote: bool = False) -> None:
-        try:
-            report = _decode_report(frames[1].bytes)
-        except (msgspec.DecodeError, IndexError, ValueError, RecursionError) as error:
-            self._throttle.warning("dropped a malformed message from a worker", cause=str(error))
-            return
-        linked = self._by_peer.get(peer)
-        if linked is None:
-            if type(report) is link.Hello:
-                self._on_hello(peer, report, remote)
-            elif type(report) is link.Inquire:
-                self._on_inquiry(peer, report.env)
-            else:  # It was given up for dead, or belonged to an earlier broker.
-                peer.send((_encode(link.Stop()),))
-            return
-        match report:
-            case link.Done():
-                self._broker.feed(e.Finished(linked.id, report.attempt, (report, (*report.head, *frames[2:]))))
-            case link.Emit():
-                worker = self._broker.scheduler.worker(linked.id)
-                request = worker and worker.running.get(report.attempt)
-                if request and not request.ended:
-                    request.message.peer.send(frames[2:])
-            case link.Beat():
-                self._on_beat(linked, report)
-            case link.Acquire() if report.action in self._permits:
-                self._permits[report.action].acquire(linked.id, report.permit)
-            case link.Release():
-                for permits in self._permits.values():
-                    permits.release(linked.id, report.permit)
+    def dispatch(self, command: e.Dispatch, now: float) -> None:
+        request, info = command.request, self.records[command.worker].info
+        message: ClientRequest = request.message
+        waited, counters = now - request.submitted_at, self._counters[request.env]
+        if request.attempts == 1:
+            counters.queue_wait.observe(waited)
+            counters.seconds["queue"] += waited * request.slots
+        else:
+            # Members are compared with each other, so all must be scored together, and by the same code.
+            if info.requires_group_scoring or info.fingerprint != message.fingerprint:
+                message.members.clear()
+            counters.retried += request.slots - len(message.members)
+        message.fingerprint = info.fingerprint
+        attempts, timeout = request.attempts + message.header.resent, request.deadline - now
+        order = link.Run(
+            command.attempt, message.header, message.dialect.name, timeout, attempts, waited, tuple(message.members)
+        )
+        self.send(command.worker, order, message.payload)
 
-    def on_link_lost(self, peer: Peer) -> None:
-        linked = self._by_peer.get(peer)
-        if linked is None:
-            return
-        self._broker.supervisor.kill(linked.id)
-        if linked.remote:  # Word of its exit may be slow to come from another machine, or never come.
-            self._lose(linked.id, "lost its connection", awaited=not linked.joined)
+    def abort(self, worker: str, attempt: int) -> None:
+        self.send(worker, link.Abort(attempt))
 
-    def on_exit(self, worker_id: str, cause: str) -> None:
-        self._lose(worker_id, cause)
-
-    def _lose(self, worker_id: str, cause: str, awaited: bool = False) -> None:
-        """`awaited`: its launcher has yet to report the exit."""
-        worker = self._broker.scheduler.worker(worker_id)
-        said = last_words(self._broker.run_dir.path, worker_id)
-        if env := self._killed.pop(worker_id, None):
-            if said:
-                log.warning("where the killed worker was", env=env, worker=worker_id, stack=said)
-        elif worker and (self._stopping or worker.state is WorkerState.STOPPING):
-            log.info("worker stopped", env=worker.env, worker=worker_id, served=worker.served)
-        elif worker:
-            cause = f"{cause}:\n{said}" if said else cause
-            self._broker.counters[worker.env].restarts += 1
-            log.error("worker died", env=worker.env, worker=worker_id, slots=worker.load, cause=cause)
-        self._unlink(worker_id)
-        if not awaited:
-            self._broker.supervisor.on_exit(worker_id, cause)
-        self._broker.feed(e.WorkerExited(worker_id, cause))
+    def spawn(self, worker: str, env: str, number: int) -> None:
+        if not self._stopping:
+            self._spawns.start(self._spawn(worker, env, number))
 
     def retire(self, worker: str) -> None:
-        if worker in self.linked:
+        record = self.records.get(worker)
+        if record and record.peer:
             self.send(worker, link.Stop())
-        else:
-            self._broker.supervisor.withdraw(worker)
+        elif record and record.generation and self._config.launcher == "ray":
+            # Cancel a worker that has not started, so that Ray does not add a node for it.
+            record.ending = Ending.CANCELLED
+            record.generation.template.kill(worker)
+
+    def kill(self, worker: str, cause: str) -> None:
+        record = self.records.get(worker)
+        log.error("killing a worker", env=record and record.env, worker=worker, cause=cause)
+        if record:
+            self._counters[record.env].restarts += 1
+            self.send(worker, link.Stop())  # All that we can do about one that joined.
+            self._unlink(record)
+            record.ending = Ending.KILLED
+            if record.generation:
+                record.generation.note_start(cause)
+                record.generation.template.kill(worker, _DUMP_SECONDS, DUMP_STACKS)
 
     def stop_all(self) -> None:
         self._stopping = True
-        for worker in self.linked:
-            self.retire(worker)
+        self._spawns.cancel()
+        for record in self._by_peer.values():
+            self.retire(record.id)
 
-    def dismiss_joined(self, env: str) -> None:
-        """Drain the workers that we cannot reload. They start again, and are let in if their code matches."""
-        for linked in list(self.linked.values()):
-            if linked.joined and linked.env == env:
-                self._broker.feed(e.WorkerBeat(linked.id, tainted="the pool's code has changed"))
-
-    def kill(self, worker: str, cause: str) -> None:
-        linked = self.linked.get(worker)
-        env = linked.env if linked else self._broker.supervisor.env_of(worker)
-        log.error("killing a worker", env=env, worker=worker, cause=cause)
-        if env:
-            self._broker.counters[env].restarts += 1
-            if not (linked and linked.joined):
-                self._killed[worker] = env
-        self.send(worker, link.Stop())  # All that we can do about one that joined.
-        self._unlink(worker)
-        self._broker.supervisor.kill(worker, cause)
-
-    def _on_inquiry(self, peer: Peer, env: str) -> None:
-        if peer.backlog or self._stopping:
+    def on_message(self, peer: Peer, frames: list[Any], remote: bool = False) -> None:
+        try:
+            report = link.decode_report(frames[1].bytes)
+        except (msgspec.DecodeError, IndexError, ValueError, RecursionError) as error:
+            self._throttle.warning("dropped a malformed message from a worker", cause=str(error))
             return
-        if refusal := self._not_served(env):
-            peer.send((_encode(link.Stop(refusal)),))
-        elif info := self._broker.supervisor.infos.get(env):
-            peer.send((_encode(link.Terms(info.fingerprints, terms_of(self._broker.config, env))),))
-
-    def _on_hello(self, peer: Peer, hello: link.Hello, remote: bool) -> None:
-        supervisor = self._broker.supervisor
-        joined = supervisor.env_of(hello.worker) is None
-        early = joined and hello.env in self._broker.counters.keys() - supervisor.infos
-        if hello.worker in self.linked or early or self._stopping:
-            peer.send((_encode(link.Stop()),))  # Too early is no fault. Its replacement will ask again.
+        if (record := self._by_peer.get(peer)) is None:
+            if answer := self._answer_stranger(peer, report, remote):
+                peer.send((link.encode(answer),))
             return
-        if refusal := self._reason_to_refuse(hello) if joined else supervisor.mismatch(hello) if remote else None:
-            self._throttle.warning("refused a worker", worker=hello.worker, host=hello.host, cause=refusal)
-            peer.send((_encode(link.Stop(refusal)),))
+        match report:
+            case link.Done():
+                self._feed(e.Finished(record.id, report.attempt, (report, (*report.head, *frames[2:])), report.held))
+            case link.MemberDone():
+                self._on_member_done(record, report, frames[2].bytes)
+            case link.Freed():
+                self._feed(e.SlotsFreed(record.id, report.attempt, report.held))
+            case link.Emit() if request := self._open_request(record, report.attempt):
+                request.message.peer.send(frames[2:])
+            case link.Beat():
+                self._on_beat(record, report)
+            case link.Acquire():
+                self._permits.acquire(record.id, report)
+            case link.Release():
+                self._permits.release(record.id, report.permit)
+
+    def on_link_lost(self, peer: Peer) -> None:
+        if record := self._by_peer.get(peer):
+            if record.generation:
+                record.generation.template.kill(record.id)
+            if record.remote:  # Word of its exit may be slow to come from another machine, or never come.
+                self._unlink(record)
+                self._report_loss(record.id, "lost its connection")
+
+    async def _spawn(self, worker: str, env: str, number: int) -> None:
+        try:
+            generation = await self._supervisor.generation(env, number)
+        except SetupError as error:
+            if env in self._supervisor.infos:  # Otherwise the daemon's start fails, with this same error.
+                self._report_loss(worker, f"had no template: {error}")
             return
-        linked = Linked(hello.worker, hello.env, peer, hello.pid, hello.host, remote, joined)
-        self.linked[linked.id] = self._by_peer[peer] = linked
-        if remote:
-            peer.probe = _PROBE  # Or a closed connection would go unnoticed until stall_timeout.
-        log.info("worker ready", env=linked.env, worker=linked.id, pid=linked.pid, host=linked.host)
-        self._broker.feed(e.WorkerJoined(linked.id, linked.env) if joined else e.WorkerReady(linked.id))
-        supervisor.on_ready(linked.id)
+        record = self.records[worker] = WorkerRecord(worker, env, generation.info, generation)
+        exited = generation.template.fork(worker, self._run_dir.new_mark())
+        exited.add_done_callback(lambda _: self._on_exit(record, generation, exited.result()))
 
-    def _reason_to_refuse(self, hello: link.Hello) -> str | None:
-        if not _JOINED_ID.fullmatch(hello.worker):
-            return "this daemon did not start this worker"
-        return self._not_served(hello.env) or self._broker.supervisor.mismatch(hello)
+    def _on_exit(self, record: WorkerRecord, generation: Generation, cause: str) -> None:
+        said = last_words(crash_file(self._run_dir.path, record.id))
+        if said and record.ending is Ending.KILLED:
+            log.warning("where the killed worker was", env=record.env, worker=record.id, stack=said)
+        cause = f"{cause}:\n{said}" if said else cause
+        self._unlink(record)
+        del self.records[record.id]
+        if record.ending is not Ending.CANCELLED:
+            generation.note_start(cause)
+        self._supervisor.close_unused()
+        self._report_loss(record.id, cause)
 
-    def _not_served(self, env: str) -> str | None:
-        served = self._broker.config.envs
-        if env in served:
+    def _report_loss(self, worker_id: str, cause: str) -> None:
+        worker = self._scheduler.worker(worker_id)  # None if the scheduler has given it up already.
+        if worker and (self._stopping or worker.state is WorkerState.STOPPING):
+            log.info("worker stopped", env=worker.env, worker=worker_id, served=worker.served)
+        elif worker:
+            self._counters[worker.env].restarts += 1
+            log.error("worker died", env=worker.env, worker=worker_id, slots=worker.load, cause=cause)
+        self._feed(e.WorkerExited(worker_id, cause))
+
+    def _unlink(self, record: WorkerRecord) -> None:
+        if record.peer:
+            del self._by_peer[record.peer]
+            record.peer = None
+            self._permits.release_all(record.id)
+        if record.generation is None:
+            del self.records[record.id]
+
+    def _answer_stranger(self, peer: Peer, report: link.Report, remote: bool) -> link.Order | None:
+        """The answer to a peer that is not a worker of ours, or not yet."""
+        if not isinstance(report, link.Hello | link.Inquire):
+            return link.Stop()  # It was given up for dead, or belonged to an earlier broker.
+        if isinstance(report, link.Inquire) and peer.backlog:
             return None
-        return f"the daemon serves {', '.join(served)}, not {env}. If only the name differs, write NAME=ENV."
+        if report.env not in self._config.envs:
+            served = ", ".join(self._config.envs)
+            return link.Stop(f"the daemon serves {served}, not {report.env}. If only the name differs, write NAME=ENV.")
+        info = self._supervisor.infos.get(report.env)
+        if isinstance(report, link.Inquire):
+            return (
+                link.Terms(info.fingerprints, terms_of(self._config, report.env))
+                if info and not self._stopping
+                else None
+            )
+        record = self.records.get(report.worker) or (info and WorkerRecord(report.worker, report.env, info, None))
+        if not record or record.peer or record.ending or self._stopping:
+            return link.Stop()  # A hello that is too early is no fault. Its machine will ask again.
+        if refusal := _reason_to_refuse(record, report, remote):
+            self._throttle.warning("refused a worker", worker=report.worker, host=report.host, cause=refusal)
+            return link.Stop(refusal)
+        self._admit(record, peer, report, remote)
+        return None
 
-    def _on_beat(self, linked: Linked, beat: link.Beat) -> None:
-        if beat.tainted and not (linked.beat and linked.beat.tainted):
-            log.warning("recycling a worker", env=linked.env, worker=linked.id, cause=beat.tainted)
-        linked.beat = beat
-        counters = self._broker.counters[linked.env]
+    def _admit(self, record: WorkerRecord, peer: Peer, hello: link.Hello, remote: bool) -> None:
+        record.peer, record.pid, record.host, record.remote = peer, hello.pid, hello.host, remote
+        self.records[record.id] = self._by_peer[peer] = record
+        if remote:
+            peer.probe = (link.encode(link.Probe()),)  # Or a closed connection would go unnoticed until stall_timeout.
+        log.info("worker ready", env=record.env, worker=record.id, pid=record.pid, host=record.host)
+        if record.generation:
+            self._feed(e.WorkerReady(record.id))
+            record.generation.note_start(None)
+        else:
+            self._feed(e.WorkerJoined(record.id, record.env))
+
+    def _open_request(self, record: WorkerRecord, attempt: int) -> Request | None:
+        worker = self._scheduler.worker(record.id)
+        request = worker.running.get(attempt) if worker else None
+        return request if request and not request.ended else None
+
+    def _on_member_done(self, record: WorkerRecord, report: link.MemberDone, data: bytes) -> None:
+        if request := self._open_request(record, report.attempt):
+            members = request.message.members
+            members[report.member] = MemberTrace(data, report.error)
+            if len(members) == request.slots:
+                self._feed(e.Finished(record.id, report.attempt, None, report.held))
+                return
+        self._feed(e.SlotsFreed(record.id, report.attempt, report.held))
+
+    def _on_beat(self, record: WorkerRecord, beat: link.Beat) -> None:
+        if beat.tainted and not (record.beat and record.beat.tainted):
+            log.warning("recycling a worker", env=record.env, worker=record.id, cause=beat.tainted)
+        record.beat = beat
+        counters = self._counters[record.env]
         counters.input_tokens += beat.input_tokens
         counters.output_tokens += beat.output_tokens
         for phase, seconds in beat.seconds.items():
             counters.seconds[phase] += seconds
-        if linked.remote:
-            # It runs out when we would give the worker up, so that its work does not go on beside the retry.
-            self.send(linked.id, link.Lease(beat.sent_at + self._broker.config.envs[linked.env].stall_timeout))
-        self._broker.feed(e.WorkerBeat(linked.id, beat.lag, beat.memory, beat.tainted))
+        if record.remote:
+            # The lease runs out when we would give the worker up, so that its work does not go on beside the retry.
+            self.send(record.id, link.RenewLease(beat.sent_at + self._config.envs[record.env].stall_timeout))
+        self._feed(e.WorkerBeat(record.id, beat.lag, beat.memory, beat.tainted))
 
-    def _grant(self, worker: str, permit: int) -> None:
-        self.send(worker, link.Grant(permit))
 
-    def _unlink(self, worker: str) -> None:
-        if linked := self.linked.pop(worker, None):
-            del self._by_peer[linked.peer]
-        for permits in self._permits.values():
-            permits.release_all(worker)
+def _reason_to_refuse(record: WorkerRecord, hello: link.Hello, remote: bool) -> str | None:
+    if record.generation is None and not _JOINED_ID.fullmatch(record.id):
+        return "this daemon did not start this worker"
+    if not (problem := difference(record.env, hello.fingerprints, record.info.fingerprints)):
+        return None
+    if remote or record.generation is None:
+        return f"{problem}. Give it the same files and flags."
+    # It was started afresh, and so read the files again.
+    return (
+        f"{problem}. If you have edited the files, run `rolloutd reload`. If not, make each load give the same tasks."
+    )

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import os
 import signal
 import time
 from pathlib import Path
@@ -11,24 +10,28 @@ from pathlib import Path
 import msgspec
 import structlog
 import uvloop
+import zmq
 
 from ...pool.scaling import STABLE_SECONDS, Crashes
 from ...protocol import link
 from ...protocol.addresses import normal_address
-from ...protocol.errors import SetupError
-from ...protocol.keys import parse_client_key
-from ..config import Config
-from ..daemon import raise_descriptor_limit
+from ...protocol.errors import SetupError, Unreachable
+from ...protocol.keys import ClientKey, parse_client_key
+from ...system.linux import set_title
+from ...system.sockets import Dealer
+from ...system.tasks import BackgroundTasks, run_all
+from ..config import Config, WorkerSpec
 from ..observe.logs import configure_logs
-from ..worker.lease import leaving_file
-from ..worker.spec import WorkerSpec
-from .inquiry import Inquiry
-from .node import Loaded, Node
+from ..rundir import leaving_file
+from ..worker.launcher import allow_full_workers
+from .node import Node
 from .terms import difference, under_terms
 
 log = structlog.get_logger()
 
-MIN_LIFE = 0.5  # Seconds between starts in one place, however cleanly its workers end.
+MIN_LIFE = 0.5  # Seconds from a worker's start to that of its replacement, however cleanly it ends.
+ASK_EVERY = 0.5
+_SAY_WAITING_AFTER = 3.0
 
 
 def join(config: Config, address: str, key_file: str | None, patience: float) -> None:
@@ -40,28 +43,68 @@ def join(config: Config, address: str, key_file: str | None, patience: float) ->
         raise SetupError("--workers must be at least 1")
     try:
         address = normal_address(address)
-        key = msgspec.structs.asdict(parse_client_key(Path(key_file).read_bytes(), key_file)) if key_file else None
+        key = parse_client_key(Path(key_file).read_bytes(), key_file) if key_file else None
     except OSError as error:
         raise SetupError(f"cannot read {key_file}: {error.strerror}. `rolloutd keygen` makes worker.key.") from None
     except ValueError as error:
         raise SetupError(f"bad --connect: {error}") from None
 
-    os.environ.setdefault("SPT_NOENV", "1")  # Or a title would overwrite /proc/PID/environ.
-    from setproctitle import setproctitle
-
-    setproctitle(f"rolloutd: join {name} to {address}")
+    set_title(f"join {name} to {address}")
     configure_logs(config.log_level, config.log_format, env=name)
-    raise_descriptor_limit(config)
-    uvloop.run(Member(config, address, None if address.startswith("ipc://") else key, patience).run())
+    allow_full_workers(config.envs)
+    uvloop.run(JoinedMachine(config, address, None if address.startswith("ipc://") else key, patience).run())
 
 
-class Member:
-    def __init__(self, config: Config, address: str, key: dict[str, str] | None, patience: float) -> None:
+async def ask_for_terms(address: str, key: ClientKey | None, env: str, patience: float) -> link.Terms:
+    """Raises SetupError if the daemon refuses this machine, and Unreachable after `patience` seconds with no answer."""
+    loop = asyncio.get_running_loop()
+    answers: asyncio.Queue[link.Terms | str] = asyncio.Queue()  # Text is a refusal.
+
+    def ask() -> None:
+        if dealer.connected:  # Or questions would pile up for a daemon that is away.
+            dealer.send((link.LINK, link.encode(link.Inquire(env))))
+
+    def on_answer(frames: list[zmq.Frame]) -> None:
+        try:
+            answer = link.decode_order(frames[0].bytes)
+        except msgspec.DecodeError:
+            answer = link.Stop("it does not speak as this release does. Run the same release on both machines.")
+        if isinstance(answer, link.Terms):
+            answers.put_nowait(answer)
+        elif isinstance(answer, link.Stop) and answer.refusal:
+            answers.put_nowait(f"the daemon at {address} refused this machine: {answer.refusal}")
+
+    try:
+        dealer = Dealer(address, key, "worker.key", on_answer, answers.put_nowait, on_connected=ask)
+    except zmq.ZMQError as error:
+        raise SetupError(f"cannot connect to {address}: {error}") from None
+    waiting = loop.call_later(_SAY_WAITING_AFTER, lambda: log.warning("waiting for the daemon", at=address))
+    give_up = loop.time() + patience
+    with contextlib.closing(dealer):
+        try:
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    answer = await asyncio.wait_for(answers.get(), ASK_EVERY)
+                    break
+                if loop.time() > give_up:
+                    raise Unreachable(
+                        f"no daemon at {address} was ready for workers within {patience:g} s. "
+                        "Check --connect and the daemon's --bind, or raise --wait."
+                    )
+                ask()
+        finally:
+            waiting.cancel()
+    if isinstance(answer, str):
+        raise SetupError(answer)
+    return answer
+
+
+class JoinedMachine:
+    def __init__(self, config: Config, address: str, key: ClientKey | None, patience: float) -> None:
         self._config, self._address, self._key, self._patience = config, address, key, patience
         [self._env] = config.envs
-        self._loaded: Loaded | None = None
-        self._terms: link.Terms | None = None  # That it was loaded under.
-        self._workers: set[asyncio.Task[None]] = set()
+        self._terms: link.Terms | None = None  # Those that the current template was loaded under.
+        self._workers = BackgroundTasks()
         self._numbers = itertools.count(1)
         self._crashes = Crashes()
         self._signals: asyncio.Queue[None] = asyncio.Queue()
@@ -73,7 +116,7 @@ class Member:
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self._node.close)
             stack.push_async_callback(self._drain)  # After a refusal too: other workers may still hold work.
-            await self._unless_signalled(asyncio.create_task(self._keep_workers()))
+            await run_all(self._keep_workers(), self._signals.get(), until=asyncio.FIRST_COMPLETED)
         log.info("stopped")
 
     async def _keep_workers(self) -> None:
@@ -81,21 +124,22 @@ class Member:
         while True:
             await asyncio.sleep(max(0.0, self._crashes.retry_at - time.monotonic()))
             # Asked each time, as the daemon may have been restarted or reloaded since.
-            await self._prepare(await Inquiry(self._address, self._key, self._env).terms(self._patience))
+            await self._prepare(await ask_for_terms(self._address, self._key, self._env, self._patience))
             for _ in range(wanted - len(self._workers)):
-                self._workers.add(worker := asyncio.create_task(self._run_worker()))
-                worker.add_done_callback(self._workers.discard)
-            await asyncio.wait(self._workers, return_when=asyncio.FIRST_COMPLETED)
+                self._workers.start(self._run_worker())
+            await asyncio.wait(set(self._workers), return_when=asyncio.FIRST_COMPLETED)
 
     async def _prepare(self, terms: link.Terms) -> None:
-        if self._loaded and self._loaded.template.alive and terms == self._terms:
+        if self._node.has_template and terms == self._terms:
             return
         config = under_terms(self._config, self._env, terms.settings)
         spec = WorkerSpec.of(config, self._env, self._node.run_dir.path, self._address)
-        self._loaded, self._terms = await self._node.load(spec.model_copy(update={"key": self._key})), terms
-        if problem := difference(self._env, self._loaded.info.fingerprints, terms.fingerprints):
-            raise SetupError(f"this machine cannot join the daemon at {self._address}: {problem}")
-        log.info("joining", address=self._address, fingerprint=self._loaded.info.fingerprint)
+        info = await self._node.load(spec.model_copy(update={"key": self._key and msgspec.structs.asdict(self._key)}))
+        self._terms = terms
+        if problem := difference(self._env, info.fingerprints, terms.fingerprints):
+            fix = "Give it the same files and flags."
+            raise SetupError(f"this machine cannot join the daemon at {self._address}: {problem}. {fix}")
+        log.info("joining", address=self._address, fingerprint=info.fingerprint)
 
     async def _run_worker(self) -> None:
         worker, started = f"{self._node.run_dir.id}-w{next(self._numbers)}", time.monotonic()
@@ -114,14 +158,6 @@ class Member:
             return
         log.info("draining; signal again to stop at once", grace=self._config.drain_timeout)
         leaving_file(self._node.run_dir.path).touch()
-        await self._unless_signalled(
-            asyncio.create_task(asyncio.wait(set(self._workers), timeout=self._config.drain_timeout))
+        await run_all(
+            self._workers.wait(self._config.drain_timeout), self._signals.get(), until=asyncio.FIRST_COMPLETED
         )
-
-    async def _unless_signalled(self, job: asyncio.Task) -> None:
-        signalled = asyncio.create_task(self._signals.get())
-        await asyncio.wait((job, signalled), return_when=asyncio.FIRST_COMPLETED)
-        signalled.cancel()
-        job.cancel()
-        with contextlib.suppress(asyncio.CancelledError):
-            await job

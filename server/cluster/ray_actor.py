@@ -2,40 +2,36 @@
 
 import os
 from importlib.metadata import version
-from typing import Any
-
-import msgspec
 
 from ...protocol.errors import SetupError
 from ...system.linux import describe_exit
-from ..config import Config
-from ..daemon import raise_descriptor_limit
+from ...system.template import Loaded, LoadFailed
+from ..config import WorkerSpec
 from ..observe.logs import configure_logs
-from ..worker.spec import WorkerSpec
+from ..worker.launcher import allow_full_workers
 from .node import Node
 from .shipping import CODE
 
 
-class Seat:
+class WorkerActor:
     def __init__(self) -> None:
         self._node: Node | None = None
 
-    async def load(self, spec_json: str, state_dir: str | None, release: str) -> dict[str, Any]:
-        """Answers as a template does."""
+    async def load(self, spec_json: str, state_dir: str | None, release: str) -> Loaded | LoadFailed:
         if (ours := version("rolloutd")) != release:
-            return {"failed": f"a node has rolloutd {ours}, and the daemon {release}. Install the same on both."}
+            return LoadFailed(f"a node has rolloutd {ours}, and the daemon {release}. Install the same on both.")
         spec = WorkerSpec.model_validate_json(spec_json)
         configure_logs(spec.log_level, spec.log_format, env=spec.name)
-        raise_descriptor_limit(Config(envs={spec.name: spec.env}))
+        allow_full_workers({spec.name: spec.env})
         try:
             self._node = Node(state_dir)
             os.chdir(CODE)
-            return {"loaded": msgspec.to_builtins((await self._node.load(spec)).info)}
+            return Loaded(await self._node.load(spec))
         except SetupError as error:
-            return {"failed": str(error).removeprefix(f"cannot load {spec.name}: ")}  # The broker says so itself.
+            return LoadFailed(str(error).removeprefix(f"cannot load {spec.name}: "))  # The broker says so itself.
 
     async def run(self, worker: str) -> str:
-        """Completes "the worker ..."."""
+        """Run the worker, and give words that complete "the worker ..."."""
         cause = await self._node.run(worker) if self._node else "was stopped before it started"
         return cause or describe_exit(0)
 

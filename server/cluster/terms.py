@@ -16,7 +16,7 @@ _DICTATED = {*BUDGET_NAMES, "reward_timeout", "dialect", "stall_timeout"}
 
 
 def terms_of(config: Config, env: str) -> str:
-    """They name variables, but hold no secret."""
+    """The settings that a joining machine must take, as JSON. They name variables, but hold no secret."""
     terms = config.model_dump(mode="json", include={"model", "sandbox", "secrets"})
     return json.dumps(terms | {"env": config.envs[env].model_dump(mode="json", include=_DICTATED)})
 
@@ -44,9 +44,9 @@ def under_terms(own: Config, env: str, text: str) -> Config:
 
 
 def difference(env: str, theirs: dict[str, str], pools: dict[str, str]) -> str | None:
-    """How a machine's fingerprints differ from the pool's, if they do."""
+    """How a worker's fingerprints differ from the pool's, if they do."""
     if parts := [part for part in pools | theirs if theirs.get(part) != pools.get(part)]:
-        return f"its {env} differs from the pool's in {' and '.join(parts)}. Give it the same files and flags."
+        return f"its {env} differs from the pool's in {' and '.join(parts)}"
     return None
 
 

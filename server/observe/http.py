@@ -2,25 +2,27 @@
 
 import contextlib
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
+from ...protocol.addresses import host_and_port
 from ...protocol.errors import SetupError
-from ..broker.broker import Broker
-from .metrics import BrokerCollector
+from .counters import Counters
+from .metrics import BrokerCollector, Observed
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 @contextlib.asynccontextmanager
-async def serving_http(address: str, broker: Broker) -> AsyncIterator[None]:
-    host, _, port = address.removeprefix("http://").rpartition(":")
-    if not (host and port.isdecimal() and 0 < int(port) < 2**16):
-        raise SetupError(f"bad setting http = {address!r}: write HOST:PORT, such as 127.0.0.1:9090")
+async def serving_http(address: str, broker: Observed, counters: Mapping[str, Counters]) -> AsyncIterator[None]:
+    try:
+        host, port = host_and_port(address)
+    except ValueError:
+        raise SetupError(f"bad setting http = {address!r}: write HOST:PORT, such as 127.0.0.1:9090") from None
     registry = CollectorRegistry()
-    registry.register(BrokerCollector(broker))
+    registry.register(BrokerCollector(broker, counters))
     ProcessCollector(registry=registry)
 
     async def healthz(_: web.Request) -> web.Response:
@@ -40,7 +42,7 @@ async def serving_http(address: str, broker: Broker) -> AsyncIterator[None]:
     await runner.setup()
     try:
         try:
-            await web.TCPSite(runner, "0.0.0.0" if host == "*" else host.strip("[]"), int(port)).start()
+            await web.TCPSite(runner, "0.0.0.0" if host == "*" else host, port).start()
         except OSError as error:
             reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
             raise SetupError(f"cannot serve HTTP on {address}: {reason}. Choose another with --http.") from None

@@ -3,24 +3,31 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from typing import Protocol
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from ...pool.state import WorkerState
-from ...protocol.status import EnvStatus, WorkerStatus
-from ..broker.broker import Broker
-from ..broker.status import build_status
-from .counters import SECONDS_BUCKETS, Histogram
+from ...protocol.status import EnvStatus, Status, WorkerStatus
+from .counters import SECONDS_BUCKETS, Counters, Histogram
+
+
+class Observed(Protocol):
+    def problem(self) -> str | None: ...
+
+    def status(self) -> Status: ...
+
+    def queue_bytes(self, env: str) -> int: ...
 
 
 class BrokerCollector(Collector):
-    def __init__(self, broker: Broker) -> None:
+    def __init__(self, broker: Observed, counters: Mapping[str, Counters]) -> None:
         self._broker = broker
+        self._counters = counters
 
     def collect(self) -> Iterable[Metric]:
-        status, counters = build_status(self._broker), self._broker.counters
-        fleets = self._broker.scheduler.fleets
+        status, counters = self._broker.status(), self._counters
 
         def workers(env: EnvStatus) -> list[WorkerStatus]:
             return [worker for worker in status.workers if worker.env == env.name]
@@ -59,7 +66,7 @@ class BrokerCollector(Collector):
         yield each_env(gauge, "slots_queued", "Slots waiting in the broker.", lambda env: env.queued)
         yield each_env(gauge, "slots_target", "Ready workers times their slots.", lambda env: env.capacity)
         yield each_env(gauge, "slots_in_phase", "Slots in use, by what they wait for.", lambda env: env.phases, "phase")
-        yield each_env(gauge, "queue_bytes", "Size of the queue.", lambda env: fleets[env.name].placement.queue.size)
+        yield each_env(gauge, "queue_bytes", "Size of the queue.", lambda env: self._broker.queue_bytes(env.name))
         yield each_env(gauge, "workers", "Workers, by state.", states, "state")
         yield each_env(gauge, "sandboxes", "Open sandboxes.", lambda env: sum(w.sandboxes for w in workers(env)))
         yield each_env(

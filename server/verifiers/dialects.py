@@ -1,5 +1,6 @@
 """The broker's side of each dialect. It reads of a body only what a native header would have said."""
 
+from collections.abc import Mapping
 from time import monotonic, time
 from typing import Annotated, Any
 
@@ -32,7 +33,7 @@ class _Rollout(Struct):
     task_idx: Annotated[int, Meta(ge=0)]
 
 
-class _Group(_Rollout):
+class _GroupRequest(_Rollout):
     n: Annotated[int, Meta(ge=1, le=MAX_GROUP)]
 
 
@@ -99,7 +100,14 @@ class StockDialect:
         dialect = error.sender if isinstance(error, _Misdirected) else self.name
         return reply_frames(dialect, id_bytes(request_id), pack(request_failed(kind, str(error))))
 
-    def failure(self, header: Header, payload: bytes, failed: Failed) -> list[bytes]:
+    def traces(self, header: Header, parts: list[bytes]) -> list[bytes]:
+        body = parts[0]  # From 0.3 on, a request is one episode.
+        if self.name == V02:
+            fields = {"traces": [*map(Raw, parts)]} if header.method == "run_group" else {"trace": Raw(body)}
+            body = codec.pack(succeeded(**fields))
+        return reply_frames(self.name, id_bytes(header.id), body)
+
+    def failure(self, header: Header, payload: bytes, failed: Failed, parts: Mapping[int, bytes] = {}) -> list[bytes]:
         if self.name != V02:
             # Only the task's own class knows its key, and prime-rl raises at an episode with a wrong one.
             # It takes a failed request as one failed episode.
@@ -107,9 +115,8 @@ class StockDialect:
             return self._frames(header.id, request_failed(error["type"], error["message"]))
         trace = Trace(timings=Timings(started=time()))
         trace.fail(failed.error)
-        traces = [trace_02(trace, task_02(header.task or 0, {}), {}) for _ in range(header.n)]
-        body = succeeded(traces=traces) if header.method == "run_group" else succeeded(trace=traces[0])
-        return self._frames(header.id, body)
+        task = task_02(header.task or 0, {})
+        return self.traces(header, [parts.get(member) or pack(trace_02(trace, task, {})) for member in range(header.n)])
 
     def cancelled(self, header: Header) -> list[bytes]:
         return self._frames(header.id, request_failed("Cancelled", "rollout aborted"))
@@ -144,7 +151,7 @@ def _translate(request_id: str, method: bytes, body: bytes) -> tuple[Header, byt
     if method == b"run_rollout":
         return Header(request_id, "run_rollout", task=codec.unpack(body, _Rollout).task_idx), body
     if method == b"run_group":
-        group = codec.unpack(body, _Group)
+        group = codec.unpack(body, _GroupRequest)
         return Header(request_id, "run_group", task=group.task_idx, n=group.n), body
     if method == b"cancel":
         target = id_text(codec.unpack(body, _Cancel).request_id.encode(errors="replace"))

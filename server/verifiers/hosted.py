@@ -12,54 +12,45 @@ from ...envs.load import fingerprints
 from ...inference.call import flatten
 from ...inference.engine import Inference
 from ...inference.tokens.routes import VLLM_NATIVE
-from ...protocol import codec
 from ...protocol.errors import BadRequest, Refused
-from ...protocol.frames import parse_payload, reply_frames
 from ...protocol.job import Job
-from ...protocol.messages import Budgets, EnvInfo, ModelSpec, RunRequest, TasksRequest
-from ...protocol.trace import Trace, TraceError
+from ...protocol.messages import Budgets, EnvInfo, ModelSpec, RunRequest
+from ...protocol.trace import Phase, Trace, TraceError
 from ...runtimes.manager import Gate
 from ...runtimes.owner import Owner
-from ..host import Call, Reply, native_reply
-from ..worker.native import parse_run_request
-from ..worker.spec import WorkerSpec
+from ...system.tasks import run_all
+from ..config import WorkerSpec
+from ..host import Attempt, answer_tasks, parse_run_request
 from . import wire
 from .guards import check_renderer, check_sampling
 from .loading import load_stock, renew_process_pools
 from .native import PLUGIN_INDEX, StockClients
 from .redaction import redact_logs, redacted, remember
 from .relay import Relay
-from .stock import Policy, StockEnv
+from .stock import Policy
 from .to_native import from_episode, raised
 from .wire import Record
 
 DEADLINE_CAUSE = "the deadline passed while running the environment. Raise `timeout`."
 
 
-def load_host(spec: WorkerSpec) -> "StockHost":
-    env, prints = load_stock(spec.env)
-    info = EnvInfo(
-        name=spec.name,
-        num_tasks=env.num_tasks,
-        requires_group_scoring=env.requires_group_scoring,
-        fingerprint=fingerprints.digest(value.encode() for value in prints.values()),
-        fingerprints=prints,
-        dialect=env.dialect,
-    )
-    return StockHost(spec, env, info)
-
-
 class StockHost:
     sandboxes = 0  # verifiers opens its own, and does not count them.
     tainted = None
 
-    def __init__(self, spec: WorkerSpec, loaded: StockEnv, info: EnvInfo) -> None:
-        self.spec = spec
-        self.loaded = loaded
-        self.info = info
+    def __init__(self, spec: WorkerSpec) -> None:
+        self.loaded, prints = load_stock(spec.env)
+        self.info = EnvInfo(
+            name=spec.name,
+            num_tasks=self.loaded.num_tasks,
+            requires_group_scoring=self.loaded.requires_group_scoring,
+            fingerprint=fingerprints.digest(value.encode() for value in prints.values()),
+            fingerprints=prints,
+            dialect=self.loaded.dialect,
+        )
         self._inference = Inference(spec.model)
         self._relay = Relay(self._inference, spec.model.max_agent_body_bytes)
-        self._translator = StockClients(self)
+        self._translator = StockClients(spec, self.info, self.loaded.task_fields, self._run_job)
 
     @asynccontextmanager
     async def serving(self, owner: Owner, gate: Gate) -> AsyncIterator[None]:
@@ -68,39 +59,34 @@ class StockHost:
         async with aclosing(self._inference), aclosing(self._relay), self.loaded.serving():
             yield
 
-    async def run(self, call: Call) -> Reply:
-        if call.header.task is not None and call.header.task >= self.info.num_tasks:  # A reload can shorten the list.
-            raise BadRequest(f"there is no task {call.header.task}: {self.info.name} has {self.info.num_tasks} tasks")
-        if call.dialect is None:
-            return await self._answer_native(call)
-        if call.dialect == self.loaded.dialect and self.loaded.replies_itself:
-            request = wire.read_request(call.payload, call.dialect)
-            if PLUGIN_INDEX not in (request.task_data or ()):
-                return await self._answer_stock(call, call.dialect, request)
-        return await self._translator.run(call)
-
-    async def _answer_native(self, call: Call) -> Reply:
-        if call.header.method == "tasks":
-            page = parse_payload(call.payload, TasksRequest)
-            indexes = range(self.info.num_tasks)[page.start : page.start + page.count]
-            tasks = [self.loaded.task_fields(idx) for idx in indexes]
-            return Reply(reply_frames(call.header.id, "ok", codec.pack(tasks)))
-        if call.header.method == "score":
+    async def run(self, attempt: Attempt) -> None:
+        header, dialect = attempt.header, attempt.dialect
+        if header.task is not None and header.task >= self.info.num_tasks:  # A reload can shorten the list.
+            raise BadRequest(f"there is no task {header.task}: {self.info.name} has {self.info.num_tasks} tasks")
+        if header.method == "tasks":
+            return answer_tasks(attempt, self.info.num_tasks, self.loaded.task_fields)
+        if header.method == "score":
             raise BadRequest(f"{self.info.name} is a verifiers environment, which scores a rollout only as it runs it")
-        return native_reply(call, await self.traces(call, parse_run_request(call)))
+        if dialect is None:
+            return await self._run_job(attempt.start_job(parse_run_request(attempt)))
+        if dialect == self.loaded.dialect and self.loaded.replies_itself:
+            request = wire.read_request(attempt.payload, dialect)
+            if PLUGIN_INDEX not in (request.task_data or ()):
+                return await self._answer_stock(attempt, dialect, request)
+        return await self._translator.run(attempt)
 
-    async def _answer_stock(self, call: Call, dialect: str, request: wire.StockRequest) -> Reply:
-        """The reply is verifiers' own, untranslated."""
+    async def _answer_stock(self, attempt: Attempt, dialect: str, request: wire.StockRequest) -> None:
+        """Send verifiers' own reply, untranslated."""
         model = self._translator.secrets.model_of(request)
-        job = call.start_job(RunRequest(model, request.sampling, request.task_data))
+        job = attempt.start_job(RunRequest(model, request.sampling, request.task_data))
         task = self._task(job)
         policy = await self._policy(model, request.sampling, request.client)
-        request_id = wire.id_bytes(call.header.id)
+        request_id = wire.id_bytes(job.id)
 
         async def send(delta: bytes) -> None:
-            call.emit(wire.delta_frames(request_id, delta))
+            attempt.emit(wire.delta_frames(request_id, delta))
 
-        job.phase = "rollout"
+        job.phases.update(dict.fromkeys(job.phases, Phase.ROLLOUT))
         limit = asyncio.timeout_at(job.deadline)
         try:
             async with limit:
@@ -108,39 +94,44 @@ class StockHost:
         except Refused:
             raise
         except Exception as error:
-            summaries = _failed_traces(job, error, limit)
+            summaries = [_failed_trace(error, limit.expired())] * job.n
             kind, text = type(error).__name__, DEADLINE_CAUSE if limit.expired() else redacted(str(error))
             body = wire.pack(wire.request_failed(kind, text))
-        return Reply(wire.reply_frames(dialect, request_id, body), summaries)
+        attempt.reply(wire.reply_frames(dialect, request_id, body), summaries)
 
-    async def traces(self, call: Call, request: RunRequest) -> list[Trace]:
-        job = call.start_job(request)
-        if request.budgets not in (None, Budgets()):
+    async def _run_job(self, job: Job) -> None:
+        """Report a native trace for each member. Members run apart, unless they are scored together."""
+        if job.request.budgets not in (None, Budgets()):
             raise BadRequest(f"{self.info.name} is a verifiers environment: set its budgets on the daemon instead")
-        task = self._task(job)
-        job.phase, started, clock = "rollout", time.time(), time.monotonic()
+        task, members = self._task(job), list(job.phases)
+        job.phases.update(dict.fromkeys(members, Phase.ROLLOUT))
+        batches = [members] if self.info.requires_group_scoring else [[member] for member in members]
+        await run_all(*(self._run_members(job, task, batch) for batch in batches))
+
+    async def _run_members(self, job: Job, task: Any, members: list[int]) -> None:
+        started, clock = time.time(), time.monotonic()
         limit = asyncio.timeout_at(job.deadline)
         try:
             async with limit:
-                traces = await self._play(job, task)
+                traces = await self._play(job, task, len(members))
         except Refused:
             raise
         except Exception as error:
-            traces = _failed_traces(job, error, limit)
-        for index, trace in enumerate(traces):
-            trace.id = trace.id or f"{job.id}-{index}"
-            trace.env, trace.task_idx, trace.task = self.info.name, job.task_idx, request.task
+            traces = [_failed_trace(error, limit.expired()) for _ in members]
+        for member, trace in zip(members, traces, strict=True):
+            trace.id = trace.id or f"{job.id}-{member}"
+            trace.env, trace.task_idx, trace.task = self.info.name, job.task_idx, job.request.task
             trace.attempts, trace.policy_version, trace.tags = job.attempts, job.policy_version, job.tags
             trace.timings.started, trace.timings.queue = started, job.queued
             trace.timings.total = time.monotonic() - clock
-        return traces
+            job.report(member, trace, freed=True)
 
-    async def _play(self, job: Job, task: Any) -> list[Trace]:
+    async def _play(self, job: Job, task: Any, n: int) -> list[Trace]:
         model = job.request.model
         if model.tokens or model.callback or model.engine == VLLM_NATIVE:
             self._inference.check(model)
             async with self._relay.record(job) as (policy, recording):
-                episodes = await self.loaded.run(task, job.n, policy)
+                episodes = await self.loaded.run(task, n, policy)
             traces = [from_episode(episode) for episode in episodes]
             for trace, episode in zip(traces, episodes, strict=True):
                 recording.fill(trace, episode["traces"])
@@ -149,7 +140,7 @@ class StockHost:
         if job.policy_version is not None:
             sampling.setdefault("cache_salt", str(job.policy_version))
         policy = await self._policy(model, sampling, {"type": "eval"})
-        return [from_episode(episode) for episode in await self.loaded.run(task, job.n, policy)]
+        return [from_episode(episode) for episode in await self.loaded.run(task, n, policy)]
 
     def _task(self, job: Job) -> Any:
         if self.info.requires_group_scoring and job.n < 2:
@@ -172,8 +163,7 @@ class StockHost:
         return Policy(checked, sampling, client)
 
 
-def _failed_traces(job: Job, error: Exception, limit: asyncio.Timeout) -> list[Trace]:
-    if limit.expired():
-        late = TraceError("rollout", DEADLINE_CAUSE, retryable=True, code="deadline")
-        return [Trace(error=late, stop_condition="error") for _ in range(job.n)]
-    return [from_episode(raised(error)) for _ in range(job.n)]
+def _failed_trace(error: Exception, late: bool) -> Trace:
+    if late:
+        return Trace(error=TraceError(Phase.ROLLOUT, DEADLINE_CAUSE, True, "deadline"), stop_condition="error")
+    return from_episode(raised(error))

@@ -1,1 +1,1 @@
-"""What runs in a template and its workers. The broker imports only `spec`."""
+"""A worker, the program of its template, and the launcher that starts that program."""

@@ -1,123 +1,90 @@
-"""The broker's side of a template: starts it, asks it for workers, and hears of their exits."""
+"""Starts a template for one environment, on this machine or through a program that stands in for one."""
 
 import asyncio
-import contextlib
 import json
 import os
-import signal
-import socket
-import subprocess
-from collections.abc import Callable
-from typing import Any, Protocol
+import site
+import sys
+from collections.abc import Mapping
+
+import msgspec
+import structlog
 
 from ...protocol.errors import SetupError
-from ...system import linux as processes
+from ...protocol.messages import EnvInfo
+from ...system.helper import module_command
+from ...system.linux import raise_descriptor_limit
+from ...system.template import Template
+from ..config import EnvConfig, WorkerSpec
 
-OnExit = Callable[[str, str], None]  # A worker's id, and words that complete "the worker ...".
+log = structlog.get_logger()
 
-# Maths libraries start a thread for each core on import, after which a fork is unsafe.
-_SINGLE_THREADED = {
-    "OPENBLAS_NUM_THREADS": "1",
-    "OMP_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-}
+DESCRIPTORS_PER_SLOT = 2
 
-
-class Launcher(Protocol):
-    """Starts workers on one generation of one environment's code, and reports the exit of each exactly once."""
-
-    @property
-    def alive(self) -> bool: ...
-
-    def spawn(self, worker: str, mark: int) -> None: ...
-
-    def kill(self, worker: str) -> None: ...
-
-    async def close(self) -> None:
-        """End every worker and all that they started."""
+# Another interpreter of our minor version can borrow our packages. Its own come first.
+_BOOTSTRAP = """\
+import importlib.util, json, site, sys
+version, folders = json.loads(sys.argv.pop(1))
+if list(sys.version_info[:2]) == version:
+    for folder in folders:
+        site.addsitedir(folder)
+elif not importlib.util.find_spec("rolloutd"):
+    import os
+    cause = "%s is Python %d.%d and the daemon's is %d.%d, so it needs rolloutd too. In a clone: %s -m pip install ."
+    cause %= (sys.executable, *sys.version_info[:2], *version, sys.executable)
+    os.read(int(sys.argv[1]), 2**20)
+    os.write(int(sys.argv[1]), json.dumps({"type": "LoadFailed", "cause": cause}).encode() + b"\\n")
+    sys.exit(1)
+import runpy
+runpy.run_module("rolloutd.server.worker.main", run_name="__main__", alter_sys=True)
+"""
 
 
-class Template:
-    def __init__(self, mark: int, on_exit: OnExit, on_lost: Callable[[list[str]], None] = lambda _: None) -> None:
-        """`on_lost` hears at once of all the workers that end with the template, before `on_exit` does of each."""
-        self.alive = False
-        self._on_lost = on_lost
-        self._mark = mark
-        self._on_exit = on_exit
-        self._marks: dict[str, int] = {}
+async def start_template(spec: WorkerSpec, mark: int, command: list[str] | None = None) -> tuple[Template, EnvInfo]:
+    """A template that has loaded the environment. Raises SetupError."""
+    command, timeout = command or _command(spec.env.python), spec.env.start_timeout
+    # systemd's variables are for the main process alone.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("NOTIFY_", "WATCHDOG_"))}
+    try:
+        template = Template(command, spec.model_dump_json().encode(), inherited, mark)
+    except OSError as error:
+        cause = f"cannot run {command[0]}: {error.strerror}. Check the `python` setting."
+        raise SetupError(f"cannot load {spec.name}: {cause}") from None
+    try:
+        loaded = await asyncio.wait_for(template.loaded(), timeout)
+    except BaseException as error:
+        await template.aclose()
+        if isinstance(error, TimeoutError | SetupError):
+            cause = error if isinstance(error, SetupError) else f"it took over {timeout:g} s (start_timeout)"
+            raise SetupError(f"cannot load {spec.name}: {cause}") from None
+        raise
+    if loaded.threads > 1:
+        log.warning(
+            "loading the environment started threads, so workers are spawned afresh, which is slower than a fork. "
+            "Start threads in setup() instead.",
+            env=spec.name,
+            threads=loaded.threads,
+        )
+    return template, msgspec.convert(loaded.info, EnvInfo)
 
-    async def start(self, command: list[str], spec: dict[str, Any]) -> dict[str, Any]:
-        """Run `command FD`, and return what it says of the environment that it loaded."""
-        ours, theirs = socket.socketpair()
-        # systemd's variables are for the main process alone.
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("NOTIFY_", "WATCHDOG_"))}
-        try:
-            with theirs:
-                self._process = subprocess.Popen(
-                    [*command, str(theirs.fileno())],
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
-                    env=_SINGLE_THREADED | inherited,
-                    start_new_session=True,  # Ctrl-C is for the broker, which drains.
-                )
-        except OSError as error:
-            ours.close()
-            raise SetupError(f"cannot run {command[0]}: {error.strerror}. Check the `python` setting.") from None
-        self._reader, self._writer = await asyncio.open_unix_connection(sock=ours, limit=2**26)
-        self._send(spec=spec, mark=self._mark, parent=os.getpid())
-        try:
-            answer = await self._receive()
-        except asyncio.CancelledError:
-            await self._reap()
-            raise
-        if answer is None or "failed" in answer:
-            how = await self._reap()
-            raise SetupError(answer["failed"] if answer else f"the process that was loading it {how}")
-        self.alive = True
-        self._listening = asyncio.create_task(self._listen())
-        return answer["loaded"]
 
-    def spawn(self, worker: str, mark: int) -> None:
-        self._marks[worker] = mark
-        self._send(spawn=worker, mark=mark)
+def allow_full_workers(envs: Mapping[str, EnvConfig]) -> None:
+    """Raise the limit on open files, which workers inherit, and warn if it stays too low."""
+    limit = raise_descriptor_limit()
+    for name, env in envs.items():
+        needed = env.limits().max_slots * DESCRIPTORS_PER_SLOT + 256
+        if needed > limit:
+            log.warning(
+                "the limit on open files is too low for a full worker. Raise it (ulimit -n, or LimitNOFILE under "
+                "systemd), or lower max_slots.",
+                env=name,
+                limit=limit,
+                needed=needed,
+            )
 
-    def kill(self, worker: str) -> None:
-        self._send(kill=worker)
 
-    async def close(self) -> None:
-        self.alive = False
-        self._writer.close()
-        await asyncio.shield(self._listening)
-
-    def _send(self, **order: Any) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(json.dumps(order).encode() + b"\n")
-
-    async def _receive(self) -> dict[str, Any] | None:
-        with contextlib.suppress(ConnectionError):
-            if (line := await self._reader.readline()).endswith(b"\n"):
-                return json.loads(line)
-        return None
-
-    async def _listen(self) -> None:
-        while report := await self._receive():
-            del self._marks[report["exited"]]
-            self._on_exit(report["exited"], report["cause"])
-        self.alive = False
-        self._on_lost(list(self._marks))
-        how = await self._reap()
-        for worker in self._marks:
-            self._on_exit(worker, f"ended with its template, which {how}")
-
-    async def _reap(self) -> str:
-        self._writer.close()
-        self._process.send_signal(signal.SIGHUP)
-        for _ in range(300):
-            if self._process.poll() is not None:
-                break
-            await asyncio.sleep(0.01)
-        self._process.kill()
-        # A template that was killed has cleaned up nothing.
-        processes.kill_marked({self._mark, *self._marks.values()}.__contains__)
-        return processes.describe_exit(await asyncio.to_thread(self._process.wait))
+def _command(python: str | None) -> list[str]:
+    if python is None:
+        return module_command(f"{__package__}.main")
+    folders = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
+    return [python, "-P", "-c", _BOOTSTRAP, json.dumps([sys.version_info[:2], folders])]

@@ -1,35 +1,18 @@
-"""Ends a worker on another machine by the time that the broker gives its work to another."""
+"""The lease of a worker on another machine, which ends the worker by the time that the broker gives its work away."""
 
 import faulthandler
 import time
-from collections.abc import Callable
-from pathlib import Path
 
-import zmq
-
-from ...system.sockets import Channel
-from ..rundir import crash_file
-from .spec import WorkerSpec
-
-LEASE_RAN_OUT = "Timeout ("  # How faulthandler's report starts.
+from ..config import WorkerSpec
+from ..rundir import lease_file, leaving_file
 
 
-def leaving_file(run_dir: Path) -> Path:
-    """While it exists, this machine's workers ask to be drained."""
-    return run_dir / "private" / "leaving"
-
-
-class Tether:
-    def __init__(self, spec: WorkerSpec, worker: str, dealer: zmq.Socket, on_closed: Callable[[], None]) -> None:
-        """`dealer` is not connected yet."""
+class Lease:
+    def __init__(self, spec: WorkerSpec, worker: str) -> None:
         self.accepted = False
         self._leaving = leaving_file(spec.run_dir)
-        self._last_words = crash_file(spec.run_dir, worker).open("a")
-        # A reconnect would lose the messages in flight, and both ends would wait for them. A new worker joins instead.
-        dealer.reconnect_ivl = -1
-        monitor = dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
-        self._monitor = Channel(monitor, lambda _: on_closed())
-        self._first_lease = spec.env.stall_timeout
+        self._stacks = lease_file(spec.run_dir, worker).open("w")
+        self._first_term = spec.env.stall_timeout
 
     @property
     def leaving(self) -> str | None:
@@ -37,7 +20,7 @@ class Tether:
 
     def start(self) -> None:
         """Call at the hello. The environment's setup() comes before it, and may be slow."""
-        self._exit_after(self._first_lease)
+        self._exit_after(self._first_term)
 
     def renew(self, until: float) -> None:
         self.accepted = True
@@ -45,4 +28,4 @@ class Tether:
 
     def _exit_after(self, seconds: float) -> None:
         # This timer's thread needs neither the event loop nor the GIL. The template then kills our descendants.
-        faulthandler.dump_traceback_later(max(seconds, 0.001), exit=True, file=self._last_words)
+        faulthandler.dump_traceback_later(max(seconds, 0.001), exit=True, file=self._stacks)

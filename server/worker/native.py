@@ -6,15 +6,11 @@ from collections.abc import AsyncIterator
 from ...envs.load.loading import load_env
 from ...envs.run.runner import Runner
 from ...inference.engine import Inference
-from ...protocol.codec import pack
-from ...protocol.errors import BadRequest
-from ...protocol.frames import check_nesting, parse_payload, reply_frames
-from ...protocol.messages import RunRequest, TasksRequest
-from ...protocol.trace import Trace
+from ...protocol.job import Job
 from ...runtimes.manager import Gate, Sandboxes
 from ...runtimes.owner import Owner
-from ..host import Call, Reply, native_reply
-from .spec import WorkerSpec
+from ..config import WorkerSpec
+from ..host import Attempt, answer_tasks, parse_run_request
 
 
 class NativeHost:
@@ -26,7 +22,7 @@ class NativeHost:
         if spec.env.dialect:
             from ..verifiers.native import StockClients
 
-            self._stock_clients = StockClients(self)
+            self._stock_clients = StockClients(spec, self.info, self.loaded.task_fields, self._play)
 
     @property
     def sandboxes(self) -> int:
@@ -44,30 +40,14 @@ class NativeHost:
         async with contextlib.aclosing(inference), contextlib.aclosing(self._sandboxes), self._runner:
             yield
 
-    async def run(self, call: Call) -> Reply:
-        if call.dialect and self._stock_clients:
-            return await self._stock_clients.run(call)
-        if call.header.method == "tasks":
-            page: TasksRequest = parse_payload(call.payload, TasksRequest)
-            indices = range(page.start, min(self.info.num_tasks, page.start + page.count))
-            return Reply(reply_frames(call.header.id, "ok", pack([self.loaded.task_fields(i) for i in indices])))
-        return native_reply(call, await self.traces(call, parse_run_request(call)))
+    async def run(self, attempt: Attempt) -> None:
+        if attempt.dialect and self._stock_clients:
+            await self._stock_clients.run(attempt)
+        elif attempt.header.method == "tasks":
+            answer_tasks(attempt, self.info.num_tasks, self.loaded.task_fields)
+        else:
+            job = attempt.start_job(parse_run_request(attempt))
+            await (self._runner.score(job) if attempt.header.method == "score" else self._runner.run(job))
 
-    async def traces(self, call: Call, request: RunRequest) -> list[Trace]:
-        job = call.start_job(request)
-        return await (self._runner.score(job) if call.header.method == "score" else self._runner.run(job))
-
-
-def parse_run_request(call: Call) -> RunRequest:
-    header = call.header
-    request: RunRequest = parse_payload(call.payload, RunRequest)
-    if request.sampling:
-        check_nesting(request.sampling, "sampling")
-    if request.task:
-        check_nesting(request.task, "task")
-    if header.method == "score":
-        if len(request.traces) != header.n:
-            raise BadRequest(f"n is {header.n}, but the payload has {len(request.traces)} traces to score")
-    elif (header.task is None) == (request.task is None):
-        raise BadRequest("give a task's index in the header, or its fields in the payload, and not both")
-    return request
+    async def _play(self, job: Job) -> None:
+        await self._runner.run(job)

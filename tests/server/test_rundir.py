@@ -47,6 +47,6 @@ async def test_workers_that_die_together_share_a_sweeper(run_dir, tmp_path, monk
         for worker in workers[:5]:
             run_dir.sweep_worker(worker)
         await eventually(lambda: len(lines) == 2)
-    assert [(line["worker"], line["count"]) for line in lines] == [("w1", "1"), ("w2 w3 w4 w5", "4")]
+    assert [(line["worker"], line["count"]) for line in lines] == [("w1", 1), ("w2 w3 w4 w5", 4)]
     assert [path.stem for path in recorded(tmp_path)] == ["w6"]
     assert len(find_notes(run_dir.path, None)) == 1

@@ -1,0 +1,89 @@
+"""The four ends of a request: a reply, a failure, a refusal or a cancellation. Each is sent and counted here."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from ...pool import events as e
+from ...pool.state import Request
+from ...protocol.frames import Header
+from ...protocol.messages import Failed
+from ..dialect import Dialect
+from ..observe.counters import Counters
+from ..observe.logs import Throttle
+from .router import Peer
+
+
+class MemberTrace(NamedTuple):
+    """The final trace of one member of a group, as its worker encoded it."""
+
+    data: bytes
+    error: str | None  # Its code.
+
+
+class ClientRequest(msgspec.Struct, gc=False):
+    """A client's message. The scheduler carries it as `Request.message`."""
+
+    peer: Peer
+    dialect: Dialect
+    header: Header
+    payload: bytes
+    members: dict[int, MemberTrace] = {}  # Kept here until the group is whole, so that they outlive their worker.
+    fingerprint: str = ""  # Of the code that made them.
+
+
+class Replies:
+    def __init__(self, counters: dict[str, Counters]) -> None:
+        self._counters = counters
+        self._throttle = Throttle()
+
+    def deliver(self, command: e.Deliver, now: float) -> None:
+        """`command.reply` is a worker's Done with its frames, or None for a group whose members are all here."""
+        request, counters = command.request, self._counters[command.request.env]
+        message: ClientRequest = request.message
+        if command.reply is None:
+            members = [message.members[member] for member in range(request.slots)]
+            frames = message.dialect.traces(message.header, [member.data for member in members])
+            errors, refusal = [member.error for member in members if member.error], None
+        else:
+            done, frames = command.reply
+            errors, refusal = done.errors, done.refusal
+        message.peer.send(frames)
+        if refusal:
+            counters.refusals[refusal] += request.slots
+        elif message.header.method != "tasks":
+            counters.completed += request.slots - len(errors)
+            counters.duration.observe(now - request.submitted_at)
+            for code in errors:
+                counters.count_error(code)
+
+    def fail(self, command: e.Fail, _: float) -> None:
+        request, error, counters = command.request, command.error, self._counters[command.request.env]
+        message: ClientRequest = request.message
+        counters.count_error(error.code, request.slots - len(message.members))
+        for member in message.members.values():
+            if member.error:
+                counters.count_error(member.error)
+            else:
+                counters.completed += 1
+        self._log("a request failed", request, error.cause)
+        failed = Failed(error, request.attempts + message.header.resent, request.env)
+        parts = {index: member.data for index, member in message.members.items()}
+        message.peer.send(message.dialect.failure(message.header, message.payload, failed, parts))
+
+    def refuse(self, command: e.Refuse, _: float) -> None:
+        request, error = command.request, command.error
+        message: ClientRequest = request.message
+        self._counters[request.env].refusals[error.code] += request.slots
+        self._log(f"refused a request: {error.code}", request, str(error))
+        if frames := message.dialect.refusal(request.id, error):
+            message.peer.send(frames)
+
+    def confirm_cancel(self, command: e.ConfirmCancel, _: float) -> None:
+        message: ClientRequest = command.request.message
+        self._counters[command.request.env].cancelled += command.request.slots
+        message.peer.send(message.dialect.cancelled(message.header))
+
+    def _log(self, event: str, request: Request, cause: str) -> None:
+        task = request.message.header.task
+        self._throttle.warning(event, request=request.id, env=request.env, task=task, cause=cause)

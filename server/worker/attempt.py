@@ -1,0 +1,123 @@
+"""One attempt at a request, in a worker: what it reports to the broker, and when."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from functools import partial
+
+import msgspec
+
+from ...protocol import link
+from ...protocol.codec import pack
+from ...protocol.errors import BadRequest
+from ...protocol.frames import MAX_REPLY_BYTES, reply_frames
+from ...protocol.job import Job
+from ...protocol.messages import Generate, Generated, RunRequest
+from ...protocol.trace import Phase, Trace
+from ...system.sockets import Frames
+from ..dialect import dialect_named
+from ..host import Encode, encode_within
+
+SendReport = Callable[[link.Report, Frames], None]
+
+
+class RunningAttempt:
+    """A worker's `host.Attempt`. Each final trace is also given to `account`."""
+
+    def __init__(self, order: link.Run, payload: bytes, send: SendReport, account: Callable[[Trace], None]) -> None:
+        self.order = order
+        self.header = order.header
+        self.payload = payload
+        self.dialect = order.dialect
+        self.deadline = asyncio.get_running_loop().time() + order.timeout
+        self.phases = dict.fromkeys(range(order.header.n), Phase.SETUP)  # Of the members that hold a slot.
+        for member in order.finished:
+            del self.phases[member]
+        self.owed = len(self.phases)  # Traces that the broker still waits for.
+        self._held = order.header.n  # Slots, as the broker last heard.
+        self._room = MAX_REPLY_BYTES
+        self._send = send
+        self._account = account
+        self._questions: dict[str, tuple[list[bytes], asyncio.Future[Generated]]] = {}  # Open `generate` messages.
+
+    def start_job(self, request: RunRequest, encode: Encode = pack) -> Job:
+        header = self.header
+        if self.order.finished:
+            self._report_slots()
+        return Job(
+            header.id,
+            request,
+            task_idx=header.task,
+            n=header.n,
+            grouped=header.grouped or header.method == "run_group",
+            deadline=self.deadline,
+            attempts=self.order.attempts,
+            queued=self.order.queued,
+            policy_version=header.policy_version,
+            tags=header.tags,
+            generate=self._generate,
+            phases=self.phases,
+            on_progress=partial(self._on_progress, encode),
+        )
+
+    def emit(self, frames: list[bytes]) -> None:
+        self._send(link.Emit(self.order.attempt), frames)
+
+    def reply(self, frames: list[bytes], summaries: list[Trace]) -> None:
+        if len(frames[-1]) > MAX_REPLY_BYTES:  # It would close our link, and be lost.
+            raise BadRequest(f"the reply has {len(frames[-1]):,} bytes; the limit is 512 MiB. Ask for less.")
+        for trace in summaries:
+            self._account(trace)
+        self.phases.clear()
+        self.conclude(frames, tuple(trace.error.code for trace in summaries if trace.error))
+
+    def conclude(self, frames: list[bytes], errors: tuple[str, ...] = (), refusal: str | None = None) -> None:
+        """Send the whole reply."""
+        self.owed, self._held = 0, len(self.phases)
+        self._send(link.Done(self.order.attempt, self._held, errors, refusal, tuple(frames[:-1])), frames[-1:])
+
+    def end(self) -> None:
+        """Free whatever slots are left."""
+        self.owed = 0
+        self.phases.clear()
+        self._report_slots()
+
+    def on_generated(self, answer: Generated) -> None:
+        if (question := self._questions.get(answer.call)) and not question[1].done():
+            question[1].set_result(answer)
+
+    def repeat_questions(self) -> None:
+        for frames, _ in self._questions.values():
+            self.emit(frames)
+
+    def _on_progress(self, encode: Encode, member: int, trace: Trace | None) -> None:
+        if trace is None or not self.owed:
+            self._report_slots()
+            return
+        self.owed -= 1
+        trace, part = encode_within(trace, encode, self._room - 1024 * (self.owed + 1))
+        self._room -= len(part)
+        self._account(trace)
+        error = trace.error and trace.error.code
+        if self.header.n == 1:  # So that the broker passes the reply on with no copy.
+            self.conclude(dialect_named(self.dialect).traces(self.header, [part]), (error,) if error else ())
+        else:
+            self._held = len(self.phases)
+            self._send(link.MemberDone(self.order.attempt, self._held, member, error), (part,))
+
+    def _report_slots(self) -> None:
+        # While a reply is owed the attempt keeps a slot, as 0 tells the broker that it is over.
+        if (held := max(len(self.phases), min(self.owed, 1))) < self._held:
+            self._held = held
+            self._send(link.Freed(self.order.attempt, held), ())
+
+    async def _generate(self, wanted: Generate) -> Generated:
+        call = os.urandom(12).hex()  # Unique, so that an answer to an earlier attempt cannot be taken for this one's.
+        frames = reply_frames(self.header.id, "generate", pack(msgspec.structs.replace(wanted, call=call)))
+        answer = asyncio.get_running_loop().create_future()
+        self._questions[call] = frames, answer
+        try:
+            self.emit(frames)
+            return await answer
+        finally:
+            del self._questions[call]
