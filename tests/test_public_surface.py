@@ -1,7 +1,9 @@
 """Programs are written against these names, so none may go. To record new ones: python -m tests.test_public_surface"""
 
 import argparse
+import ast
 import importlib
+import importlib.util
 import inspect
 import typing
 from pathlib import Path
@@ -26,6 +28,8 @@ MODULES = (
     "runtimes",
     "runtimes.conformance",
 )
+# A runtime may override these, beside the abstract methods that it must.
+OPTIONAL_HOOKS = {"Sandbox": ("_run", "_checkpoint", "_tunnel"), "Process": ()}
 
 
 def _callable(name, function):
@@ -54,6 +58,40 @@ def _python():
                 elif not key.startswith(("_", "model_", "scope")):
                     yield from _callable(f"{path}.{key}", member) if inspect.isfunction(member) else [f"{path}.{key}"]
     yield from (f"clients run option {name}" for name in RunOptions.__annotations__)
+
+
+def _hooks():
+    """What a runtime implements is public, though the names start with an underscore."""
+    for name, optional in OPTIONAL_HOOKS.items():
+        kind = getattr(importlib.import_module("rolloutd.runtimes"), name)
+        # A new abstract method would break every runtime written before it.
+        yield f"runtimes.{name} must implement {', '.join(sorted(kind.__abstractmethods__))}"
+        for key in (*kind.__abstractmethods__, *optional):
+            yield from _callable(f"runtimes.{name}.{key}", getattr(kind, key))
+
+
+def _definition(module, name):
+    """A class's source, through any re-exports, without importing its module."""
+    spec = importlib.util.find_spec(module)
+    for node in ast.walk(ast.parse(Path(spec.origin).read_text())):
+        if isinstance(node, ast.ClassDef) and node.name == name:
+            return node
+        if isinstance(node, ast.ImportFrom) and name in (alias.name for alias in node.names):
+            return _definition(importlib.util.resolve_name("." * node.level + (node.module or ""), spec.parent), name)
+    raise LookupError(f"{module} has no class {name}")
+
+
+def _verl():
+    """Its module cannot be imported without verl."""
+    path = "clients.verl.RolloutdAgentLoop"
+    for node in _definition("rolloutd.clients.verl", "RolloutdAgentLoop").body:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and (
+            node.name == "__init__" or node.name[0] != "_"
+        ):
+            name = path if node.name == "__init__" else f"{path}.{node.name}"
+            yield name
+            yield from (f"{name}({each.arg} at {place})" for place, each in enumerate(node.args.args) if place)
+            yield from (f"{name}({each.arg})" for each in node.args.kwonlyargs)
 
 
 def _flags():
@@ -87,7 +125,7 @@ def _wire():
 
 
 def surface():
-    return {*_python(), *_flags(), *_settings(), *_wire()}
+    return {*_python(), *_hooks(), *_verl(), *_flags(), *_settings(), *_wire()}
 
 
 def test_nothing_public_has_gone_and_nothing_is_public_by_accident():
