@@ -64,9 +64,20 @@ class WorkerExited(Event, frozen=True):
 
 
 class Finished(Event, frozen=True):
+    """An attempt's reply ends its request. `held` slots stay taken by teardowns that are still running."""
+
     worker: str
     attempt: int
     reply: Any = None
+    held: int = 0
+
+
+class SlotsFreed(Event, frozen=True):
+    """An attempt now holds only `held` slots. This may come before or after Finished."""
+
+    worker: str
+    attempt: int
+    held: int
 
 
 class Reload(Event, frozen=True):

@@ -78,11 +78,19 @@ class Placement:
             self.queue.pop(request, now)
             self._dispatch(request, worker, now, out)
 
-    def release(self, worker: Worker, request: Request, now: float, out: list[Command]) -> None:
-        """Free the slots of an attempt that has stopped."""
+    def release(self, worker: Worker, request: Request, held: int, now: float, out: list[Command]) -> None:
+        """Free all but `held` of an attempt's slots, and forget the attempt if it holds none."""
+        if held > 0 and not request.torn_down:
+            held = min(held, request.held)
+        elif request.ended:
+            held = 0
+            del worker.running[request.attempt]
+        else:  # Keep one slot, so that the worker is not retired before it replies.
+            held, request.torn_down = 1, True
+        freed, request.held = request.held - held, held
         was_open = self._open.discard(worker)
-        worker.load -= request.slots
-        self.running -= request.slots
+        worker.load -= freed
+        self.running -= freed
         if was_open:
             self._open.add(worker)
         elif not worker.load:
@@ -141,6 +149,7 @@ class Placement:
         request.worker = worker
         request.attempt = attempt = next(self._attempts)
         request.attempts += 1
+        request.held = request.slots
         worker.running[attempt] = request
         worker.load += request.slots
         worker.served += request.slots

@@ -13,8 +13,9 @@ from .indexes import ByDeadline
 from .scaling import GIVE_UP_AFTER, STABLE_SECONDS
 from .state import Limits, Request, Worker, WorkerState
 
-# A worker ends a late rollout itself, and its trace says where the time went. This is its time to do so.
-DEADLINE_GRACE = 1.0
+# Seconds past a deadline for the worker to end the rollout itself, because its trace says where the time went.
+# A group reward gets 1 s of this, and clients wait for 3 s.
+DEADLINE_GRACE = 2.0
 STOP_TIMEOUT = 60.0
 
 
@@ -30,6 +31,7 @@ class Scheduler:
         self._handlers: dict[type, Callable[[Any, float, list[Command]], None]] = {
             e.Submitted: self._on_submitted,
             e.Finished: self._on_finished,
+            e.SlotsFreed: self._on_slots_freed,
             e.CancelRequested: self._on_cancel_requested,
             e.ClientGone: self._on_client_gone,
             e.ClientStalled: self._on_client_stalled,
@@ -118,7 +120,7 @@ class Scheduler:
 
     def _on_finished(self, event: e.Finished, now: float, out: list[Command]) -> None:
         worker = self.worker(event.worker)
-        request = worker and worker.running.pop(event.attempt, None)
+        request = worker and worker.running.get(event.attempt)
         if worker is None or request is None:
             return  # A superseded attempt.
         fleet = self.fleets[worker.env]
@@ -128,8 +130,15 @@ class Scheduler:
             out.append(e.Deliver(request, event.reply))
         if fleet.crashes.count and worker.since >= fleet.crashes.last_at:
             fleet.crashes.clear()
-        fleet.placement.release(worker, request, now, out)
+        fleet.placement.release(worker, request, event.held, now, out)
         fleet.placement.place(now, out)
+
+    def _on_slots_freed(self, event: e.SlotsFreed, now: float, out: list[Command]) -> None:
+        if (worker := self.worker(event.worker)) and (request := worker.running.get(event.attempt)):
+            worker.heard_at = now
+            placement = self.fleets[worker.env].placement
+            placement.release(worker, request, event.held, now, out)
+            placement.place(now, out)
 
     def _on_cancel_requested(self, event: e.CancelRequested, now: float, out: list[Command]) -> None:
         if request := self.requests.get(event.client, {}).get(event.id):
@@ -195,6 +204,7 @@ class Scheduler:
 
         suspects = []
         for request in worker.running.values():
+            request.held, request.torn_down = 0, False
             if request.ended:
                 continue
             request.worker = None

@@ -46,6 +46,8 @@ class Request(Struct, eq=False, gc=False):
     first_death_at: float = 0.0
     worker: "Worker | None" = None
     attempt: int = 0  # Names the current attempt, uniquely in this broker.
+    held: int = 0  # Slots that the current attempt holds on its worker.
+    torn_down: bool = False  # The worker has freed every slot, but one stays held until the request ends.
     overdue: bool = False
     ended: bool = False
 
@@ -65,7 +67,7 @@ class Worker:
     since: float  # When it entered its state.
     state: WorkerState = WorkerState.STARTING
     heard_at: float = 0.0
-    running: dict[int, Request] = field(default_factory=dict)  # By attempt, with cancelled ones until they stop.
+    running: dict[int, Request] = field(default_factory=dict)  # By attempt. Ended requests stay while they hold slots.
     load: int = 0
     served: int = 0
     lag: float = 0.0

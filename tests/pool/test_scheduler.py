@@ -235,7 +235,9 @@ def test_one_deadline_covers_the_queue_and_the_worker():
     running, queued = h.submit(timeout=5), h.submit(timeout=2)
     h.wait(2.5)
     assert (h.outcome(queued).error.phase, h.outcome(running)) == ("queue", None)
-    h.wait(4)
+    h.wait(4.5)
+    assert h.outcome(running) is None
+    h.wait(0.5)
     assert h.outcome(running).error.code == "deadline"
     assert h.loads() == [1]
 

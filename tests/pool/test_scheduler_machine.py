@@ -33,6 +33,8 @@ class Machine(RuleBasedStateMachine):
         self.requests, self.outcomes, self.starts = [], {}, Counter()
         self.env_of, self.starting, self.retiring, self.killed = {}, {}, {}, {}
         self.live = {}  # worker: {attempt: request}
+        self.reported = {}  # attempt: the fewest slots that its worker has said it holds
+        self.held = {}  # attempt: slots
         self.lost_attempts = []
         self.numbers = itertools.count(1)
         self.exits = 0
@@ -49,6 +51,7 @@ class Machine(RuleBasedStateMachine):
                     assert request not in self.outcomes
                     assert not any(request in running.values() for running in self.live.values())
                     self.live[worker][attempt] = request
+                    self.held[attempt] = self.reported[attempt] = request.slots
                     self.starts[request] += 1
                     assert request.repeatable or self.starts[request] == 1
                 case e.Abort(worker, attempt):
@@ -106,12 +109,24 @@ class Machine(RuleBasedStateMachine):
         self.feed(e.WorkerJoined(worker, env))
 
     @precondition(lambda self: self.attempts())
-    @rule(number=picks)
-    def finish(self, number):
+    @rule(number=picks, held=st.sampled_from([0, 0, 0, 1, 3]))
+    def finish(self, number, held=0):
         worker, attempt = pick(self.attempts(), number)
-        request = self.live[worker].pop(attempt)
-        self.feed(e.Finished(worker, attempt))
+        request = self.lower(worker, attempt, held, ended=True)
+        self.feed(e.Finished(worker, attempt, held=held))
         assert request in self.outcomes
+
+    @precondition(lambda self: self.attempts())
+    @rule(number=picks, held=st.integers(-1, 6))
+    def free_slots(self, number, held):
+        worker, attempt = pick(self.attempts(), number)
+        self.lower(worker, attempt, held, ended=self.live[worker][attempt] in self.outcomes)
+        self.feed(e.SlotsFreed(worker, attempt, held))
+
+    def lower(self, worker, attempt, held, ended):
+        self.reported[attempt] = min(self.reported[attempt], held)
+        self.held[attempt] = max(self.reported[attempt], 0 if ended else 1)
+        return self.live[worker][attempt] if self.held[attempt] else self.live[worker].pop(attempt)
 
     @precondition(lambda self: self.lost_attempts)
     @rule(number=picks)
@@ -161,17 +176,20 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def slots_are_conserved(self):
+        for worker, running in self.live.items():
+            assert self.scheduler.worker(worker).running == running
+            assert all(request.held == self.held[attempt] for attempt, request in running.items())
         for env, fleet in self.scheduler.fleets.items():
             running = [r for attempts in self.live.values() for r in attempts.values() if r.env == env]
             waiting = [r for r in self.requests if r.env == env and r not in self.outcomes and r not in running]
-            assert fleet.placement.running == sum(request.slots for request in running)
+            assert fleet.placement.running == sum(request.held for request in running)
             assert fleet.placement.queued == sum(request.slots for request in waiting)
             assert set(fleet.placement.waiting()) == set(waiting)
 
     @invariant()
     def caps_hold(self):
         for running in self.live.values():
-            assert len(running) == 1 or sum(request.slots for request in running.values()) <= CAP
+            assert len(running) == 1 or sum(request.held for request in running.values()) <= CAP
         for fleet in self.scheduler.fleets.values():
             fresh = [request for request in fleet.placement.queue if not request.attempts]
             assert sum(request.slots for request in fresh) <= MAX_QUEUED
