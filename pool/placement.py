@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from .events import Command, Dispatch, Retire
 from .indexes import ByLoad
 from .queue import FairQueue
+from .scaling import HOLD_SECONDS
 from .state import Limits, Request, Worker, WorkerState
 
 
@@ -20,6 +21,7 @@ class Placement:
         self.queue = FairQueue()
         self.batches: list[list[Request]] = []
         self.running = 0
+        self.awaited = 0  # Starting workers whose share of the work is held back in the queue.
         self._batched: dict[Request, list[Request]] = {}
         self._batched_slots = 0
         self._open = ByLoad()
@@ -35,7 +37,7 @@ class Placement:
 
     def start_at_once(self, request: Request, now: float, out: list[Command]) -> bool:
         """Skip the queue, if nothing is in it and a worker has room."""
-        if self.queue.slots:
+        if self.queue.slots or self.awaited:
             return False
         worker = self._open.least_busy()
         if worker is None or worker.load + request.slots > self.limits.max_slots:
@@ -74,6 +76,9 @@ class Placement:
             worker = self._open.least_busy()
             # Nothing overtakes a request that does not fit yet, or small ones would starve a large group.
             if worker is None or worker.load + request.slots > self.limits.max_slots:
+                return
+            # Hold back only what would bring the awaited workers level with this one, and only if it has time to wait.
+            if self.queue.slots <= self.awaited * worker.load and request.deadline - now > 2 * HOLD_SECONDS:
                 return
             self.queue.pop(request, now)
             self._dispatch(request, worker, now, out)

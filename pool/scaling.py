@@ -7,6 +7,7 @@ from .state import Limits, Worker
 GROW_AT = 0.9
 LAGGING = 0.2  # Seconds that event loops run late, on average, when a pool lacks CPU.
 LAG_COOLDOWN = 3.0  # Time for a new worker to show its effect.
+HOLD_SECONDS = 2.0  # The longest that work waits for starting workers, when a ready worker could take it.
 
 LOOP_AFTER = 3  # Crashes in a row.
 GIVE_UP_AFTER = 8
@@ -18,7 +19,7 @@ class Target:
     """Grows at once, and shrinks to the peak of a quiet spell."""
 
     def __init__(self, limits: Limits) -> None:
-        self.workers = limits.min_workers
+        self.workers = 0
         self.grows_at = 0.0  # Slots in demand. Lets the path of each request get by with one comparison.
         self._limits = limits
         self._quiet_since: float | None = None

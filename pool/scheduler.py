@@ -69,10 +69,14 @@ class Scheduler:
         placement = fleet.placement
         request.submitted_at = now
         refusal = self._refusal(request, fleet, now)
-        if refusal is None and (request.client in self._stalled or not placement.start_at_once(request, now, out)):
+        grows = placement.running + placement.queued + request.slots >= fleet.target.grows_at
+        must_queue = grows or request.client in self._stalled
+        if refusal is None and (must_queue or not placement.start_at_once(request, now, out)):
             refusal = self._make_room(request, fleet, out)
             if refusal is None:
                 placement.queue.push(request, now)
+                if grows:  # Before placing, so that the request can wait for the worker that it adds.
+                    fleet.reconcile(now, out)
                 placement.place(now, out)
         if refusal is not None:
             request.ended = True
@@ -80,8 +84,6 @@ class Scheduler:
             return
         self.requests.setdefault(request.client, {})[request.id] = request
         self._deadlines.add(request)
-        if placement.running + placement.queued >= fleet.target.grows_at:
-            fleet.reconcile(now, out)
 
     def _refusal(self, request: Request, fleet: Fleet, now: float) -> Refused | None:
         if self._drain_ends is not None:
@@ -100,6 +102,10 @@ class Scheduler:
             too_many_bytes = queue.size + request.size > limits.max_queued_bytes
             if not too_many_bytes and (request.patient or queue.slots + request.slots <= limits.max_queued):
                 break
+            if fleet.placement.awaited:  # An uneven spread is better than a refusal.
+                fleet.placement.awaited = 0
+                fleet.placement.place(request.submitted_at, out)
+                continue
             setting = "max_queued_bytes" if too_many_bytes else "max_queued"
             full = Overloaded(
                 f"the queue of {fleet.env} is full, with {queue.slots:,} slots and {queue.size:,} bytes. "
@@ -165,7 +171,6 @@ class Scheduler:
         fleet = self.fleets[worker.env]
         fleet.placement.open(worker, now)
         fleet.reconcile(now, out)
-        fleet.placement.place(now, out)
 
     def _on_worker_joined(self, event: e.WorkerJoined, now: float, out: list[Command]) -> None:
         self.fleets[event.env].workers[event.worker] = Worker(event.worker, event.env, None, since=now)
@@ -191,7 +196,6 @@ class Scheduler:
         if worker := self.worker(event.worker):
             self._lose(worker, event.cause, now, out)
             self.fleets[worker.env].reconcile(now, out)
-            self.fleets[worker.env].placement.place(now, out)
         out.append(e.Sweep(event.worker))
 
     def _lose(self, worker: Worker, cause: str, now: float, out: list[Command]) -> None:
@@ -266,7 +270,6 @@ class Scheduler:
                     self._lose(worker, cause, now, out)
             fleet.placement.queue.rescue_starved(now)
             fleet.reconcile(now, out)
-            fleet.placement.place(now, out)
 
     def _expire(self, request: Request, now: float, out: list[Command]) -> None:
         if request.worker and not request.overdue:

@@ -37,6 +37,10 @@ class Harness:
     def finish(self, request):
         return self.feed(e.Finished(request.worker.id, request.attempt))
 
+    def ready_all(self):
+        for worker in [worker for worker in self.fleet.workers.values() if worker.state is WorkerState.STARTING]:
+            self.feed(e.WorkerReady(worker.id))
+
     def kill(self, worker):
         return self.feed(e.WorkerExited(worker.id, "was killed by SIGKILL"))
 
