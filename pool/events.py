@@ -52,6 +52,12 @@ class WorkerBeat(Event, frozen=True):
     tainted: str | None = None
 
 
+class RecycleWorker(Event, frozen=True):
+    """Replace a worker and drain it. A joined worker is drained at once, with no replacement."""
+
+    worker: str
+
+
 class WorkersDoomed(Event, frozen=True):
     """Their exits will follow one by one. Meanwhile none may be given the others' requests."""
 

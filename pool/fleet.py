@@ -7,7 +7,7 @@ from .placement import Placement
 from .scaling import HOLD_SECONDS, STABLE_SECONDS, Crashes, Target
 from .state import Limits, Worker, WorkerState
 
-STARTING, READY = WorkerState.STARTING, WorkerState.READY
+STARTING, READY, DRAINING, STOPPING = WorkerState
 
 
 class Fleet:
@@ -34,8 +34,12 @@ class Fleet:
         return None if ready else f"{self.env} has no ready worker yet"
 
     def reconcile(self, now: float, out: list[Command]) -> None:
-        placement, workers = self.placement, list(self.workers.values())
-        ready, wanted_before = self.ready_workers(), self.target.workers
+        """Update the target, start and drain workers to meet it, and dispatch what can then start."""
+        placement, wanted_before = self.placement, self.target.workers
+        for worker in self.workers.values():
+            if worker.unfit and worker.generation is None and worker.state is READY:
+                placement.drain(worker, now, out)  # It joined by itself, so there is no replacement to wait for.
+        ready = self.ready_workers()
         self.target.update(
             demand=placement.running + placement.queued,
             set_aside=len(placement.batches) + sum(worker.exclusive for worker in ready),
@@ -47,27 +51,60 @@ class Fleet:
         if any(self.crashes.last_at <= worker.since <= now - STABLE_SECONDS for worker in ready):
             self.crashes.clear()
 
-        own = [worker for worker in workers if worker.generation is not None]
-        active = [worker for worker in own if worker.state in (STARTING, READY)]
-        active.sort(key=lambda worker: (worker.state is READY, worker.load))  # The cheapest to lose come first.
-        current = [worker for worker in active if worker.generation == self.generation]
-        outdated = [worker for worker in active if worker.generation != self.generation]
-        # Old code keeps serving until new code is ready in its place.
-        not_replaced = max(0, wanted - sum(worker.state is READY for worker in current))
-        for worker in [*_surplus(current, wanted), *_surplus(outdated, not_replaced)]:
-            placement.drain(worker, now, out)
+        own = [worker for worker in self.workers.values() if worker.generation is not None]
+        own.sort(key=lambda worker: (worker.state is READY, not worker.paused, not worker.unfit, worker.load))
+        current: list[Worker] = []  # In each of these lists, the cheapest workers to lose come first.
+        stale: list[Worker] = []  # Outdated or unfit, and not yet draining.
+        spare: list[Worker] = []  # Draining only because the pool shrank.
+        for worker in own:
+            fit = worker.generation == self.generation and not worker.unfit
+            if worker.state in (STARTING, READY):
+                (current if fit else stale).append(worker)
+            elif fit and worker.state is DRAINING:
+                spare.append(worker)
 
-        # Draining workers do not count towards the target, so they need a bound of their own.
-        room = 3 * self.limits.max_workers - len(own) if now >= self.crashes.retry_at else 0
-        started = [self._spawn(now, out) for _ in range(min(wanted - len(current), room))]
+        while len(current) > wanted:
+            placement.drain(current.pop(0), now, out)
+        while len(current) < wanted and spare:
+            current.append(spare.pop())
+            placement.open(current[-1])
+        started = self._spawn(wanted - len(current), own, now, out)
+        if stale:
+            # A worker that is about to exit makes room for one more replacement.
+            exiting = sum(worker.state is STOPPING and now - worker.since < HOLD_SECONDS for worker in own)
+            self._drain_stale(stale, current, len(started) + exiting, now, out)
         self._await_growth(started[: max(0, wanted - wanted_before)], now)
         placement.place(now, out)
 
-    def _spawn(self, now: float, out: list[Command]) -> Worker:
-        worker = Worker(f"w{next(self._worker_numbers)}", self.env, self.generation, since=now)
-        self.workers[worker.id] = worker
-        out.append(Spawn(worker.id, self.env, self.generation))
-        return worker
+    def _spawn(self, missing: int, own: list[Worker], now: float, out: list[Command]) -> list[Worker]:
+        if not missing or now < self.crashes.retry_at:
+            return []
+        # Draining workers do not count towards the target, so they need a bound of their own. One worker of each
+        # older generation is exempt, so that a reload always has room for its first worker.
+        older = {worker.generation for worker in own} - {self.generation}
+        count = min(missing, 3 * self.limits.max_workers + len(older) - len(own))
+        started = [Worker(f"w{next(self._worker_numbers)}", self.env, self.generation, now) for _ in range(count)]
+        for worker in started:
+            self.workers[worker.id] = worker
+            out.append(Spawn(worker.id, self.env, self.generation))
+        return started
+
+    def _drain_stale(
+        self, stale: list[Worker], current: list[Worker], coming: int, now: float, out: list[Command]
+    ) -> None:
+        """Drain the stale workers that can be spared. `coming` counts replacements that are not yet in `current`."""
+        wanted, failing = self.target.workers, self.crashes.count > 0
+        replacements_ready = 0 if failing else sum(worker.state is READY for worker in current)
+        replacements = 0 if failing else min(wanted, len(current) + coming)
+        kept, kept_ready = len(stale), sum(worker.state is READY for worker in stale)
+        for worker in stale:
+            last_ready = worker.state is READY and kept_ready + replacements_ready == 1
+            # An outdated worker serves until its replacement is ready, and an unfit one until that is started.
+            if kept + (replacements if worker.unfit and not last_ready else replacements_ready) > wanted:
+                kept, kept_ready = kept - 1, kept_ready - (worker.state is READY)
+                self.placement.drain(worker, now, out)
+            elif worker.paused and kept + replacements <= wanted:
+                self.placement.open(worker)
 
     def _await_growth(self, added: list[Worker], now: float) -> None:
         """Hold back a share of the work for each added worker, or the first ready worker would take a whole burst."""
@@ -77,7 +114,3 @@ class Fleet:
         self._growth = starting + added
         worthwhile = now - self._growth_began < HOLD_SECONDS and not self.crashes.count
         self.placement.awaited = max(0, len(self._growth) - len(self.placement.batches)) if worthwhile else 0
-
-
-def _surplus(workers: list[Worker], keep: int) -> list[Worker]:
-    return workers[: max(0, len(workers) - keep)]

@@ -35,14 +35,14 @@ class Placement:
     def waiting(self) -> list[Request]:
         return [*self._batched, *self.queue]
 
-    def start_at_once(self, request: Request, now: float, out: list[Command]) -> bool:
+    def start_at_once(self, request: Request, out: list[Command]) -> bool:
         """Skip the queue, if nothing is in it and a worker has room."""
         if self.queue.slots or self.awaited:
             return False
         worker = self._open.least_busy()
         if worker is None or worker.load + request.slots > self.limits.max_slots:
             return False
-        self._dispatch(request, worker, now, out)
+        self._dispatch(request, worker, out)
         return True
 
     def add_batch(self, batch: list[Request]) -> None:
@@ -64,14 +64,14 @@ class Placement:
     def place(self, now: float, out: list[Command]) -> None:
         """Start all that can start."""
         if self.batches or self._reserved:
-            self._place_batches(now, out)
+            self._place_batches(out)
         while (request := self.queue.peek()) is not None:
             if request.slots > self.limits.max_slots:
                 if self.batches:
                     return
                 self.queue.pop(request, now)
                 self.add_batch([request])
-                self._place_batches(now, out)
+                self._place_batches(out)
                 continue
             worker = self._open.least_busy()
             # Nothing overtakes a request that does not fit yet, or small ones would starve a large group.
@@ -81,7 +81,7 @@ class Placement:
             if self.queue.slots <= self.awaited * worker.load and request.deadline - now > 2 * HOLD_SECONDS:
                 return
             self.queue.pop(request, now)
-            self._dispatch(request, worker, now, out)
+            self._dispatch(request, worker, out)
 
     def release(self, worker: Worker, request: Request, held: int, now: float, out: list[Command]) -> None:
         """Free all but `held` of an attempt's slots, and forget the attempt if it holds none."""
@@ -103,26 +103,27 @@ class Placement:
                 self.drain(worker, now, out)
             elif worker.exclusive:
                 worker.exclusive = False
-                self._open.add(worker)
+                if not worker.paused:
+                    self._open.add(worker)
 
-    def open(self, worker: Worker, now: float) -> None:
-        worker.state = WorkerState.READY
-        worker.since = worker.heard_at = now
-        self._open.add(worker)
+    def open(self, worker: Worker) -> None:
+        """Give work to a worker that was starting, paused or draining."""
+        worker.state, worker.paused = WorkerState.READY, False
+        if not worker.exclusive:
+            self._open.add(worker)
 
     def drain(self, worker: Worker, now: float, out: list[Command]) -> None:
         self._close(worker)
-        worker.since = now
         if worker.load:
             worker.state = WorkerState.DRAINING
         else:
-            worker.state = WorkerState.STOPPING
+            worker.state, worker.since = WorkerState.STOPPING, now
             out.append(Retire(worker.id))
 
     def cordon(self, worker: Worker) -> None:
-        if worker.state is WorkerState.READY:
+        if worker.state in (WorkerState.READY, WorkerState.DRAINING):
             self._close(worker)
-            worker.state = WorkerState.DRAINING
+            worker.state, worker.unfit = WorkerState.DRAINING, True
 
     def remove(self, worker: Worker) -> None:
         self._close(worker)
@@ -133,7 +134,7 @@ class Placement:
         if not self._open.discard(worker) and worker in self._reserved:
             self._reserved.remove(worker)
 
-    def _place_batches(self, now: float, out: list[Command]) -> None:
+    def _place_batches(self, out: list[Command]) -> None:
         for worker in self._reserved:
             self._open.add(worker)
         self._reserved.clear()
@@ -142,14 +143,14 @@ class Placement:
             worker.exclusive = True
             for request in list(self.batches[0]):
                 self.withdraw(request)
-                self._dispatch(request, worker, now, out)
+                self._dispatch(request, worker, out)
         # At most half the pool, so that shared work goes on.
         for _ in range(min(len(self.batches), max(1, len(self.workers) // 2))):
             if worker := self._open.least_busy():
                 self._open.discard(worker)
                 self._reserved.append(worker)
 
-    def _dispatch(self, request: Request, worker: Worker, now: float, out: list[Command]) -> None:
+    def _dispatch(self, request: Request, worker: Worker, out: list[Command]) -> None:
         was_open = self._open.discard(worker)
         request.worker = worker
         request.attempt = attempt = next(self._attempts)
@@ -160,7 +161,7 @@ class Placement:
         worker.served += request.slots
         self.running += request.slots
         out.append(Dispatch(worker.id, request, attempt))
-        if self.limits.recycle_after and worker.served >= self.limits.recycle_after:
-            self.drain(worker, now, out)
+        if self.limits.recycle_after and worker.served - request.slots < self.limits.recycle_after <= worker.served:
+            worker.unfit = worker.paused = True  # The fleet's next reconcile drains the worker, or reopens it.
         elif was_open:
             self._open.add(worker)

@@ -38,6 +38,7 @@ class Scheduler:
             e.WorkerReady: self._on_worker_ready,
             e.WorkerJoined: self._on_worker_joined,
             e.WorkerBeat: self._on_worker_beat,
+            e.RecycleWorker: self._on_recycle_worker,
             e.WorkersDoomed: self._on_workers_doomed,
             e.WorkerExited: self._on_worker_exited,
             e.Reload: self._on_reload,
@@ -71,7 +72,7 @@ class Scheduler:
         refusal = self._refusal(request, fleet, now)
         grows = placement.running + placement.queued + request.slots >= fleet.target.grows_at
         must_queue = grows or request.client in self._stalled
-        if refusal is None and (must_queue or not placement.start_at_once(request, now, out)):
+        if refusal is None and (must_queue or not placement.start_at_once(request, out)):
             refusal = self._make_room(request, fleet, out)
             if refusal is None:
                 placement.queue.push(request, now)
@@ -169,7 +170,8 @@ class Scheduler:
             out.append(e.Retire(event.worker))  # It could not hear this while it was starting.
             return
         fleet = self.fleets[worker.env]
-        fleet.placement.open(worker, now)
+        worker.since = worker.heard_at = now
+        fleet.placement.open(worker)
         fleet.reconcile(now, out)
 
     def _on_worker_joined(self, event: e.WorkerJoined, now: float, out: list[Command]) -> None:
@@ -184,9 +186,13 @@ class Scheduler:
         fleet = self.fleets[worker.env]
         # One that has served nothing is as small as its replacement would be.
         too_large = fleet.limits.max_memory and event.memory > fleet.limits.max_memory and worker.served
-        if worker.state is WorkerState.READY and (too_large or event.tainted):
-            fleet.placement.drain(worker, now, out)
-            fleet.reconcile(now, out)
+        if too_large or event.tainted:
+            self._on_recycle_worker(e.RecycleWorker(worker.id), now, out)
+
+    def _on_recycle_worker(self, event: e.RecycleWorker, now: float, out: list[Command]) -> None:
+        if (worker := self.worker(event.worker)) and not worker.unfit:
+            worker.unfit = True
+            self.fleets[worker.env].reconcile(now, out)
 
     def _on_workers_doomed(self, event: e.WorkersDoomed, now: float, out: list[Command]) -> None:
         for worker in filter(None, map(self.worker, event.workers)):

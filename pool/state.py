@@ -64,11 +64,13 @@ class Worker:
     id: str
     env: str
     generation: int | None  # Of the environment's code. None for a worker that joined by itself.
-    since: float  # When it entered its state.
+    since: float  # When it was started, became ready, or was told to exit.
     state: WorkerState = WorkerState.STARTING
     heard_at: float = 0.0
     running: dict[int, Request] = field(default_factory=dict)  # By attempt. Ended requests stay while they hold slots.
     load: int = 0
     served: int = 0
     lag: float = 0.0
+    unfit: bool = False  # Tainted, oversized, used up or doomed: due for replacement, and never taken back.
+    paused: bool = False  # Has served `recycle_after` slots, and takes no more while a replacement is expected.
     exclusive: bool = False  # Runs suspects or an oversized group, and takes nothing beside them.

@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from rolloutd.pool import events as e
+from rolloutd.pool.scaling import HOLD_SECONDS
 from rolloutd.pool.scheduler import Scheduler
 from rolloutd.pool.state import Limits, Request
 from tests.pool.harness import OUTCOMES
 
-CAP, MAX_QUEUED, MAX_BYTES, MAX_WORKERS = 6, 20, 200, 3
+CAP, MAX_QUEUED, MAX_BYTES = 6, 20, 200
 NEVER = 1e9
 clients = st.sampled_from("abc")
 envs = st.sampled_from(["x", "y"])
@@ -25,9 +26,9 @@ def pick(items, number):
 
 
 class Machine(RuleBasedStateMachine):
-    @initialize(min_workers=st.integers(1, MAX_WORKERS), recycle_after=st.sampled_from([None, 7]))
-    def start(self, min_workers, recycle_after):
-        limits = Limits(min_workers, MAX_WORKERS, 3, CAP, MAX_QUEUED, MAX_BYTES, 2, 20, 50, 5, recycle_after, 100)
+    @initialize(workers=st.sampled_from([(1, 1), (1, 3), (2, 3), (3, 3)]), recycle_after=st.sampled_from([None, 2, 7]))
+    def start(self, workers, recycle_after):
+        limits = Limits(*workers, 3, CAP, MAX_QUEUED, MAX_BYTES, 2, 20, 50, 5, recycle_after, 100)
         self.scheduler = Scheduler({"x": limits, "y": limits})
         self.now = 0.0
         self.requests, self.outcomes, self.starts = [], {}, Counter()
@@ -38,15 +39,19 @@ class Machine(RuleBasedStateMachine):
         self.lost_attempts = []
         self.numbers = itertools.count(1)
         self.exits = 0
+        self.recycle_after, self.unfit, self.doomed = recycle_after, set(), set()
         self.feed(e.Tick())
 
     def feed(self, event):
-        for command in self.scheduler.handle(event, self.now):
+        before = self.ready()
+        commands = self.scheduler.handle(event, self.now)
+        self.check_draining(event, before, commands)
+        for command in commands:
             match command:
                 case e.Spawn():
                     self.starting[command.worker] = self.env_of[command.worker] = command.env
                 case e.Dispatch(worker, request, attempt):
-                    assert worker not in self.retiring
+                    assert worker not in self.retiring.keys() | self.doomed
                     assert request.env == self.env_of[worker]
                     assert request not in self.outcomes
                     assert not any(request in running.values() for running in self.live.values())
@@ -68,6 +73,27 @@ class Machine(RuleBasedStateMachine):
                 case _ if isinstance(command, OUTCOMES):
                     assert command.request not in self.outcomes
                     self.outcomes[command.request] = command
+
+    def ready(self):
+        fleets = self.scheduler.fleets.items()
+        return {env: {w for w in fleet.ready_workers() if w.generation is not None} for env, fleet in fleets}
+
+    def check_draining(self, event, before, commands):
+        for env, after in self.ready().items():
+            fleet = self.scheduler.fleets[env]
+            drained = {w for w in before[env] - after if w.id in fleet.workers and w.id not in self.doomed}
+            if drained:
+                assert after, "draining left no ready worker"
+                assert not fleet.crashes.count or len(after) >= fleet.target.workers
+            for worker in after - before[env]:
+                if event != e.WorkerReady(worker.id):  # It was taken back.
+                    assert worker.id not in self.unfit | self.doomed
+                    assert worker.generation == fleet.generation
+                    assert worker.served - self.just_dispatched(worker, commands) < (self.recycle_after or NEVER)
+
+    @staticmethod
+    def just_dispatched(worker, commands):
+        return sum(c.request.slots for c in commands if isinstance(c, e.Dispatch) and c.worker == worker.id)
 
     def forget(self, worker):
         self.lost_attempts += [(worker, attempt) for attempt in self.live.pop(worker, {})]
@@ -145,7 +171,36 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.live)
     @rule(number=picks)
     def worker_swells(self, number):
-        self.feed(e.WorkerBeat(pick(self.live, number), lag=1.0, memory=101))
+        worker = pick(self.live, number)
+        if self.scheduler.worker(worker).served:
+            self.unfit.add(worker)
+        self.feed(e.WorkerBeat(worker, lag=1.0, memory=101))
+
+    @precondition(lambda self: self.live)
+    @rule(number=picks, tainted=st.booleans())
+    def recycle(self, number, tainted):
+        self.unfit.add(worker := pick(self.live, number))
+        self.feed(e.WorkerBeat(worker, tainted="a hung thread") if tainted else e.RecycleWorker(worker))
+
+    @precondition(lambda self: self.live)
+    @rule(number=picks)
+    def template_dies(self, number):
+        self.doomed.add(worker := pick(self.live, number))
+        self.feed(e.WorkersDoomed([worker]))
+        self.time_passes(0.1, beats=False)
+        self.exit(worker)
+
+    @rule(env=envs, rounds=st.integers(2, 6), reloading=st.booleans())
+    def stragglers_pile_up(self, env, rounds, reloading):
+        for _ in range(rounds):
+            self.submit("a", env, [1, 1, 1], 0, NEVER, 1, True)
+            if reloading:
+                self.reload(env)
+            else:
+                for worker in sorted(worker.id for worker in self.ready()[env]):
+                    self.unfit.add(worker)
+                    self.feed(e.RecycleWorker(worker))
+            self.workers_become_ready()
 
     @precondition(lambda self: self.requests)
     @rule(number=picks)
@@ -160,7 +215,9 @@ class Machine(RuleBasedStateMachine):
 
     @rule(env=envs)
     def reload(self, env):
-        self.feed(e.Reload(env, next(self.numbers)))
+        generation, known = next(self.numbers), set(self.env_of)
+        self.feed(e.Reload(env, generation))
+        assert generation in {self.scheduler.worker(worker).generation for worker in self.env_of.keys() - known}
 
     @precondition(lambda self: len(self.requests) > 40)
     @rule()
@@ -172,7 +229,16 @@ class Machine(RuleBasedStateMachine):
         self.now += seconds
         for worker in list(self.live) if beats else ():
             self.feed(e.WorkerBeat(worker))
+        paused = [worker for workers in self.ready().values() for worker in workers if worker.paused]
         self.feed(e.Tick())
+        for worker in paused:
+            fleet = self.scheduler.fleets[worker.env]
+            if worker.paused and worker in fleet.ready_workers():  # Only a replacement is worth pausing for.
+                assert not fleet.crashes.count
+                assert any(other.state in ("starting", "stopping") for other in fleet.workers.values())
+        for fleet in self.scheduler.fleets.values():
+            young = [w for w in fleet.workers.values() if w.state == "starting" and self.now - w.since < HOLD_SECONDS]
+            assert fleet.placement.awaited <= (0 if fleet.crashes.count else len(young))
 
     @invariant()
     def slots_are_conserved(self):
@@ -195,10 +261,10 @@ class Machine(RuleBasedStateMachine):
             assert sum(request.slots for request in fresh) <= MAX_QUEUED
             assert sum(request.size for request in fresh) <= MAX_BYTES
             own = [worker for worker in fleet.workers.values() if worker.generation is not None]
-            assert len(own) <= 3 * MAX_WORKERS
-            assert (
-                sum(w.generation == fleet.generation and w.state in ("starting", "ready") for w in own) <= MAX_WORKERS
-            )
+            most = fleet.limits.max_workers
+            assert len(own) <= 3 * most + len({worker.generation for worker in own} - {fleet.generation})
+            active = [worker for worker in own if worker.state in ("starting", "ready")]
+            assert sum(worker.generation == fleet.generation and not worker.unfit for worker in active) <= most
         assert self.exits <= 1
 
     def teardown(self):
