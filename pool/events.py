@@ -1,4 +1,4 @@
-"""What the scheduler is told (events), and what it answers (commands)."""
+"""The scheduler's inputs (events) and outputs (commands)."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -28,7 +28,7 @@ class ClientGone(Event, frozen=True):
 
 
 class ClientStalled(Event, frozen=True):
-    """The client has stopped reading its replies, or has begun again."""
+    """A client has stopped reading its replies, or has resumed."""
 
     client: Hashable
     stalled: bool
@@ -39,7 +39,7 @@ class WorkerReady(Event, frozen=True):
 
 
 class WorkerJoined(Event, frozen=True):
-    """A ready worker that the scheduler did not ask for."""
+    """A worker that the scheduler did not spawn has connected, and is ready."""
 
     worker: str
     env: str
@@ -58,8 +58,8 @@ class RecycleWorker(Event, frozen=True):
     worker: str
 
 
-class WorkersDoomed(Event, frozen=True):
-    """Their exits will follow one by one. Meanwhile none may be given the others' requests."""
+class TemplateLost(Event, frozen=True):
+    """A template died with these workers. Stop dispatching to them before their exits arrive."""
 
     workers: list[str]
 
@@ -111,13 +111,13 @@ class Dispatch(Command, frozen=True):
     attempt: int
 
 
-class Abort(Command, frozen=True):
+class AbortAttempt(Command, frozen=True):
     worker: str
     attempt: int
 
 
 class Deliver(Command, frozen=True):
-    """Pass the worker's reply on. This, Fail, Refuse and ConfirmCancel are the four ends of a request."""
+    """Send a worker's reply to the client. Every request ends with one Deliver, Fail, Refuse or ConfirmCancel."""
 
     request: Request
     reply: Any = None
@@ -155,7 +155,7 @@ class Kill(Command, frozen=True):
 
 
 class Sweep(Command, frozen=True):
-    """Remove what a worker that has exited left behind."""
+    """Remove the sandboxes and files that an exited worker left behind."""
 
     worker: str
 

@@ -1,13 +1,13 @@
-"""One environment's pool: brings its workers to the number and the code that are wanted."""
+"""One environment's pool: starts and drains workers until the target number run the current code."""
 
 from collections.abc import Iterator
 
 from .events import Command, Spawn
 from .placement import Placement
-from .scaling import HOLD_SECONDS, STABLE_SECONDS, Crashes, Target
+from .scaling import HOLD_SECONDS, STABLE_SECONDS, Crashes, WorkerTarget
 from .state import Limits, Worker, WorkerState
 
-STARTING, READY, DRAINING, STOPPING = WorkerState
+STARTING, READY = WorkerState.STARTING, WorkerState.READY
 
 
 class Fleet:
@@ -16,7 +16,7 @@ class Fleet:
         self.limits = limits
         self.placement = Placement(limits, attempts)
         self.workers = self.placement.workers
-        self.target = Target(limits)
+        self.target = WorkerTarget(limits)
         self.crashes = Crashes()
         self.generation = 0
         self._worker_numbers = worker_numbers
@@ -27,7 +27,7 @@ class Fleet:
         return [worker for worker in self.workers.values() if worker.state is READY]
 
     def problem(self, now: float) -> str | None:
-        """Why the environment is not ready, if it is not."""
+        """The reason that the environment is not ready, or None if it is ready."""
         ready = self.ready_workers()
         if self.crashes.looping and not any(now - worker.since >= STABLE_SECONDS for worker in ready):
             return f"workers of {self.env} are in a crash loop; the last one {self.crashes.cause}"
@@ -38,7 +38,7 @@ class Fleet:
         placement, wanted_before = self.placement, self.target.workers
         for worker in self.workers.values():
             if worker.unfit and worker.generation is None and worker.state is READY:
-                placement.drain(worker, now, out)  # It joined by itself, so there is no replacement to wait for.
+                placement.drain(worker, now, out)  # A joined worker gets no replacement to wait for.
         ready = self.ready_workers()
         self.target.update(
             demand=placement.running + placement.queued,
@@ -60,7 +60,7 @@ class Fleet:
             fit = worker.generation == self.generation and not worker.unfit
             if worker.state in (STARTING, READY):
                 (current if fit else stale).append(worker)
-            elif fit and worker.state is DRAINING:
+            elif fit and worker.state is WorkerState.DRAINING:
                 spare.append(worker)
 
         while len(current) > wanted:
@@ -71,7 +71,7 @@ class Fleet:
         started = self._spawn(wanted - len(current), own, now, out)
         if stale:
             # A worker that is about to exit makes room for one more replacement.
-            exiting = sum(worker.state is STOPPING and now - worker.since < HOLD_SECONDS for worker in own)
+            exiting = sum(each.state is WorkerState.STOPPING and now - each.since < HOLD_SECONDS for each in own)
             self._drain_stale(stale, current, len(started) + exiting, now, out)
         self._await_growth(started[: max(0, wanted - wanted_before)], now)
         placement.place(now, out)
@@ -99,17 +99,17 @@ class Fleet:
         kept, kept_ready = len(stale), sum(worker.state is READY for worker in stale)
         for worker in stale:
             last_ready = worker.state is READY and kept_ready + replacements_ready == 1
-            # An outdated worker serves until its replacement is ready, and an unfit one until that is started.
+            # An outdated worker serves until its replacement is ready; an unfit one, until its replacement starts.
             if kept + (replacements if worker.unfit and not last_ready else replacements_ready) > wanted:
                 kept, kept_ready = kept - 1, kept_ready - (worker.state is READY)
                 self.placement.drain(worker, now, out)
             elif worker.paused and kept + replacements <= wanted:
-                self.placement.open(worker)
+                self.placement.open(worker)  # No replacement is coming, so serve past `recycle_after`.
 
     def _await_growth(self, added: list[Worker], now: float) -> None:
         """Hold back a share of the work for each added worker, or the first ready worker would take a whole burst."""
         starting = [worker for worker in self._growth if worker.state is STARTING and worker.id in self.workers]
-        if not starting:  # One slow worker shows that the next will be slow too, so the wait does not begin again.
+        if not starting:  # Otherwise each further growth would extend the wait for slow workers.
             self._growth_began = now
         self._growth = starting + added
         worthwhile = now - self._growth_began < HOLD_SECONDS and not self.crashes.count

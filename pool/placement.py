@@ -1,17 +1,48 @@
-"""Which of one environment's workers runs which request, and when.
+"""Assigns one environment's requests to its workers.
 
-Most work is shared: it goes from the fair queue to the least busy worker. Two kinds need an empty worker
-to themselves, and wait apart as batches: suspects in a worker's death, and a group larger than the cap.
-A busy worker is reserved for a waiting batch, so that shared work can neither starve it nor be held up by it.
+Most requests share workers: they go from the fair queue to the least busy worker. Two kinds need an empty worker,
+and wait outside the queue as batches: the suspects in a worker's death, and a group larger than `max_slots`.
+A busy worker is reserved for each waiting batch, so that batches and shared work do not starve each other.
 """
 
 from collections.abc import Iterator
 
 from .events import Command, Dispatch, Retire
-from .indexes import ByLoad
 from .queue import FairQueue
 from .scaling import HOLD_SECONDS
 from .state import Limits, Request, Worker, WorkerState
+
+
+class _ByLoad:
+    """Finds the least busy worker in constant time. Discard a worker before its load changes."""
+
+    def __init__(self) -> None:
+        self._workers: dict[int, dict[Worker, None]] = {}
+        self._loads = 0  # Bit n is set while some worker has n slots in use.
+
+    def add(self, worker: Worker) -> None:
+        peers = self._workers.get(worker.load)
+        if peers is None:
+            self._workers[worker.load] = {worker: None}
+            self._loads |= 1 << worker.load
+        else:
+            peers[worker] = None
+
+    def discard(self, worker: Worker) -> bool:
+        peers = self._workers.get(worker.load)
+        if peers is None or worker not in peers:
+            return False
+        del peers[worker]
+        if not peers:
+            del self._workers[worker.load]
+            self._loads ^= 1 << worker.load
+        return True
+
+    def least_busy(self) -> Worker | None:
+        if not self._loads:
+            return None
+        lowest = (self._loads & -self._loads).bit_length() - 1
+        return next(iter(self._workers[lowest]))
 
 
 class Placement:
@@ -24,7 +55,7 @@ class Placement:
         self.awaited = 0  # Starting workers whose share of the work is held back in the queue.
         self._batched: dict[Request, list[Request]] = {}
         self._batched_slots = 0
-        self._open = ByLoad()
+        self._open = _ByLoad()  # The workers that take shared work.
         self._reserved: list[Worker] = []
         self._attempts = attempts
 
@@ -36,7 +67,7 @@ class Placement:
         return [*self._batched, *self.queue]
 
     def start_at_once(self, request: Request, out: list[Command]) -> bool:
-        """Skip the queue, if nothing is in it and a worker has room."""
+        """Dispatch a request without queueing it, if the queue is empty and a worker has room."""
         if self.queue.slots or self.awaited:
             return False
         worker = self._open.least_busy()
@@ -62,10 +93,10 @@ class Placement:
             self.batches.remove(batch)
 
     def place(self, now: float, out: list[Command]) -> None:
-        """Start all that can start."""
+        """Dispatch waiting requests until the next one has to wait."""
         if self.batches or self._reserved:
             self._place_batches(out)
-        while (request := self.queue.peek()) is not None:
+        while self.queue.slots and (request := self.queue.peek()) is not None:
             if request.slots > self.limits.max_slots:
                 if self.batches:
                     return
@@ -74,10 +105,10 @@ class Placement:
                 self._place_batches(out)
                 continue
             worker = self._open.least_busy()
-            # Nothing overtakes a request that does not fit yet, or small ones would starve a large group.
+            # No request overtakes one that does not fit yet, or small requests would starve a large group.
             if worker is None or worker.load + request.slots > self.limits.max_slots:
                 return
-            # Hold back only what would bring the awaited workers level with this one, and only if it has time to wait.
+            # Hold back enough slots to bring the awaited workers level with this worker, unless a deadline is near.
             if self.queue.slots <= self.awaited * worker.load and request.deadline - now > 2 * HOLD_SECONDS:
                 return
             self.queue.pop(request, now)
@@ -121,6 +152,7 @@ class Placement:
             out.append(Retire(worker.id))
 
     def cordon(self, worker: Worker) -> None:
+        """Stop dispatching to a worker that is about to die."""
         if worker.state in (WorkerState.READY, WorkerState.DRAINING):
             self._close(worker)
             worker.state, worker.unfit = WorkerState.DRAINING, True
@@ -144,7 +176,7 @@ class Placement:
             for request in list(self.batches[0]):
                 self.withdraw(request)
                 self._dispatch(request, worker, out)
-        # At most half the pool, so that shared work goes on.
+        # Reserve at most half of the pool, so that shared work goes on.
         for _ in range(min(len(self.batches), max(1, len(self.workers) // 2))):
             if worker := self._open.least_busy():
                 self._open.discard(worker)

@@ -18,7 +18,7 @@ class _Lane:
     client: Hashable
     priority: int
     served_at: float
-    # Not a dict: finding the first key of one that is used as a queue takes linear time.
+    # A plain dict takes linear time to find its first key after many deletions from the front.
     requests: OrderedDict[Request, None] = field(default_factory=OrderedDict)
     slots: int = 0
     size: int = 0
@@ -64,7 +64,7 @@ class FairQueue:
         return next(iter(self._turns[0][3].requests)) if self._turns else None
 
     def pop(self, request: Request, now: float) -> None:
-        """Take the request that `peek` gave, and charge its client for it."""
+        """Remove the request that `peek` returned, and charge its slots to its client."""
         if not self._front:
             rank, served, _, lane = self._turns[0]
             self._clocks[lane.priority] = served
@@ -118,7 +118,7 @@ class FairQueue:
             self.push_front(request)
 
     def displaced_by(self, request: Request, by_size: bool) -> Request | None:
-        """The request that must leave a full queue so that this one's client gets its share, if any."""
+        """The request to evict from a full queue so that the new request's client gets its share, or None."""
         shares: dict[Hashable, int] = defaultdict(int)
         for lane in self._lanes.values():
             shares[lane.client] += lane.size if by_size else lane.slots
@@ -129,7 +129,7 @@ class FairQueue:
         lane = min((lane for lane in self._lanes.values() if lane.client == largest), key=lambda lane: lane.priority)
         newest = next(reversed(lane.requests))
         left = shares[largest] - (newest.size if by_size else newest.slots)
-        return newest if left >= wanted and not newest.patient else None
+        return newest if left >= wanted and not newest.cannot_retry else None
 
     def _give_turns(self, lane: _Lane) -> None:
         heapq.heappush(self._turns, (-lane.priority, self._clocks.get(lane.priority, 0), next(self._arrivals), lane))

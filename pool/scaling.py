@@ -1,4 +1,4 @@
-"""How many workers an environment should have, and when a crash loop holds new ones back."""
+"""The target number of workers for an environment, and the backoff in a crash loop."""
 
 import math
 
@@ -15,19 +15,19 @@ STABLE_SECONDS = 5.0
 MAX_BACKOFF = 30.0
 
 
-class Target:
-    """Grows at once, and shrinks to the peak of a quiet spell."""
+class WorkerTarget:
+    """The number of workers wanted. It rises at once, and falls to the peak of the last `shrink_after` seconds."""
 
     def __init__(self, limits: Limits) -> None:
         self.workers = 0
-        self.grows_at = 0.0  # Slots in demand. Lets the path of each request get by with one comparison.
+        self.grows_at = 0.0  # The demand, in slots, that raises the target. A request needs only this comparison.
         self._limits = limits
         self._quiet_since: float | None = None
         self._quiet_peak = 0
         self._lagged_at = -math.inf
 
     def update(self, demand: int, set_aside: int, joined: int, ready: list[Worker], now: float) -> None:
-        """`set_aside` workers cannot take shared work, and `joined` ones came by themselves."""
+        """`set_aside` workers cannot take shared work, and `joined` workers were not spawned by this pool."""
         limits = self._limits
         per_worker = GROW_AT * limits.slots
         wanted = math.floor(demand / per_worker + 1e-9) + 1 + set_aside - joined
@@ -52,7 +52,7 @@ class Target:
 
 
 class Crashes:
-    """Deaths in a row, with no sign of a working worker between them."""
+    """Counts consecutive worker deaths, until a newer worker finishes a request or lasts STABLE_SECONDS."""
 
     def __init__(self) -> None:
         self.count = 0

@@ -1,4 +1,4 @@
-"""The life of every request, as a state machine with no socket, clock or process in it."""
+"""The state machine for all requests and workers: events in, commands out, with no socket, clock or process."""
 
 import itertools
 from collections.abc import Callable, Hashable, Mapping
@@ -9,7 +9,6 @@ from ..protocol.trace import TraceError
 from . import events as e
 from .events import Command, Event
 from .fleet import Fleet
-from .indexes import ByDeadline
 from .scaling import GIVE_UP_AFTER, STABLE_SECONDS
 from .state import Limits, Request, Worker, WorkerState
 
@@ -19,12 +18,33 @@ DEADLINE_GRACE = 2.0
 STOP_TIMEOUT = 60.0
 
 
+class _ByDeadline:
+    """Requests by the tenth of a second in which they expire. Remove a request before its deadline changes."""
+
+    def __init__(self) -> None:
+        self._requests: dict[int, dict[Request, None]] = {}
+
+    def add(self, request: Request) -> None:
+        self._requests.setdefault(int(request.deadline * 10), {})[request] = None
+
+    def remove(self, request: Request) -> None:
+        tenth = int(request.deadline * 10)
+        peers = self._requests[tenth]
+        del peers[request]
+        if not peers:
+            del self._requests[tenth]
+
+    def expired(self, now: float) -> list[Request]:
+        current = int(now * 10)
+        return [request for tenth, peers in self._requests.items() if tenth < current for request in peers]
+
+
 class Scheduler:
     def __init__(self, limits: Mapping[str, Limits]) -> None:
         attempts, worker_numbers = itertools.count(1), itertools.count(1)
         self.fleets = {env: Fleet(env, each, attempts, worker_numbers) for env, each in limits.items()}
         self.requests: dict[Hashable, dict[str, Request]] = {}  # Accepted and not ended, by client and id.
-        self._deadlines = ByDeadline()
+        self._deadlines = _ByDeadline()
         self._stalled: set[Hashable] = set()
         self._drain_ends: float | None = None
         self._exited = False
@@ -39,7 +59,7 @@ class Scheduler:
             e.WorkerJoined: self._on_worker_joined,
             e.WorkerBeat: self._on_worker_beat,
             e.RecycleWorker: self._on_recycle_worker,
-            e.WorkersDoomed: self._on_workers_doomed,
+            e.TemplateLost: self._on_template_lost,
             e.WorkerExited: self._on_worker_exited,
             e.Reload: self._on_reload,
             e.Drain: self._on_drain,
@@ -89,7 +109,7 @@ class Scheduler:
     def _refusal(self, request: Request, fleet: Fleet, now: float) -> Refused | None:
         if self._drain_ends is not None:
             return Draining("the daemon is draining and takes no new work. Send it to another, or after the restart.")
-        if request.patient:
+        if request.cannot_retry:
             return None
         if request.client in self._stalled:
             return Overloaded("this client has too many unread replies. Read them, then send again.", 1.0)
@@ -101,7 +121,7 @@ class Scheduler:
         queue, limits = fleet.placement.queue, fleet.limits
         while queue.slots:  # An empty queue takes any one request, or a large group could never run.
             too_many_bytes = queue.size + request.size > limits.max_queued_bytes
-            if not too_many_bytes and (request.patient or queue.slots + request.slots <= limits.max_queued):
+            if not too_many_bytes and (request.cannot_retry or queue.slots + request.slots <= limits.max_queued):
                 break
             if fleet.placement.awaited:  # An uneven spread is better than a refusal.
                 fleet.placement.awaited = 0
@@ -121,7 +141,7 @@ class Scheduler:
 
     @staticmethod
     def _retry_hint(fleet: Fleet, now: float) -> float:
-        """Half the wait of the next request in line, so that a retry comes before the queue runs dry."""
+        """Suggest half the time that the next request has waited, so that a retry comes before the queue empties."""
         head = fleet.placement.queue.peek()
         return min(5.0, max(0.1, (now - head.submitted_at) / 2 if head else 1.0))
 
@@ -129,7 +149,7 @@ class Scheduler:
         worker = self.worker(event.worker)
         request = worker and worker.running.get(event.attempt)
         if worker is None or request is None:
-            return  # A superseded attempt.
+            return  # The attempt was superseded, or holds no more slots.
         fleet = self.fleets[worker.env]
         worker.heard_at = fleet.crashes.worked_at = now
         if not request.ended:
@@ -167,7 +187,7 @@ class Scheduler:
     def _on_worker_ready(self, event: e.WorkerReady, now: float, out: list[Command]) -> None:
         worker = self.worker(event.worker)
         if worker is None or worker.state is not WorkerState.STARTING:
-            out.append(e.Retire(event.worker))  # It could not hear this while it was starting.
+            out.append(e.Retire(event.worker))  # A worker retired while starting missed the first Retire.
             return
         fleet = self.fleets[worker.env]
         worker.since = worker.heard_at = now
@@ -184,7 +204,7 @@ class Scheduler:
             return
         worker.heard_at, worker.lag = now, event.lag
         fleet = self.fleets[worker.env]
-        # One that has served nothing is as small as its replacement would be.
+        # Do not recycle a worker that has served nothing: its replacement would be just as large.
         too_large = fleet.limits.max_memory and event.memory > fleet.limits.max_memory and worker.served
         if too_large or event.tainted:
             self._on_recycle_worker(e.RecycleWorker(worker.id), now, out)
@@ -194,7 +214,7 @@ class Scheduler:
             worker.unfit = True
             self.fleets[worker.env].reconcile(now, out)
 
-    def _on_workers_doomed(self, event: e.WorkersDoomed, now: float, out: list[Command]) -> None:
+    def _on_template_lost(self, event: e.TemplateLost, now: float, out: list[Command]) -> None:
         for worker in filter(None, map(self.worker, event.workers)):
             self.fleets[worker.env].placement.cordon(worker)
 
@@ -224,7 +244,7 @@ class Scheduler:
             if error := _reason_not_to_retry(request, fleet.limits, cause):
                 self._forget(request)
                 out.append(e.Fail(request, error))
-                # If other work has finished meanwhile, the fault is this task's, and not the environment's.
+                # Blame the environment only if no other request has finished since this one's first death.
                 if (
                     request.lone_deaths >= fleet.limits.max_attempts
                     and fleet.crashes.worked_at < request.first_death_at
@@ -242,7 +262,8 @@ class Scheduler:
             cannot_start = worker.state is WorkerState.STARTING and not fleet.ready_workers()
             error = TraceError("worker", problem, retryable=True, code="crash_loop")
             for request in placement.waiting():
-                if cannot_start or request.deaths > 1:  # While workers do start, what is no suspect gets its try.
+                # If workers still start, fail only the requests that were in two or more crashes.
+                if cannot_start or request.deaths > 1:
                     self._end(e.Fail(request, error), out)
 
     def _on_reload(self, event: e.Reload, now: float, out: list[Command]) -> None:
@@ -272,7 +293,7 @@ class Scheduler:
             for worker in list(fleet.workers.values()):
                 if cause := _reason_to_kill(worker, fleet.limits, now):
                     out.append(e.Kill(worker.id, cause))
-                    # Not on its exit: a process can be stuck in the kernel, or on a machine that is cut off.
+                    # Do not wait for the exit: the process may be stuck in the kernel, or its machine cut off.
                     self._lose(worker, cause, now, out)
             fleet.placement.queue.rescue_starved(now)
             fleet.reconcile(now, out)
@@ -291,10 +312,10 @@ class Scheduler:
         self._end(e.Fail(request, TraceError(_phase(request), cause, retryable=True, code="deadline")), out)
 
     def _end(self, outcome: e.Fail | e.Refuse | e.ConfirmCancel, out: list[Command]) -> None:
-        """End a request that is queued or running. A running one keeps its slots until its worker confirms."""
+        """End a request that is queued or running. A running request keeps its slots until its worker frees them."""
         request = outcome.request
         if request.worker:
-            out.append(e.Abort(request.worker.id, request.attempt))
+            out.append(e.AbortAttempt(request.worker.id, request.attempt))
         else:
             self.fleets[request.env].placement.withdraw(request)
         self._forget(request)

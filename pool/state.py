@@ -1,4 +1,4 @@
-"""What the scheduler keeps about limits, requests and workers."""
+"""The scheduler's records of limits, requests and workers."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from msgspec import Struct
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """One environment's. docs/settings.md explains each."""
+    """The limits of one environment's pool. docs/settings.md explains each."""
 
     min_workers: int = 1
     max_workers: int = 1
@@ -33,29 +33,29 @@ class Request(Struct, eq=False, gc=False):
     slots: int
     deadline: float
     priority: int = 0
-    size: int = 0  # Bytes that it holds in the broker.
+    size: int = 0  # Bytes that the request holds in the broker.
     repeatable: bool = True
-    patient: bool = False  # Its client cannot back off, so only the bound in bytes refuses it.
-    message: Any = None  # The broker's own. The scheduler never looks inside.
+    cannot_retry: bool = False  # The client cannot resend after a refusal, so only max_queued_bytes applies.
+    message: Any = None  # The broker's data, which the scheduler never reads.
 
-    # The rest is the scheduler's.
+    # The scheduler sets the remaining fields.
     attempts: int = 0
-    deaths: int = 0  # Of workers that were running it.
-    lone_deaths: int = 0  # Of workers that were running nothing else.
+    deaths: int = 0  # Workers that died while running this request.
+    lone_deaths: int = 0  # Workers that died while running only this request.
     submitted_at: float = 0.0
     first_death_at: float = 0.0
     worker: "Worker | None" = None
     attempt: int = 0  # Names the current attempt, uniquely in this broker.
     held: int = 0  # Slots that the current attempt holds on its worker.
     torn_down: bool = False  # The worker has freed every slot, but one stays held until the request ends.
-    overdue: bool = False
+    overdue: bool = False  # The deadline has passed, and was extended by the grace.
     ended: bool = False
 
 
 class WorkerState(StrEnum):
     STARTING = "starting"
     READY = "ready"
-    DRAINING = "draining"  # Finishes what it has, and gets no more.
+    DRAINING = "draining"  # Finishes its requests, and gets no more.
     STOPPING = "stopping"  # Empty, and told to exit.
 
 
@@ -63,8 +63,8 @@ class WorkerState(StrEnum):
 class Worker:
     id: str
     env: str
-    generation: int | None  # Of the environment's code. None for a worker that joined by itself.
-    since: float  # When it was started, became ready, or was told to exit.
+    generation: int | None  # The version of the environment's code. None for a worker that joined by itself.
+    since: float  # When the worker was spawned, became ready, or was told to exit.
     state: WorkerState = WorkerState.STARTING
     heard_at: float = 0.0
     running: dict[int, Request] = field(default_factory=dict)  # By attempt. Ended requests stay while they hold slots.

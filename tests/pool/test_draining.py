@@ -125,7 +125,7 @@ def test_a_worker_that_drains_because_the_pool_shrank_is_taken_back():
 
 
 @pytest.mark.parametrize(
-    "event", [*(reason("w2") for reason in REASONS.values()), e.WorkersDoomed(["w2"]), e.Reload("env", 1)]
+    "event", [*(reason("w2") for reason in REASONS.values()), e.TemplateLost(["w2"]), e.Reload("env", 1)]
 )
 def test_an_unfit_worker_is_not_taken_back(event):
     h = shrunk()

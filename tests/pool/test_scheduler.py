@@ -46,7 +46,7 @@ def test_the_pool_shrinks_to_the_peak_of_a_quiet_spell_by_draining():
     assert len(h.loads()) == 4
     h.wait(2)
     assert len(h.loads()) == 2
-    assert not of_type(h.commands, e.Abort)
+    assert not of_type(h.commands, e.AbortAttempt)
     h.start_order()
     h.wait(11)
     assert h.loads() == [0]
@@ -119,8 +119,8 @@ def test_a_full_queue_refuses_with_a_hint_and_names_the_setting():
     assert isinstance(error, Overloaded)
     assert error.retry_after > 0
     assert "max_queued (3)" in str(error)
-    assert h.outcome(h.submit(patient=True)) is None
-    assert "max_queued_bytes" in str(h.outcome(h.submit(size=300, patient=True)).error)
+    assert h.outcome(h.submit(cannot_retry=True)) is None
+    assert "max_queued_bytes" in str(h.outcome(h.submit(size=300, cannot_retry=True)).error)
 
 
 def test_one_client_cannot_keep_another_out_of_the_queue():
@@ -136,7 +136,7 @@ def test_cancelled_work_holds_its_slots_until_the_worker_confirms():
     h = fixed(1, slots=1, max_slots=1)
     first, second = h.submit(), h.submit()
     assert h.feed(e.CancelRequested("someone else", first.id)) == []
-    assert h.feed(e.CancelRequested("a", first.id)) == [e.Abort("w1", 1), e.ConfirmCancel(first)]
+    assert h.feed(e.CancelRequested("a", first.id)) == [e.AbortAttempt("w1", 1), e.ConfirmCancel(first)]
     assert h.feed(e.Finished("w1", 1)) == [e.Dispatch("w1", second, 2)]
 
 
@@ -197,7 +197,7 @@ def test_workers_that_die_together_cost_each_request_one_death(how):
     if how == "by stalling":
         h.wait(6, silent=[worker.id for worker in workers])
     else:
-        h.feed(e.WorkersDoomed([worker.id for worker in workers]))
+        h.feed(e.TemplateLost([worker.id for worker in workers]))
         for worker in workers:
             h.kill(worker)
     assert [request.attempts for request in requests] == [2] * 9

@@ -59,7 +59,7 @@ class Machine(RuleBasedStateMachine):
                     self.held[attempt] = self.reported[attempt] = request.slots
                     self.starts[request] += 1
                     assert request.repeatable or self.starts[request] == 1
-                case e.Abort(worker, attempt):
+                case e.AbortAttempt(worker, attempt):
                     assert attempt in self.live[worker]
                 case e.Retire(worker):
                     assert not self.live.get(worker)
@@ -186,7 +186,7 @@ class Machine(RuleBasedStateMachine):
     @rule(number=picks)
     def template_dies(self, number):
         self.doomed.add(worker := pick(self.live, number))
-        self.feed(e.WorkersDoomed([worker]))
+        self.feed(e.TemplateLost([worker]))
         self.time_passes(0.1, beats=False)
         self.exit(worker)
 
