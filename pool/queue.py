@@ -107,7 +107,8 @@ class FairQueue:
         """Let one request through from each lane that higher priorities have kept waiting."""
         if self._front or not self._turns:
             return
-        top = self._turns[0][3].priority
+        # A higher priority whose requests start at once is never seen waiting, but it has a clock.
+        top = max([self._turns[0][3].priority, *self._clocks])
         starved = [
             lane for *_, lane in self._turns if lane.priority < top and now - lane.served_at > STARVATION_SECONDS
         ]

@@ -111,6 +111,17 @@ def test_a_higher_priority_goes_first_but_cannot_starve_a_lower():
     assert h.now > 30
 
 
+def test_urgent_requests_that_never_wait_cannot_starve_a_group():
+    h = fixed(1, slots=4, max_slots=4)
+    h.submit()
+    group = h.submit(4)
+    while group.worker is None:
+        h.submit(priority=5)
+        h.wait(1)
+        h.finish(h.running()[0])
+        assert h.now < 40
+
+
 def test_a_full_queue_refuses_with_a_hint_and_names_the_setting():
     h = fixed(1, slots=1, max_slots=1, max_queued=3, max_queued_bytes=1000)
     for _ in range(4):
