@@ -1,4 +1,4 @@
-"""What the scheduler is told (events), and what it answers (commands)."""
+"""The scheduler's inputs (events) and outputs (commands)."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -28,7 +28,7 @@ class ClientGone(Event, frozen=True):
 
 
 class ClientStalled(Event, frozen=True):
-    """The client has stopped reading its replies, or has begun again."""
+    """A client has stopped reading its replies, or has resumed."""
 
     client: Hashable
     stalled: bool
@@ -39,7 +39,7 @@ class WorkerReady(Event, frozen=True):
 
 
 class WorkerJoined(Event, frozen=True):
-    """A ready worker that the scheduler did not ask for."""
+    """A worker that the scheduler did not spawn has connected, and is ready."""
 
     worker: str
     env: str
@@ -52,8 +52,14 @@ class WorkerBeat(Event, frozen=True):
     tainted: str | None = None
 
 
-class WorkersDoomed(Event, frozen=True):
-    """Their exits will follow one by one. Meanwhile none may be given the others' requests."""
+class RecycleWorker(Event, frozen=True):
+    """Replace a worker and drain it. A joined worker is drained at once, with no replacement."""
+
+    worker: str
+
+
+class TemplateLost(Event, frozen=True):
+    """A template died with these workers. Stop dispatching to them before their exits arrive."""
 
     workers: list[str]
 
@@ -64,9 +70,20 @@ class WorkerExited(Event, frozen=True):
 
 
 class Finished(Event, frozen=True):
+    """An attempt's reply ends its request. `held` slots stay taken by teardowns that are still running."""
+
     worker: str
     attempt: int
     reply: Any = None
+    held: int = 0
+
+
+class SlotsFreed(Event, frozen=True):
+    """An attempt now holds only `held` slots. This may come before or after Finished."""
+
+    worker: str
+    attempt: int
+    held: int
 
 
 class Reload(Event, frozen=True):
@@ -94,13 +111,13 @@ class Dispatch(Command, frozen=True):
     attempt: int
 
 
-class Abort(Command, frozen=True):
+class AbortAttempt(Command, frozen=True):
     worker: str
     attempt: int
 
 
 class Deliver(Command, frozen=True):
-    """Pass the worker's reply on. This, Fail, Refuse and ConfirmCancel are the four ends of a request."""
+    """Send a worker's reply to the client. Every request ends with one Deliver, Fail, Refuse or ConfirmCancel."""
 
     request: Request
     reply: Any = None
@@ -138,7 +155,7 @@ class Kill(Command, frozen=True):
 
 
 class Sweep(Command, frozen=True):
-    """Remove what a worker that has exited left behind."""
+    """Remove the sandboxes and files that an exited worker left behind."""
 
     worker: str
 

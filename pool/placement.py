@@ -1,16 +1,48 @@
-"""Which of one environment's workers runs which request, and when.
+"""Assigns one environment's requests to its workers.
 
-Most work is shared: it goes from the fair queue to the least busy worker. Two kinds need an empty worker
-to themselves, and wait apart as batches: suspects in a worker's death, and a group larger than the cap.
-A busy worker is reserved for a waiting batch, so that shared work can neither starve it nor be held up by it.
+Most requests share workers: they go from the fair queue to the least busy worker. Two kinds need an empty worker,
+and wait outside the queue as batches: the suspects in a worker's death, and a group larger than `max_slots`.
+A busy worker is reserved for each waiting batch, so that batches and shared work do not starve each other.
 """
 
 from collections.abc import Iterator
 
 from .events import Command, Dispatch, Retire
-from .indexes import ByLoad
 from .queue import FairQueue
+from .scaling import HOLD_SECONDS
 from .state import Limits, Request, Worker, WorkerState
+
+
+class _ByLoad:
+    """Finds the least busy worker in constant time. Discard a worker before its load changes."""
+
+    def __init__(self) -> None:
+        self._workers: dict[int, dict[Worker, None]] = {}
+        self._loads = 0  # Bit n is set while some worker has n slots in use.
+
+    def add(self, worker: Worker) -> None:
+        peers = self._workers.get(worker.load)
+        if peers is None:
+            self._workers[worker.load] = {worker: None}
+            self._loads |= 1 << worker.load
+        else:
+            peers[worker] = None
+
+    def discard(self, worker: Worker) -> bool:
+        peers = self._workers.get(worker.load)
+        if peers is None or worker not in peers:
+            return False
+        del peers[worker]
+        if not peers:
+            del self._workers[worker.load]
+            self._loads ^= 1 << worker.load
+        return True
+
+    def least_busy(self) -> Worker | None:
+        if not self._loads:
+            return None
+        lowest = (self._loads & -self._loads).bit_length() - 1
+        return next(iter(self._workers[lowest]))
 
 
 class Placement:
@@ -20,9 +52,10 @@ class Placement:
         self.queue = FairQueue()
         self.batches: list[list[Request]] = []
         self.running = 0
+        self.awaited = 0  # Starting workers whose share of the work is held back in the queue.
         self._batched: dict[Request, list[Request]] = {}
         self._batched_slots = 0
-        self._open = ByLoad()
+        self._open = _ByLoad()  # The workers that take shared work.
         self._reserved: list[Worker] = []
         self._attempts = attempts
 
@@ -33,14 +66,14 @@ class Placement:
     def waiting(self) -> list[Request]:
         return [*self._batched, *self.queue]
 
-    def start_at_once(self, request: Request, now: float, out: list[Command]) -> bool:
-        """Skip the queue, if nothing is in it and a worker has room."""
-        if self.queue.slots:
+    def start_at_once(self, request: Request, out: list[Command]) -> bool:
+        """Dispatch a request without queueing it, if the queue is empty and a worker has room."""
+        if self.queue.slots or self.awaited:
             return False
         worker = self._open.least_busy()
         if worker is None or worker.load + request.slots > self.limits.max_slots:
             return False
-        self._dispatch(request, worker, now, out)
+        self._dispatch(request, worker, out)
         return True
 
     def add_batch(self, batch: list[Request]) -> None:
@@ -60,29 +93,40 @@ class Placement:
             self.batches.remove(batch)
 
     def place(self, now: float, out: list[Command]) -> None:
-        """Start all that can start."""
+        """Dispatch waiting requests until the next one has to wait."""
         if self.batches or self._reserved:
-            self._place_batches(now, out)
-        while (request := self.queue.peek()) is not None:
+            self._place_batches(out)
+        while self.queue.slots and (request := self.queue.peek()) is not None:
             if request.slots > self.limits.max_slots:
                 if self.batches:
                     return
                 self.queue.pop(request, now)
                 self.add_batch([request])
-                self._place_batches(now, out)
+                self._place_batches(out)
                 continue
             worker = self._open.least_busy()
-            # Nothing overtakes a request that does not fit yet, or small ones would starve a large group.
+            # No request overtakes one that does not fit yet, or small requests would starve a large group.
             if worker is None or worker.load + request.slots > self.limits.max_slots:
                 return
+            # Hold back enough slots to bring the awaited workers level with this worker, unless a deadline is near.
+            if self.queue.slots <= self.awaited * worker.load and request.deadline - now > 2 * HOLD_SECONDS:
+                return
             self.queue.pop(request, now)
-            self._dispatch(request, worker, now, out)
+            self._dispatch(request, worker, out)
 
-    def release(self, worker: Worker, request: Request, now: float, out: list[Command]) -> None:
-        """Free the slots of an attempt that has stopped."""
+    def release(self, worker: Worker, request: Request, held: int, now: float, out: list[Command]) -> None:
+        """Free all but `held` of an attempt's slots, and forget the attempt if it holds none."""
+        if held > 0 and not request.torn_down:
+            held = min(held, request.held)
+        elif request.ended:
+            held = 0
+            del worker.running[request.attempt]
+        else:  # Keep one slot, so that the worker is not retired before it replies.
+            held, request.torn_down = 1, True
+        freed, request.held = request.held - held, held
         was_open = self._open.discard(worker)
-        worker.load -= request.slots
-        self.running -= request.slots
+        worker.load -= freed
+        self.running -= freed
         if was_open:
             self._open.add(worker)
         elif not worker.load:
@@ -90,26 +134,28 @@ class Placement:
                 self.drain(worker, now, out)
             elif worker.exclusive:
                 worker.exclusive = False
-                self._open.add(worker)
+                if not worker.paused:
+                    self._open.add(worker)
 
-    def open(self, worker: Worker, now: float) -> None:
-        worker.state = WorkerState.READY
-        worker.since = worker.heard_at = now
-        self._open.add(worker)
+    def open(self, worker: Worker) -> None:
+        """Give work to a worker that was starting, paused or draining."""
+        worker.state, worker.paused = WorkerState.READY, False
+        if not worker.exclusive:
+            self._open.add(worker)
 
     def drain(self, worker: Worker, now: float, out: list[Command]) -> None:
         self._close(worker)
-        worker.since = now
         if worker.load:
             worker.state = WorkerState.DRAINING
         else:
-            worker.state = WorkerState.STOPPING
+            worker.state, worker.since = WorkerState.STOPPING, now
             out.append(Retire(worker.id))
 
     def cordon(self, worker: Worker) -> None:
-        if worker.state is WorkerState.READY:
+        """Stop dispatching to a worker that is about to die."""
+        if worker.state in (WorkerState.READY, WorkerState.DRAINING):
             self._close(worker)
-            worker.state = WorkerState.DRAINING
+            worker.state, worker.unfit = WorkerState.DRAINING, True
 
     def remove(self, worker: Worker) -> None:
         self._close(worker)
@@ -120,7 +166,7 @@ class Placement:
         if not self._open.discard(worker) and worker in self._reserved:
             self._reserved.remove(worker)
 
-    def _place_batches(self, now: float, out: list[Command]) -> None:
+    def _place_batches(self, out: list[Command]) -> None:
         for worker in self._reserved:
             self._open.add(worker)
         self._reserved.clear()
@@ -129,24 +175,25 @@ class Placement:
             worker.exclusive = True
             for request in list(self.batches[0]):
                 self.withdraw(request)
-                self._dispatch(request, worker, now, out)
-        # At most half the pool, so that shared work goes on.
+                self._dispatch(request, worker, out)
+        # Reserve at most half of the pool, so that shared work goes on.
         for _ in range(min(len(self.batches), max(1, len(self.workers) // 2))):
             if worker := self._open.least_busy():
                 self._open.discard(worker)
                 self._reserved.append(worker)
 
-    def _dispatch(self, request: Request, worker: Worker, now: float, out: list[Command]) -> None:
+    def _dispatch(self, request: Request, worker: Worker, out: list[Command]) -> None:
         was_open = self._open.discard(worker)
         request.worker = worker
         request.attempt = attempt = next(self._attempts)
         request.attempts += 1
+        request.held = request.slots
         worker.running[attempt] = request
         worker.load += request.slots
         worker.served += request.slots
         self.running += request.slots
         out.append(Dispatch(worker.id, request, attempt))
-        if self.limits.recycle_after and worker.served >= self.limits.recycle_after:
-            self.drain(worker, now, out)
+        if self.limits.recycle_after and worker.served - request.slots < self.limits.recycle_after <= worker.served:
+            worker.unfit = worker.paused = True  # The fleet's next reconcile drains the worker, or reopens it.
         elif was_open:
             self._open.add(worker)

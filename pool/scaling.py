@@ -1,4 +1,4 @@
-"""How many workers an environment should have, and when a crash loop holds new ones back."""
+"""The target number of workers for an environment, and the backoff in a crash loop."""
 
 import math
 
@@ -7,6 +7,7 @@ from .state import Limits, Worker
 GROW_AT = 0.9
 LAGGING = 0.2  # Seconds that event loops run late, on average, when a pool lacks CPU.
 LAG_COOLDOWN = 3.0  # Time for a new worker to show its effect.
+HOLD_SECONDS = 2.0  # The longest that work waits for starting workers, when a ready worker could take it.
 
 LOOP_AFTER = 3  # Crashes in a row.
 GIVE_UP_AFTER = 8
@@ -14,19 +15,19 @@ STABLE_SECONDS = 5.0
 MAX_BACKOFF = 30.0
 
 
-class Target:
-    """Grows at once, and shrinks to the peak of a quiet spell."""
+class WorkerTarget:
+    """The number of workers wanted. It rises at once, and falls to the peak of the last `shrink_after` seconds."""
 
     def __init__(self, limits: Limits) -> None:
-        self.workers = limits.min_workers
-        self.grows_at = 0.0  # Slots in demand. Lets the path of each request get by with one comparison.
+        self.workers = 0
+        self.grows_at = 0.0  # The demand, in slots, that raises the target. A request needs only this comparison.
         self._limits = limits
         self._quiet_since: float | None = None
         self._quiet_peak = 0
         self._lagged_at = -math.inf
 
     def update(self, demand: int, set_aside: int, joined: int, ready: list[Worker], now: float) -> None:
-        """`set_aside` workers cannot take shared work, and `joined` ones came by themselves."""
+        """`set_aside` workers cannot take shared work, and `joined` workers were not spawned by this pool."""
         limits = self._limits
         per_worker = GROW_AT * limits.slots
         wanted = math.floor(demand / per_worker + 1e-9) + 1 + set_aside - joined
@@ -51,7 +52,7 @@ class Target:
 
 
 class Crashes:
-    """Deaths in a row, with no sign of a working worker between them."""
+    """Counts consecutive worker deaths, until a newer worker finishes a request or lasts STABLE_SECONDS."""
 
     def __init__(self) -> None:
         self.count = 0

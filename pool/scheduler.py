@@ -1,4 +1,4 @@
-"""The life of every request, as a state machine with no socket, clock or process in it."""
+"""The state machine for all requests and workers: events in, commands out, with no socket, clock or process."""
 
 import itertools
 from collections.abc import Callable, Hashable, Mapping
@@ -9,13 +9,34 @@ from ..protocol.trace import TraceError
 from . import events as e
 from .events import Command, Event
 from .fleet import Fleet
-from .indexes import ByDeadline
 from .scaling import GIVE_UP_AFTER, STABLE_SECONDS
 from .state import Limits, Request, Worker, WorkerState
 
-# A worker ends a late rollout itself, and its trace says where the time went. This is its time to do so.
-DEADLINE_GRACE = 1.0
+# Seconds past a deadline for the worker to end the rollout itself, because its trace says where the time went.
+# A group reward gets 1 s of this, and clients wait for 3 s.
+DEADLINE_GRACE = 2.0
 STOP_TIMEOUT = 60.0
+
+
+class _ByDeadline:
+    """Requests by the tenth of a second in which they expire. Remove a request before its deadline changes."""
+
+    def __init__(self) -> None:
+        self._requests: dict[int, dict[Request, None]] = {}
+
+    def add(self, request: Request) -> None:
+        self._requests.setdefault(int(request.deadline * 10), {})[request] = None
+
+    def remove(self, request: Request) -> None:
+        tenth = int(request.deadline * 10)
+        peers = self._requests[tenth]
+        del peers[request]
+        if not peers:
+            del self._requests[tenth]
+
+    def expired(self, now: float) -> list[Request]:
+        current = int(now * 10)
+        return [request for tenth, peers in self._requests.items() if tenth < current for request in peers]
 
 
 class Scheduler:
@@ -23,20 +44,22 @@ class Scheduler:
         attempts, worker_numbers = itertools.count(1), itertools.count(1)
         self.fleets = {env: Fleet(env, each, attempts, worker_numbers) for env, each in limits.items()}
         self.requests: dict[Hashable, dict[str, Request]] = {}  # Accepted and not ended, by client and id.
-        self._deadlines = ByDeadline()
+        self._deadlines = _ByDeadline()
         self._stalled: set[Hashable] = set()
         self._drain_ends: float | None = None
         self._exited = False
         self._handlers: dict[type, Callable[[Any, float, list[Command]], None]] = {
             e.Submitted: self._on_submitted,
             e.Finished: self._on_finished,
+            e.SlotsFreed: self._on_slots_freed,
             e.CancelRequested: self._on_cancel_requested,
             e.ClientGone: self._on_client_gone,
             e.ClientStalled: self._on_client_stalled,
             e.WorkerReady: self._on_worker_ready,
             e.WorkerJoined: self._on_worker_joined,
             e.WorkerBeat: self._on_worker_beat,
-            e.WorkersDoomed: self._on_workers_doomed,
+            e.RecycleWorker: self._on_recycle_worker,
+            e.TemplateLost: self._on_template_lost,
             e.WorkerExited: self._on_worker_exited,
             e.Reload: self._on_reload,
             e.Drain: self._on_drain,
@@ -67,10 +90,14 @@ class Scheduler:
         placement = fleet.placement
         request.submitted_at = now
         refusal = self._refusal(request, fleet, now)
-        if refusal is None and (request.client in self._stalled or not placement.start_at_once(request, now, out)):
+        grows = placement.running + placement.queued + request.slots >= fleet.target.grows_at
+        must_queue = grows or request.client in self._stalled
+        if refusal is None and (must_queue or not placement.start_at_once(request, out)):
             refusal = self._make_room(request, fleet, out)
             if refusal is None:
                 placement.queue.push(request, now)
+                if grows:  # Before placing, so that the request can wait for the worker that it adds.
+                    fleet.reconcile(now, out)
                 placement.place(now, out)
         if refusal is not None:
             request.ended = True
@@ -78,13 +105,11 @@ class Scheduler:
             return
         self.requests.setdefault(request.client, {})[request.id] = request
         self._deadlines.add(request)
-        if placement.running + placement.queued >= fleet.target.grows_at:
-            fleet.reconcile(now, out)
 
     def _refusal(self, request: Request, fleet: Fleet, now: float) -> Refused | None:
         if self._drain_ends is not None:
             return Draining("the daemon is draining and takes no new work. Send it to another, or after the restart.")
-        if request.patient:
+        if request.cannot_retry:
             return None
         if request.client in self._stalled:
             return Overloaded("this client has too many unread replies. Read them, then send again.", 1.0)
@@ -96,8 +121,12 @@ class Scheduler:
         queue, limits = fleet.placement.queue, fleet.limits
         while queue.slots:  # An empty queue takes any one request, or a large group could never run.
             too_many_bytes = queue.size + request.size > limits.max_queued_bytes
-            if not too_many_bytes and (request.patient or queue.slots + request.slots <= limits.max_queued):
+            if not too_many_bytes and (request.cannot_retry or queue.slots + request.slots <= limits.max_queued):
                 break
+            if fleet.placement.awaited:  # An uneven spread is better than a refusal.
+                fleet.placement.awaited = 0
+                fleet.placement.place(request.submitted_at, out)
+                continue
             setting = "max_queued_bytes" if too_many_bytes else "max_queued"
             full = Overloaded(
                 f"the queue of {fleet.env} is full, with {queue.slots:,} slots and {queue.size:,} bytes. "
@@ -112,15 +141,15 @@ class Scheduler:
 
     @staticmethod
     def _retry_hint(fleet: Fleet, now: float) -> float:
-        """Half the wait of the next request in line, so that a retry comes before the queue runs dry."""
+        """Suggest half the time that the next request has waited, so that a retry comes before the queue empties."""
         head = fleet.placement.queue.peek()
         return min(5.0, max(0.1, (now - head.submitted_at) / 2 if head else 1.0))
 
     def _on_finished(self, event: e.Finished, now: float, out: list[Command]) -> None:
         worker = self.worker(event.worker)
-        request = worker and worker.running.pop(event.attempt, None)
+        request = worker and worker.running.get(event.attempt)
         if worker is None or request is None:
-            return  # A superseded attempt.
+            return  # The attempt was superseded, or holds no more slots.
         fleet = self.fleets[worker.env]
         worker.heard_at = fleet.crashes.worked_at = now
         if not request.ended:
@@ -128,8 +157,15 @@ class Scheduler:
             out.append(e.Deliver(request, event.reply))
         if fleet.crashes.count and worker.since >= fleet.crashes.last_at:
             fleet.crashes.clear()
-        fleet.placement.release(worker, request, now, out)
+        fleet.placement.release(worker, request, event.held, now, out)
         fleet.placement.place(now, out)
+
+    def _on_slots_freed(self, event: e.SlotsFreed, now: float, out: list[Command]) -> None:
+        if (worker := self.worker(event.worker)) and (request := worker.running.get(event.attempt)):
+            worker.heard_at = now
+            placement = self.fleets[worker.env].placement
+            placement.release(worker, request, event.held, now, out)
+            placement.place(now, out)
 
     def _on_cancel_requested(self, event: e.CancelRequested, now: float, out: list[Command]) -> None:
         if request := self.requests.get(event.client, {}).get(event.id):
@@ -151,12 +187,12 @@ class Scheduler:
     def _on_worker_ready(self, event: e.WorkerReady, now: float, out: list[Command]) -> None:
         worker = self.worker(event.worker)
         if worker is None or worker.state is not WorkerState.STARTING:
-            out.append(e.Retire(event.worker))  # It could not hear this while it was starting.
+            out.append(e.Retire(event.worker))  # A worker retired while starting missed the first Retire.
             return
         fleet = self.fleets[worker.env]
-        fleet.placement.open(worker, now)
+        worker.since = worker.heard_at = now
+        fleet.placement.open(worker)
         fleet.reconcile(now, out)
-        fleet.placement.place(now, out)
 
     def _on_worker_joined(self, event: e.WorkerJoined, now: float, out: list[Command]) -> None:
         self.fleets[event.env].workers[event.worker] = Worker(event.worker, event.env, None, since=now)
@@ -168,13 +204,17 @@ class Scheduler:
             return
         worker.heard_at, worker.lag = now, event.lag
         fleet = self.fleets[worker.env]
-        # One that has served nothing is as small as its replacement would be.
+        # Do not recycle a worker that has served nothing: its replacement would be just as large.
         too_large = fleet.limits.max_memory and event.memory > fleet.limits.max_memory and worker.served
-        if worker.state is WorkerState.READY and (too_large or event.tainted):
-            fleet.placement.drain(worker, now, out)
-            fleet.reconcile(now, out)
+        if too_large or event.tainted:
+            self._on_recycle_worker(e.RecycleWorker(worker.id), now, out)
 
-    def _on_workers_doomed(self, event: e.WorkersDoomed, now: float, out: list[Command]) -> None:
+    def _on_recycle_worker(self, event: e.RecycleWorker, now: float, out: list[Command]) -> None:
+        if (worker := self.worker(event.worker)) and not worker.unfit:
+            worker.unfit = True
+            self.fleets[worker.env].reconcile(now, out)
+
+    def _on_template_lost(self, event: e.TemplateLost, now: float, out: list[Command]) -> None:
         for worker in filter(None, map(self.worker, event.workers)):
             self.fleets[worker.env].placement.cordon(worker)
 
@@ -182,7 +222,6 @@ class Scheduler:
         if worker := self.worker(event.worker):
             self._lose(worker, event.cause, now, out)
             self.fleets[worker.env].reconcile(now, out)
-            self.fleets[worker.env].placement.place(now, out)
         out.append(e.Sweep(event.worker))
 
     def _lose(self, worker: Worker, cause: str, now: float, out: list[Command]) -> None:
@@ -195,6 +234,7 @@ class Scheduler:
 
         suspects = []
         for request in worker.running.values():
+            request.held, request.torn_down = 0, False
             if request.ended:
                 continue
             request.worker = None
@@ -204,7 +244,7 @@ class Scheduler:
             if error := _reason_not_to_retry(request, fleet.limits, cause):
                 self._forget(request)
                 out.append(e.Fail(request, error))
-                # If other work has finished meanwhile, the fault is this task's, and not the environment's.
+                # Blame the environment only if no other request has finished since this one's first death.
                 if (
                     request.lone_deaths >= fleet.limits.max_attempts
                     and fleet.crashes.worked_at < request.first_death_at
@@ -222,7 +262,8 @@ class Scheduler:
             cannot_start = worker.state is WorkerState.STARTING and not fleet.ready_workers()
             error = TraceError("worker", problem, retryable=True, code="crash_loop")
             for request in placement.waiting():
-                if cannot_start or request.deaths > 1:  # While workers do start, what is no suspect gets its try.
+                # If workers still start, fail only the requests that were in two or more crashes.
+                if cannot_start or request.deaths > 1:
                     self._end(e.Fail(request, error), out)
 
     def _on_reload(self, event: e.Reload, now: float, out: list[Command]) -> None:
@@ -252,11 +293,10 @@ class Scheduler:
             for worker in list(fleet.workers.values()):
                 if cause := _reason_to_kill(worker, fleet.limits, now):
                     out.append(e.Kill(worker.id, cause))
-                    # Not on its exit: a process can be stuck in the kernel, or on a machine that is cut off.
+                    # Do not wait for the exit: the process may be stuck in the kernel, or its machine cut off.
                     self._lose(worker, cause, now, out)
             fleet.placement.queue.rescue_starved(now)
             fleet.reconcile(now, out)
-            fleet.placement.place(now, out)
 
     def _expire(self, request: Request, now: float, out: list[Command]) -> None:
         if request.worker and not request.overdue:
@@ -272,10 +312,10 @@ class Scheduler:
         self._end(e.Fail(request, TraceError(_phase(request), cause, retryable=True, code="deadline")), out)
 
     def _end(self, outcome: e.Fail | e.Refuse | e.ConfirmCancel, out: list[Command]) -> None:
-        """End a request that is queued or running. A running one keeps its slots until its worker confirms."""
+        """End a request that is queued or running. A running request keeps its slots until its worker frees them."""
         request = outcome.request
         if request.worker:
-            out.append(e.Abort(request.worker.id, request.attempt))
+            out.append(e.AbortAttempt(request.worker.id, request.attempt))
         else:
             self.fleets[request.env].placement.withdraw(request)
         self._forget(request)

@@ -46,7 +46,7 @@ def test_the_pool_shrinks_to_the_peak_of_a_quiet_spell_by_draining():
     assert len(h.loads()) == 4
     h.wait(2)
     assert len(h.loads()) == 2
-    assert not of_type(h.commands, e.Abort)
+    assert not of_type(h.commands, e.AbortAttempt)
     h.start_order()
     h.wait(11)
     assert h.loads() == [0]
@@ -111,6 +111,17 @@ def test_a_higher_priority_goes_first_but_cannot_starve_a_lower():
     assert h.now > 30
 
 
+def test_urgent_requests_that_never_wait_cannot_starve_a_group():
+    h = fixed(1, slots=4, max_slots=4)
+    h.submit()
+    group = h.submit(4)
+    while group.worker is None:
+        h.submit(priority=5)
+        h.wait(1)
+        h.finish(h.running()[0])
+        assert h.now < 40
+
+
 def test_a_full_queue_refuses_with_a_hint_and_names_the_setting():
     h = fixed(1, slots=1, max_slots=1, max_queued=3, max_queued_bytes=1000)
     for _ in range(4):
@@ -119,8 +130,8 @@ def test_a_full_queue_refuses_with_a_hint_and_names_the_setting():
     assert isinstance(error, Overloaded)
     assert error.retry_after > 0
     assert "max_queued (3)" in str(error)
-    assert h.outcome(h.submit(patient=True)) is None
-    assert "max_queued_bytes" in str(h.outcome(h.submit(size=300, patient=True)).error)
+    assert h.outcome(h.submit(cannot_retry=True)) is None
+    assert "max_queued_bytes" in str(h.outcome(h.submit(size=300, cannot_retry=True)).error)
 
 
 def test_one_client_cannot_keep_another_out_of_the_queue():
@@ -136,7 +147,7 @@ def test_cancelled_work_holds_its_slots_until_the_worker_confirms():
     h = fixed(1, slots=1, max_slots=1)
     first, second = h.submit(), h.submit()
     assert h.feed(e.CancelRequested("someone else", first.id)) == []
-    assert h.feed(e.CancelRequested("a", first.id)) == [e.Abort("w1", 1), e.ConfirmCancel(first)]
+    assert h.feed(e.CancelRequested("a", first.id)) == [e.AbortAttempt("w1", 1), e.ConfirmCancel(first)]
     assert h.feed(e.Finished("w1", 1)) == [e.Dispatch("w1", second, 2)]
 
 
@@ -197,7 +208,7 @@ def test_workers_that_die_together_cost_each_request_one_death(how):
     if how == "by stalling":
         h.wait(6, silent=[worker.id for worker in workers])
     else:
-        h.feed(e.WorkersDoomed([worker.id for worker in workers]))
+        h.feed(e.TemplateLost([worker.id for worker in workers]))
         for worker in workers:
             h.kill(worker)
     assert [request.attempts for request in requests] == [2] * 9
@@ -235,7 +246,9 @@ def test_one_deadline_covers_the_queue_and_the_worker():
     running, queued = h.submit(timeout=5), h.submit(timeout=2)
     h.wait(2.5)
     assert (h.outcome(queued).error.phase, h.outcome(running)) == ("queue", None)
-    h.wait(4)
+    h.wait(4.5)
+    assert h.outcome(running) is None
+    h.wait(0.5)
     assert h.outcome(running).error.code == "deadline"
     assert h.loads() == [1]
 
