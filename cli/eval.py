@@ -15,10 +15,20 @@ from ..evals.run import read_key, run_owed, watching
 from ..evals.summary import summarize, write_report
 from ..protocol.errors import SetupError
 from ..protocol.messages import EnvInfo
-from .eval_daemon import Target, add_target_arguments
+from .eval_daemon import EvalDaemon, add_target_arguments
 from .eval_flags import add_run_arguments, add_shared_arguments, plan_from_flags
-from .eval_report import Progress, note, print_summary, say
-from .eval_status import CLEAN, WITH_ERRORS, Ending, disk_fault, interrupted, run_to_end
+from .eval_report import (
+    CLEAN,
+    WITH_ERRORS,
+    Ending,
+    Progress,
+    disk_fault,
+    interrupted,
+    note,
+    print_summary,
+    run_to_end,
+    say,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,7 +70,7 @@ class Evaluation:
         elif args.output:
             self._folder = Folder(args.output)
             self._folder.check_unused()
-        target = Target.from_flags(args, stored, self._folder and self._folder.path)
+        target = EvalDaemon.from_flags(args, stored, self._folder and self._folder.path)
         plan = plan_from_flags(args, target, stored)
         key = read_key(plan.model)
         if stored:

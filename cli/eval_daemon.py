@@ -14,13 +14,13 @@ import msgspec
 from ..clients import AsyncClient
 from ..envs.load.settings import BUDGET_NAMES
 from ..evals.plan import Count, Plan
-from ..evals.redact import withheld
 from ..protocol.errors import SetupError
 from ..protocol.messages import EnvInfo
+from ..protocol.redaction import withheld
 from ..server.config import Config
 from ..server.config_sources import env_name
 from ..server.private import private_daemon
-from .connect import add_connect_arguments, connect_options
+from .control import add_connect_arguments, connect_options
 from .options import add_daemon_arguments, daemon_config, given_settings
 
 CONNECT_SECONDS = 10
@@ -36,7 +36,7 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @dataclass
-class Target:
+class EvalDaemon:
     env_name: str | None
     budgets: dict[str, int]
     connect: dict[str, str] | None = None  # How to reach a running daemon, or else
@@ -44,7 +44,7 @@ class Target:
     workdir: Path = Path()  # and the folder that it starts in.
 
     @classmethod
-    def from_flags(cls, args: argparse.Namespace, stored: Plan | None, folder: Path | None) -> "Target":
+    def from_flags(cls, args: argparse.Namespace, stored: Plan | None, folder: Path | None) -> "EvalDaemon":
         names_its_own = args.environment or args.config
         if names_its_own and args.connect:
             raise SetupError("give ENV or --connect, not both. With --connect, --env NAME picks the environment.")
@@ -72,7 +72,7 @@ class Target:
             yield client, await client.info(env=self.env_name)
 
 
-def _running_daemon(args: argparse.Namespace, stored: Plan | None) -> Target:
+def _running_daemon(args: argparse.Namespace, stored: Plan | None) -> EvalDaemon:
     budgets = dict(stored.budgets) if stored else {}
     for name, value in given_settings(args).items():
         if name not in BUDGET_NAMES:
@@ -86,10 +86,10 @@ def _running_daemon(args: argparse.Namespace, stored: Plan | None) -> Target:
     connect = {"address": args.connect or before.get("address") or options["address"]}
     if key := options["key"] or before.get("key"):
         connect["key"] = os.path.abspath(key)
-    return Target(args.env_name or (stored.env.name if stored else None), budgets, connect)
+    return EvalDaemon(args.env_name or (stored.env.name if stored else None), budgets, connect)
 
 
-def _own_daemon(args: argparse.Namespace, stored: Plan | None, folder: Path | None) -> Target:
+def _own_daemon(args: argparse.Namespace, stored: Plan | None, folder: Path | None) -> EvalDaemon:
     workdir, base = Path.cwd(), None
     if stored and stored.daemon and folder:
         home = (folder / (stored.workdir or "")).resolve()
@@ -110,7 +110,7 @@ def _own_daemon(args: argparse.Namespace, stored: Plan | None, folder: Path | No
     if lost := [".".join(path) for path in withheld(config.model_dump(mode="json"))]:
         raise SetupError(f"config.toml does not keep secrets. Give these again, by --option or -c: {', '.join(lost)}")
     budgets = {budget: value for budget in BUDGET_NAMES if (value := getattr(env, budget))}
-    return Target(name, budgets, config=config, workdir=workdir)
+    return EvalDaemon(name, budgets, config=config, workdir=workdir)
 
 
 def _with_prefix(settings: dict[str, Any], old: str, new: str) -> dict[str, Any]:

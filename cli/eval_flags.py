@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 from msgspec.structs import replace
 
 from ..evals.plan import DEFAULT_CONCURRENCY, Plan, PlannedEnv, PlannedModel
-from ..evals.redact import WITHHELD, withheld
-from ..inference.urls import parse_url
+from ..inference.endpoint import parse_url
 from ..protocol.errors import SetupError
-from .eval_daemon import Target
+from ..protocol.redaction import WITHHELD, withheld
+from .eval_daemon import EvalDaemon
 
 
 def count(text: str) -> int:
@@ -71,7 +71,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokenizer", metavar="NAME", help="a tokenizer's name or folder, to send token ids; implies --tokens")
 
 
-def plan_from_flags(args: argparse.Namespace, target: Target, stored: Plan | None) -> Plan:
+def plan_from_flags(args: argparse.Namespace, target: EvalDaemon, stored: Plan | None) -> Plan:
     """In a new plan, `env` and `num_tasks` stay provisional until the daemon describes the environment."""
 
     def given(*names: str) -> dict[str, Any]:

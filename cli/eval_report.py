@@ -1,20 +1,27 @@
-"""What `eval` and `rescore` print: progress on stderr, and the summary on stdout."""
+"""What `eval` and `rescore` report: progress on stderr, the summary on stdout, and an exit status."""
 
+import asyncio
+import errno
 import os
+import signal
 import sys
 import time
-from typing import TextIO
+from collections.abc import Coroutine
+from contextlib import ExitStack
+from typing import Any, NamedTuple, TextIO
 
 from tqdm import tqdm
 
-from ..evals.breaker import ADVICE
+from ..evals.breaker import ADVICE, Stopped
 from ..evals.summary import Mean, Summary
+from ..protocol.errors import BadRequest, Forbidden, RolloutdError, SetupError
 from ..protocol.trace import Trace
 from ..protocol.wording import printable
 
 PLAIN_SECONDS = 10.0
 CAUSES_SHOWN = 8
 TOY_NOTICE = "The model is a toy, a stand-in that is right some of the time. Its scores measure nothing real."
+CLEAN, WITH_ERRORS, MISUSE, STOPPED = 0, 1, 2, 3
 
 
 def _print(text: str, stream: TextIO) -> None:
@@ -116,3 +123,55 @@ def print_summary(summary: Summary) -> None:
     print_table(rows)
     if s.toy:
         say(TOY_NOTICE)
+
+
+class Ending(NamedTuple):
+    status: int
+    cause: str | None = None  # Why it ended early.
+
+
+def interrupted(number: signal.Signals = signal.SIGINT) -> Ending:
+    return Ending(128 + number, f"interrupted by {number.name}.")
+
+
+def disk_fault(error: OSError) -> Ending:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return Ending(STOPPED, f"the disk is full, or at a limit ({error.strerror}). Make room, or move the folder.")
+    return Ending(STOPPED, f"a file cannot be used: {error}")
+
+
+def run_to_end(work: Coroutine[Any, Any, int]) -> Ending:
+    """Ctrl-C, SIGTERM and SIGHUP cancel `work` between two writes. A second one also breaks into a long file scan."""
+    received: list[signal.Signals] = []
+
+    async def main() -> int:
+        task = asyncio.create_task(work)
+
+        def cancel() -> None:
+            # A cancel ends only one wait, and the clean-up has several.
+            if task.cancel() and len(received) > 1:
+                task.get_loop().call_later(0.05, cancel)
+
+        def interrupt(number: int, _: object) -> None:
+            received.append(signal.Signals(number))
+            task.get_loop().call_soon_threadsafe(cancel)
+            if len(received) > 1:
+                raise KeyboardInterrupt
+
+        # Under nohup, SIGHUP is ignored, and must stay so.
+        hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+        with ExitStack() as handlers:
+            for number in (signal.SIGINT, signal.SIGTERM, *hangup):
+                handlers.callback(signal.signal, number, signal.signal(number, interrupt))
+            return await task
+
+    try:
+        return Ending(asyncio.run(main()))
+    except (asyncio.CancelledError, KeyboardInterrupt):
+        return interrupted(received[0] if received else signal.SIGINT)
+    except (SetupError, BadRequest, Forbidden) as error:
+        return Ending(MISUSE, str(error))
+    except (Stopped, RolloutdError) as error:
+        return Ending(STOPPED, str(error))
+    except OSError as error:
+        return disk_fault(error)

@@ -1,4 +1,4 @@
-"""The `rolloutd` command. Each subcommand is a module, imported only when it is the one that runs."""
+"""The `rolloutd` command. A subcommand's module is imported only when that subcommand runs."""
 
 import argparse
 import importlib
@@ -44,9 +44,9 @@ def build_parser(chosen: str | None) -> argparse.ArgumentParser:
         # No abbreviations: each would have to keep its meaning when a flag is added.
         command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".", allow_abbrev=False)
         if name == chosen:
-            module = importlib.import_module(f".{name}", __package__)
+            module = importlib.import_module(".control" if name in ("reload", "drain") else f".{name}", __package__)
+            command.set_defaults(command=name, run=module.run)
             module.add_arguments(command)
-            command.set_defaults(run=module.run)
     return parser
 
 

@@ -13,10 +13,9 @@ from ..evals.rescore import Changes, rescore
 from ..evals.run import watching
 from ..evals.summary import Summary, summarize, write_report
 from ..protocol.errors import SetupError
-from .eval_daemon import Target, add_target_arguments
+from .eval_daemon import EvalDaemon, add_target_arguments
 from .eval_flags import add_shared_arguments, plan_from_flags
-from .eval_report import Progress, figure, note, print_summary, print_table, say
-from .eval_status import CLEAN, WITH_ERRORS, run_to_end
+from .eval_report import CLEAN, WITH_ERRORS, Progress, figure, note, print_summary, print_table, run_to_end, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +41,7 @@ async def _rescore(args: argparse.Namespace) -> int:
     output = args.output and Folder(args.output)
     if output:
         output.check_unused()
-    target = Target.from_flags(args, stored, source.path)
+    target = EvalDaemon.from_flags(args, stored, source.path)
     plan = replace(plan_from_flags(args, target, stored), budgets=stored.budgets, rescored_from=source.path.name)
     before = summarize(source, stored)
 

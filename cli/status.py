@@ -7,7 +7,7 @@ from ..clients import Client
 from ..protocol.codec import to_json
 from ..protocol.status import Status, WorkerStatus
 from ..protocol.wording import printable
-from .connect import add_connect_arguments, connect_options
+from .control import add_connect_arguments, connect_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from ..clients import Client, Unreachable
 from ..protocol.status import EnvStatus, Status
 from ..protocol.wording import printable
-from .connect import add_connect_arguments, connect_options
+from .control import add_connect_arguments, connect_options
 from .status import duration, table, worker_table
 
 _PHASES = ("queue", "model", "tools", "sandbox", "scoring")

@@ -4,7 +4,7 @@ import argparse
 
 from ..protocol.errors import SetupError
 from ..server.cluster.joining import join
-from .connect import add_connect_arguments, connect_options
+from .control import add_connect_arguments, connect_options
 from .options import add_env_arguments, add_setting, daemon_config
 
 

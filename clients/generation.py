@@ -2,14 +2,15 @@
 
 import asyncio
 import inspect
-import traceback
-from collections.abc import Coroutine, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 from ..protocol.codec import pack, unpack
 from ..protocol.frames import Header
 from ..protocol.messages import Generate, Generated
 from ..protocol.tokens import pack_ids, pack_logprobs, unpack_ids
+from ..protocol.wording import format_traceback
+from ..system.tasks import BackgroundTasks
 from .connection import Connection, Pending
 from .model import GenerateFunction
 
@@ -26,25 +27,18 @@ class Batcher:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._waiting: dict[Hashable, list[Call]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = BackgroundTasks()
 
     def add(self, generate: GenerateFunction, pending: Pending, payload: Any) -> None:
         call, key = (pending, unpack(payload, Generate)), _identity(generate)
         if key not in self._waiting:
             self._waiting[key] = []
-            self._start(self._serve(generate, key))
+            self._tasks.add(asyncio.create_task(self._serve(generate, key)))
         self._waiting[key].append(call)
 
     def close(self) -> None:
         if not self._connection.loop.is_closed():
-            for task in self._tasks:
-                task.cancel()
-
-    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+            self._tasks.cancel()
 
     async def _serve(self, generate: GenerateFunction, key: Hashable) -> None:
         waiting = self._waiting[key]
@@ -60,7 +54,7 @@ class Batcher:
             waiting.clear()
             for batch in batches.values():
                 if _is_async(generate):
-                    _cancel_when_unwanted(self._start(self._answer(generate, batch)), batch)
+                    _cancel_when_unwanted(self._tasks.add(asyncio.create_task(self._answer(generate, batch))), batch)
                 else:
                     await self._answer(generate, batch)
         del self._waiting[key]
@@ -111,16 +105,16 @@ async def _call(generate: GenerateFunction, prompts: list[list[int]], sampling: 
         try:
             results = generate(prompts, sampling)
             return results if inspect.isawaitable(results) else list(results)  # A generator works here too.
-        except BaseException:  # Caught here, since a future cannot carry StopIteration and would never end.
-            return traceback.format_exc()
+        except BaseException as error:  # Caught here, since a future cannot carry StopIteration and would never end.
+            return format_traceback(error)
 
     try:
         results: Any = generate(prompts, sampling) if _is_async(generate) else await asyncio.to_thread(call_plain)
         return list(await results) if inspect.isawaitable(results) else results
-    except (Exception, SystemExit, asyncio.CancelledError):
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
-        return traceback.format_exc()
+        return format_traceback(error)
 
 
 def _read(call: str, result: Any) -> Generated:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..protocol.trace import Trace
 
 
-class Row(NamedTuple):
+class TrainingRow(NamedTuple):
     """A sequence as trainers take it. `mask` and `logprobs` cover the response."""
 
     prompt_ids: list[int]
@@ -16,7 +16,7 @@ class Row(NamedTuple):
     logprobs: list[float]
 
 
-def rows_of(trace: Trace, max_prompt: int | None = None) -> list[Row]:
+def rows_of(trace: Trace, max_prompt: int | None = None) -> list[TrainingRow]:
     """The sequences with sampled tokens, the last turn's last. A prompt's excess opens the response, masked."""
     if trace.error:
         return []
@@ -27,7 +27,7 @@ def rows_of(trace: Trace, max_prompt: int | None = None) -> list[Row]:
         if 1 in sequence.mask:
             cut = min(sequence.mask.index(1), max_prompt or len(sequence.mask))
             ids = sequence.token_ids
-            rows.append(Row(ids[:cut], ids[cut:], sequence.mask[cut:], sequence.logprobs[cut:]))
+            rows.append(TrainingRow(ids[:cut], ids[cut:], sequence.mask[cut:], sequence.logprobs[cut:]))
     return rows
 
 

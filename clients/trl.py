@@ -16,7 +16,7 @@ from ..protocol.messages import EnvInfo
 from ..protocol.trace import Trace
 from .asynchronous import AsyncClient, RunOptions, TaskRef
 from .model import Model
-from .training import Row, name_of, rows_of, task_in, why_no_rows
+from .training import TrainingRow, name_of, rows_of, task_in, why_no_rows
 
 __all__ = ["Rollouts"]
 
@@ -72,9 +72,9 @@ class Rollouts:
         if self._model:
             traces = self._run(groups, replace(self._model, tokens=True), options)
         else:
-            from .trl_policy import Policy
+            from .trl_policy import TrainerPolicy
 
-            policy = Policy(trainer, tokenizer)
+            policy = TrainerPolicy(trainer, tokenizer)
             model = Model(self._tokenizer or name_of(tokenizer), renderer=self._renderer, generate=policy.generate)
             traces = self._run(groups, model, options)
             if policy.error:  # Such as running out of memory, which is the trainer's to report.
@@ -83,7 +83,7 @@ class Rollouts:
         found = [rows_of(trace) for trace in traces]
         self._report(traces, found)
         # TRL takes no empty row, so a failed rollout is one masked token.
-        blank = Row([tokenizer.eos_token_id], [tokenizer.eos_token_id], [0], [0.0])
+        blank = TrainingRow([tokenizer.eos_token_id], [tokenizer.eos_token_id], [0], [0.0])
         rows = [each[-1] if each else blank for each in found]
         return {
             "prompt_ids": [row.prompt_ids for row in rows],
@@ -142,7 +142,7 @@ class Rollouts:
         with ThreadPoolExecutor(1) as thread:  # A notebook's own loop has this thread.
             return thread.submit(asyncio.run, run()).result()
 
-    def _report(self, traces: list[Trace], found: list[list[Row]]) -> None:
+    def _report(self, traces: list[Trace], found: list[list[TrainingRow]]) -> None:
         causes = [why_no_rows(trace) for trace, rows in zip(traces, found, strict=True) if not rows]
         self._failed_batches = self._failed_batches + 1 if len(causes) == len(traces) else 0
         if self._failed_batches >= MAX_FAILED_BATCHES:
@@ -179,7 +179,7 @@ def _sampling(args: Any) -> dict[str, Any]:
     return {name: value for name, value in sampling.items() if value is not None}
 
 
-def _metrics(trace: Trace, rows: list[Row]) -> dict[str, float]:
+def _metrics(trace: Trace, rows: list[TrainingRow]) -> dict[str, float]:
     if not rows:
         return {"failed": 1.0}
     return {

@@ -18,7 +18,7 @@ Result = tuple[list[int], list[float], str]
 _NARROWING = {"top_p": 1.0, "top_k": 0, "min_p": None, "repetition_penalty": 1.0}
 
 
-class Policy:
+class TrainerPolicy:
     def __init__(self, trainer: Any, tokenizer: Any) -> None:
         backend = DistributedBackend(trainer.accelerator)
         if backend.is_fsdp or backend.is_zero3:

@@ -13,7 +13,7 @@ from ..protocol.frames import DEFAULT_ADDRESS
 from ..protocol.trace import Trace
 from .asynchronous import AsyncClient, RunOptions, TaskRef
 from .model import Model
-from .training import Row, name_of, rows_of, task_in, why_no_rows
+from .training import TrainingRow, name_of, rows_of, task_in, why_no_rows
 
 try:
     from omegaconf import OmegaConf
@@ -24,7 +24,7 @@ except ImportError as error:
 __all__ = ["RolloutdAgentLoop"]
 
 
-class _Engine:
+class _VerlEngine:
     """Generates for one request, within verl's lengths."""
 
     def __init__(self, servers: Any, prompt_length: int, response_length: int) -> None:
@@ -63,13 +63,13 @@ class _Engine:
 
 
 @dataclass(slots=True)
-class _Group:
-    engine: _Engine  # The first member's.
+class _FormingGroup:
+    engine: _VerlEngine  # The first member's.
     size: int = 0
     traces: asyncio.Task[list[Trace]] | None = None
 
 
-_forming: dict[Hashable, _Group] = {}
+_forming: dict[Hashable, _FormingGroup] = {}
 
 
 @functools.cache
@@ -108,14 +108,14 @@ class RolloutdAgentLoop(AgentLoopBase):
         # Only the V1 trainer's workers number their sessions, and only they take several sequences.
         return outputs if "session_id" in row else outputs[-1]
 
-    async def _rollout(self, sampling_params: dict[str, Any], row: dict[str, Any]) -> tuple[Trace, _Engine]:
+    async def _rollout(self, sampling_params: dict[str, Any], row: dict[str, Any]) -> tuple[Trace, _VerlEngine]:
         task, options, config = _task(row), self._run_options(sampling_params, row), self.rollout_config
-        engine = _Engine(self.server_manager, config.prompt_length, config.response_length)
+        engine = _VerlEngine(self.server_manager, config.prompt_length, config.response_length)
         model = Model(self._tokenizer_name, renderer=self._renderer, generate=engine.generate)
 
         # verl starts a prompt's rollouts in one turn of the loop, so after one more the group is whole.
         name = row.get("uid") or uuid4(), repr(sampling_params)
-        group = _forming.setdefault(name, _Group(engine))
+        group = _forming.setdefault(name, _FormingGroup(engine))
         member, group.size = group.size, group.size + 1
         try:
             await asyncio.sleep(0)
@@ -149,7 +149,7 @@ def _task(row: dict[str, Any]) -> TaskRef:
     return task_in(task)
 
 
-def _output(trace: Trace, row: Row, versions: list[int], with_logprobs: bool) -> Any:
+def _output(trace: Trace, row: TrainingRow, versions: list[int], with_logprobs: bool) -> Any:
     timings = trace.timings
     return AgentLoopOutput(
         prompt_ids=row.prompt_ids,

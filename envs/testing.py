@@ -1,28 +1,28 @@
 """Runs an environment against a scripted model, for its author's tests. It needs no daemon and no pytest plug-in."""
 
 import asyncio
-import copy
 import inspect
 import itertools
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
 from typing import Any
 
 from aiohttp import web
 
-from ..inference.chunks import chunks_of
-from ..inference.completion import read_completion
-from ..inference.endpoint import Endpoint, endpoint_of
+from ..inference.completion import Completion, completion_of
 from ..inference.engine import Inference
+from ..inference.proxy.chat import chat_refusal, chat_response
 from ..inference.session import Session
 from ..inference.settings import InferenceSettings
-from ..protocol.codec import from_json, pack, to_json, unpack
+from ..protocol.codec import from_json, pack, unpack
 from ..protocol.job import Job
 from ..protocol.messages import Budgets, ModelSpec, RunRequest
 from ..protocol.trace import Message, Trace
 from ..runtimes.settings import RuntimeSettings
+from ..system.http import LoopbackServer
 from .env import Env, Task
 from .load.finding import find_env
 from .load.loading import LoadedEnv, load_class
@@ -107,20 +107,13 @@ async def _run(
     if isinstance(task, Task):
         loaded.tasks.append(task)
         task = len(loaded.tasks) - 1
-    app = web.Application(client_max_size=2**30)
-    app.router.add_post("/{member}/v1/chat/completions", model.answer)
-    server = web.AppRunner(app, access_log=None, handler_cancellation=True)
-    await server.setup()
-    try:
-        await web.TCPSite(server, "127.0.0.1", 0).start()
-        url = f"http://127.0.0.1:{server.addresses[0][1]}"
+    async with aclosing(LoopbackServer(model.answer)) as server:
+        url = await server.url()
         request = RunRequest(ModelSpec("scripted", url), task=None if isinstance(task, int) else dict(task))
         job = Job("test", request, task if isinstance(task, int) else None, n=len(model.scripts), grouped=True)
         async with local_runner(loaded, _ScriptedInference(url), runtime) as runner:
             job.deadline = timeout and asyncio.get_running_loop().time() + timeout
             return await runner.run(job)
-    finally:
-        await server.cleanup()
 
 
 class _ScriptedInference(Inference):
@@ -132,12 +125,8 @@ class _ScriptedInference(Inference):
         self._members = itertools.count()
 
     def session(self, job: Job, trace: Trace, budgets: Budgets) -> Session:
-        member = copy.copy(self)
-        member._url = f"{self._url}/{next(self._members)}/v1"
-        return Session(member, job, trace, budgets)
-
-    async def endpoint(self, model: ModelSpec) -> Endpoint:
-        return endpoint_of(ModelSpec(model.name, self._url))
+        member = ModelSpec("scripted", f"{self._url}/{next(self._members)}/v1")
+        return Session(job, trace, budgets, self.pool, self.sampler, lambda _: self.endpoint(member))
 
 
 class _ScriptedModel:
@@ -151,19 +140,15 @@ class _ScriptedModel:
     async def answer(self, request: web.Request) -> web.Response:
         body = from_json(await request.read())
         try:
-            message = await self._next_message(int(request.match_info["member"]), body["messages"])
+            message = await self._next_message(int(request.url.parts[1]), body["messages"])
         except Exception as error:
             self.error = self.error or error
-            return web.json_response({"error": {"message": "the script failed"}}, status=400)
+            return chat_refusal("the script failed")
         reason = message.pop("finish_reason", "tool_calls" if message.get("tool_calls") else "stop")
-        usage = {"prompt_tokens": sum(map(_words, body["messages"])), "completion_tokens": _words(message)}
-        data = to_json({"choices": [{"index": 0, "message": message, "finish_reason": reason}], "usage": usage})
-        if not body.get("stream"):
-            return web.Response(body=data, content_type="application/json")
-        events = [*map(to_json, chunks_of(read_completion(data), body["model"])), b"[DONE]"]
-        return web.Response(
-            body=b"".join(b"data: %b\n\n" % event for event in events), content_type="text/event-stream"
-        )
+        completion = Completion(message, reason, sum(map(_words, body["messages"])), _words(message))
+        if body.get("stream"):  # A stream needs each tool call's arguments as text.
+            completion.message = completion_of(message, None, None).message
+        return chat_response(completion, body)
 
     async def _next_message(self, member: int, messages: list[Message]) -> Message:
         script = self.scripts[member]

@@ -7,9 +7,9 @@ from string import Template
 from typing import Any
 
 from ..protocol.codec import from_json, to_json
+from ..protocol.redaction import withhold
 from .folder import Folder, replacing
 from .plan import Plan
-from .redact import redact
 from .rows import distinct_lines
 from .summary import summarize
 
@@ -42,7 +42,7 @@ def write_page(folder: Folder, plan: Plan, path: Path) -> None:
                     "tokens": row.usage.output_tokens,
                 }
             )
-        run = {"summary": summary, "sampling": redact(plan.sampling), "tasks": list(tasks.values())}
+        run = {"summary": summary, "sampling": withhold(plan.sampling), "tasks": list(tasks.values())}
         page.write(_data_element("run", to_json(run)))
         page.write(f"<script>{script}</script>\n</body>\n</html>\n".encode())
 

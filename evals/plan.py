@@ -1,10 +1,7 @@
 """What a run is to do, and its form on disk: config.toml."""
 
-import codecs
 import hashlib
 import json
-import re
-import tomllib
 from typing import Annotated, Any
 
 import msgspec
@@ -13,7 +10,8 @@ from msgspec import Meta, Struct
 
 from ..protocol.errors import SetupError
 from ..protocol.messages import EnvInfo
-from .redact import redact
+from ..protocol.redaction import withhold
+from ..protocol.text import parse_toml
 
 FORMAT = 1
 MAX_ROLLOUTS = 50_000_000  # A resume and a summary each hold 8 bytes for every rollout.
@@ -94,17 +92,16 @@ class Plan(Struct, kw_only=True, forbid_unknown_fields=True):
 def dump_plan(plan: Plan, key: str | None = None) -> bytes:
     fields = {name: value for name, value in msgspec.to_builtins(plan).items() if value not in (None, {})}
     for name in fields.keys() & {"model", "sampling", "daemon"}:
-        fields[name] = redact(fields[name], key)
+        fields[name] = withhold(fields[name], key)
     if plan.daemon and "envs" in plan.daemon:  # An environment may well be named "password".
-        fields["daemon"]["envs"] = {name: redact(env, key) for name, env in plan.daemon["envs"].items()}
+        fields["daemon"]["envs"] = {name: withhold(env, key) for name, env in plan.daemon["envs"].items()}
     fields["checksums"] = _checksums(msgspec.convert(fields, Plan))
     return (_HEADER + tomli_w.dumps({"format": FORMAT, **_to_toml(fields)})).encode()
 
 
 def load_plan(data: bytes, where: str) -> Plan:
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        fields = _from_toml(tomllib.loads(re.sub(r"\r\n?", "\n", data.decode(encoding))))
+        fields = _from_toml(parse_toml(data))
         version = fields.pop("format", None)
         if not isinstance(version, int):
             raise ValueError("it has no `format` number, as every run's has")
@@ -128,7 +125,7 @@ def load_plan(data: bytes, where: str) -> Plan:
 
 def _checksums(plan: Plan) -> dict[str, str]:
     """Rows do not name their model, so nothing else would show an edit to the settings that may not change."""
-    fixed = {"model": _identity(plan.model), "sampling": redact(plan.sampling), "budgets": plan.budgets}
+    fixed = {"model": _identity(plan.model), "sampling": withhold(plan.sampling), "budgets": plan.budgets}
     return {
         part: hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
         for part, value in fixed.items()
@@ -163,7 +160,7 @@ def _from_toml(value: Any) -> Any:
 def setting_differences(old: Plan, new: Plan, key: str | None = None) -> list[str]:
     """Why rollouts made under `new` cannot join those made under `old`. Needs no daemon."""
     found = _changes("model", _identity(old.model), _identity(new.model))
-    found += _changes("sampling", redact(old.sampling, key), redact(new.sampling, key))
+    found += _changes("sampling", withhold(old.sampling, key), withhold(new.sampling, key))
     found += _changes("budget", old.budgets, new.budgets)
     if new.num_tasks < old.num_tasks:
         found.append(f"-n was {old.num_tasks}, now {new.num_tasks}; it may only grow")

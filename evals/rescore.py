@@ -12,7 +12,7 @@ from ..protocol.errors import SetupError
 from ..protocol.trace import Trace, TraceError
 from .folder import Folder, replacing
 from .plan import Plan
-from .rows import Row, decode_trace, distinct_lines, encode_row
+from .rows import ResultRow, decode_trace, distinct_lines, encode_row
 from .run import client_model, for_each, read_key, redact_error
 
 LARGEST = 10
@@ -34,7 +34,7 @@ class Changes(Struct):
     not_rescored: int = 0  # They failed before scoring, or their group is incomplete.
     largest: list[Change] = []
 
-    def add(self, row: Row, trace: Trace) -> None:
+    def add(self, row: ResultRow, trace: Trace) -> None:
         before, after = row.reward, trace.reward
         if before is None or after is None:
             self.unchanged += before is after
@@ -51,7 +51,7 @@ class Changes(Struct):
             )
 
 
-Batch = list[tuple[Row, Trace]]
+Batch = list[tuple[ResultRow, Trace]]
 
 
 async def rescore(

@@ -17,7 +17,7 @@ Index = Annotated[int, Meta(ge=0)]
 BUFFER = 1 << 20
 
 
-class Row(Struct, gc=False):
+class ResultRow(Struct, gc=False):
     """The small fields of a line. Decoding skips the conversation and the tokens, which are nearly all of it."""
 
     task_idx: Index
@@ -39,7 +39,7 @@ class Line(Struct, gc=False):
     number: int
     offset: int
     data: bytes  # As on disk, with its newline if it has one.
-    row: Row | None  # None if it is torn or damaged.
+    row: ResultRow | None  # None if it is torn or damaged.
 
 
 def encode_row(trace: Trace, rollout: int) -> bytes:
@@ -57,16 +57,17 @@ def read_lines(path: Path, plan: Plan) -> Iterator[Line]:
     """Every line that is not blank. Raises SetupError if the file as a whole is not this run's results."""
     if not path.exists():  # The run was killed before its first result.
         return
-    rows = damaged = 0
+    rows = damaged = offset = 0
     first_fault = ""
     with path.open("rb", buffering=BUFFER) as file:
-        offset = _skip_byte_order_mark(path, file.read(3))
-        file.seek(offset)
         for number, data in enumerate(file, 1):
-            if not data.isspace():
-                row: Row | None = None
+            data = data.removeprefix(codecs.BOM_UTF8)
+            if data and not data.isspace():
+                row: ResultRow | None = None
                 try:
-                    row = from_json(data, Row)
+                    if 0 in data:  # `json` would read such a line, and a resume would then mix two encodings.
+                        raise DecodeError("it holds NUL bytes, as UTF-16 does")
+                    row = from_json(data, ResultRow)
                     _check_is_planned(row, plan, path, number)
                     rows += 1
                 except DecodeError as error:
@@ -84,7 +85,7 @@ def read_lines(path: Path, plan: Plan) -> Iterator[Line]:
         )
 
 
-def distinct_lines(path: Path, plan: Plan) -> Iterator[tuple[Line, Row]]:
+def distinct_lines(path: Path, plan: Plan) -> Iterator[tuple[Line, ResultRow]]:
     """The readable lines, taking the first where a rollout has several."""
     seen = bytearray(plan.rollouts)
     for line in read_lines(path, plan):
@@ -93,13 +94,7 @@ def distinct_lines(path: Path, plan: Plan) -> Iterator[tuple[Line, Row]]:
             yield line, line.row
 
 
-def _skip_byte_order_mark(path: Path, start: bytes) -> int:
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"{\0", b"\0{")):
-        raise SetupError(f"{path} was saved as UTF-16. Save it as UTF-8.")
-    return len(start) if start == codecs.BOM_UTF8 else 0
-
-
-def _check_is_planned(row: Row, plan: Plan, path: Path, number: int) -> None:
+def _check_is_planned(row: ResultRow, plan: Plan, path: Path, number: int) -> None:
     if row.task_idx >= plan.num_tasks or row.rollout >= plan.rollouts_per_task:
         raise SetupError(
             f"{path}, line {number}: rollout {row.rollout} of task {row.task_idx} is outside this run, which has "

@@ -8,11 +8,11 @@ from typing import Any, NoReturn, TypeVar
 
 from ..clients import AsyncClient, Model
 from ..protocol.errors import Refused, SetupError, Unreachable
+from ..protocol.redaction import withhold_text
 from ..protocol.trace import Trace
 from .breaker import Breaker, Stopped
 from .folder import Appender, Folder
 from .plan import PlannedEnv, PlannedModel, env_differences
-from .redact import redact_text
 from .resume import Ledger
 from .rows import encode_row
 
@@ -98,8 +98,8 @@ async def watching(client: AsyncClient, env: PlannedEnv, work: Coroutine[Any, An
 
 def redact_error(trace: Trace, key: str | None) -> None:
     if error := trace.error:
-        error.cause = redact_text(error.cause, key)
-        error.traceback = error.traceback and redact_text(error.traceback, key)
+        error.cause = withhold_text(error.cause, key)
+        error.traceback = error.traceback and withhold_text(error.traceback, key)
 
 
 async def for_each(items: Iterator[T], handle: Callable[[T], Coroutine[Any, Any, None]], at_once: int) -> None:

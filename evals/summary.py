@@ -14,7 +14,7 @@ from ..protocol.codec import to_json
 from ..protocol.trace import TraceError
 from .folder import Folder, replacing
 from .plan import FORMAT, Plan
-from .rows import Row, distinct_lines
+from .rows import ResultRow, distinct_lines
 
 MAX_CAUSE_LENGTH = 500
 MAX_CAUSES = 100
@@ -84,7 +84,7 @@ class Tally:
         self._latency = Mean()
         self._latencies: Counter[float] = Counter()  # To three digits, which bounds its size.
 
-    def add(self, row: Row) -> None:
+    def add(self, row: ResultRow) -> None:
         self._rows += 1
         self._input_tokens += row.usage.input_tokens
         self._output_tokens += row.usage.output_tokens

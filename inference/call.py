@@ -1,10 +1,12 @@
-"""One model call: what was asked, and the request body for it."""
+"""One model call: its request body, and its cost against the rollout's budgets."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from ..protocol.messages import ModelSpec
+from ..protocol.codec import to_json
+from ..protocol.messages import Budgets, ModelSpec
 from ..protocol.trace import Message
+from .completion import Completion
 from .messages import same_message
 
 Settings = dict[str, Any]
@@ -13,10 +15,11 @@ Tools = list[dict[str, Any]] | None
 LENGTH_LIMITS = ("max_completion_tokens", "max_tokens")
 # A call is one answer to the rollout's own messages, whatever the settings say.
 _RESERVED = frozenset(("model", "messages", "tools", "stream", "stream_options", "n", "extra_body"))
+BYTES_PER_TOKEN = 4  # For estimates.
 
 
 @dataclass(slots=True, eq=False)
-class Call:
+class ModelCall:
     messages: list[Message]
     tools: Tools
     model: ModelSpec
@@ -41,7 +44,7 @@ class Call:
             extra = {name: value for name, value in extra.items() if name not in LENGTH_LIMITS}
         return {**extra, **self.sampling}
 
-    def asks_the_same(self, other: "Call") -> bool:
+    def asks_the_same(self, other: "ModelCall") -> bool:
         return (
             (self.trained, self.model, self.tools) == (other.trained, other.model, other.tools)
             and len(self.messages) == len(other.messages)
@@ -56,3 +59,40 @@ def flatten(settings: Settings | None) -> Settings:
     if isinstance(nested := settings.get("extra_body"), dict):
         settings = {**settings, **nested}
     return {name: value for name, value in settings.items() if value is not None and name not in _RESERVED}
+
+
+class BudgetLedger:
+    def __init__(self, budgets: Budgets) -> None:
+        self._budgets = budgets
+        self._turns = 0  # Answered or in flight.
+        self._input = 0
+        self._output = 0
+
+    def reserve(self, call: ModelCall) -> str | None:
+        """Take a turn for a call, or return the stop condition that refuses it."""
+        budgets = self._budgets
+        if call.trained and budgets.max_turns and self._turns >= budgets.max_turns:
+            return "max_turns_reached"
+        if call.counted:
+            if budgets.max_input_tokens and self._input >= budgets.max_input_tokens:
+                return "max_input_tokens"
+            if budgets.max_output_tokens and self._output >= budgets.max_output_tokens:
+                return "max_output_tokens"
+            if budgets.max_total_tokens and self._input + self._output >= budgets.max_total_tokens:
+                return "max_total_tokens"
+        self._turns += call.trained
+        return None
+
+    def release(self, call: ModelCall) -> None:
+        self._turns -= call.trained
+
+    def charge(self, call: ModelCall, completion: Completion) -> None:
+        budgets = self._budgets
+        if not call.counted or not (budgets.max_input_tokens or budgets.max_output_tokens or budgets.max_total_tokens):
+            return
+        if completion.input_tokens or completion.output_tokens:
+            self._input += completion.input_tokens
+            self._output += completion.output_tokens
+        else:  # Without an estimate, an endpoint that reports no usage would have no budget.
+            self._input += len(to_json([call.messages, call.tools])) // BYTES_PER_TOKEN
+            self._output += len(to_json(completion.message)) // BYTES_PER_TOKEN

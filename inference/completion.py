@@ -1,14 +1,19 @@
-"""A model's answer, and how it is read from a chat endpoint."""
+"""A model's answer, and its two forms at a chat endpoint: one reply, or a stream of chunks."""
 
+import time
 from dataclasses import dataclass
 from secrets import token_hex
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from ..protocol.codec import DecodeError, from_json, to_json
 from ..protocol.trace import Message
 from .faults import ModelFailure
+from .messages import reasoning_of, text_of
+
+Chunk = dict[str, Any]
 
 
 @dataclass(slots=True)
@@ -29,24 +34,42 @@ class Completion:
     refused: str | None = None  # The stop condition, if the call was not made or did not fit.
     tokens: Sampled | str | None = None  # Or why the engine gave none.
 
+    @property
+    def text(self) -> str:
+        return text_of(self.message)
+
+    @property
+    def reasoning(self) -> str:
+        return reasoning_of(self.message)
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        return [call for call in self.message.get("tool_calls") or () if "function" in call]
+
+    @property
+    def usage(self) -> dict[str, int]:
+        """The token counts, as Chat Completions reports them."""
+        total = self.input_tokens + self.output_tokens
+        return {"prompt_tokens": self.input_tokens, "completion_tokens": self.output_tokens, "total_tokens": total}
+
 
 class TokenCounts(Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
 
 
-class _Choice(Struct):
+class _ChatChoice(Struct):
     message: dict[str, Any]
     finish_reason: str | None = None
 
 
-class _Reply(Struct):
-    choices: list[_Choice]
+class _ChatReply(Struct):
+    choices: list[_ChatChoice]
     usage: TokenCounts | None = None
 
 
 def read_completion(body: bytes) -> Completion:
-    reply = from_json(body, _Reply)
+    reply = from_json(body, _ChatReply)
     if not reply.choices:
         raise DecodeError("it has no choices")
     choice = reply.choices[0]
@@ -98,3 +121,68 @@ def _tidy_call(call: Any) -> dict[str, Any]:
         "type": "function",
         "function": {"name": str(function.get("name") or ""), "arguments": arguments},
     }
+
+
+def chunks_of(completion: Completion, model: str) -> list[Chunk]:
+    head = {"id": f"chatcmpl-{token_hex(8)}", "object": "chat.completion.chunk", "created": int(time.time())}
+    head["model"] = model
+    delta = dict(completion.message)
+    if calls := delta.get("tool_calls"):
+        delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(calls)]
+    return [
+        {**head, "choices": [{"index": 0, "delta": delta, "finish_reason": None}]},
+        {**head, "choices": [{"index": 0, "delta": {}, "finish_reason": completion.finish_reason or "stop"}]},
+        {**head, "choices": [], "usage": completion.usage},
+    ]
+
+
+class Assembler:
+    """Builds the completion that a stream spells out."""
+
+    def __init__(self) -> None:
+        self.finish_reason: str | None = None
+        self._texts: dict[str, list[str]] = {}
+        self._fields: dict[str, Any] = {}
+        self._calls: dict[Any, dict[str, Any]] = {}
+        self._usage: TokenCounts | None = None
+
+    def add(self, chunk: Chunk) -> None:
+        try:
+            if usage := chunk.get("usage"):
+                self._usage = msgspec.convert(usage, TokenCounts)
+            for choice in (chunk.get("choices") or ())[:1]:
+                self._add_delta(choice.get("delta") or {})
+                if reason := choice.get("finish_reason"):
+                    check_finished(reason)
+                    self.finish_reason = str(reason)
+        except (AttributeError, TypeError, KeyError, msgspec.ValidationError):
+            raise DecodeError("it is not a chat completion chunk") from None
+
+    def completion(self) -> Completion:
+        message = {**self._fields, **{name: "".join(parts) for name, parts in self._texts.items()}}
+        message["tool_calls"] = [
+            {"id": call["id"], "function": {"name": call["name"], "arguments": "".join(call["arguments"])}}
+            for call in self._calls.values()
+        ]
+        return completion_of(message, self.finish_reason, self._usage)
+
+    def _add_delta(self, delta: dict[str, Any]) -> None:
+        for name, value in delta.items():
+            if name == "tool_calls":
+                for part in value or ():
+                    self._add_call(part)
+            elif isinstance(value, str):
+                self._texts.setdefault(name, []).append(value)
+            elif isinstance(value, list):
+                self._fields.setdefault(name, []).extend(value)
+
+    def _add_call(self, part: dict[str, Any]) -> None:
+        key = part.get("index")
+        if key is None:  # Some servers number nothing: an id opens a call, and the rest belongs to the last one.
+            key = part.get("id") or next(reversed(self._calls), 0)
+        call = self._calls.setdefault(key, {"id": None, "name": "", "arguments": []})
+        function = part.get("function") or {}
+        call["id"] = call["id"] or part.get("id")
+        if (name := function.get("name")) and name != call["name"]:
+            call["name"] += name
+        call["arguments"].append(msgspec.convert(function.get("arguments") or "", str))

@@ -1,25 +1,23 @@
-"""Where a model is reached, and with which credentials."""
+"""A model's endpoint: its checked URL, and its credentials."""
 
 import re
 from functools import lru_cache
+from urllib.parse import unquote
 
 from yarl import URL
 
 from ..protocol.messages import ModelSpec
-from .urls import parse_url
-
-REDACTED = "[redacted]"
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
 _SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|pass|sig|cred", re.IGNORECASE)
 # With these a request could reach another site behind an allowed address, or smuggle in a second request.
 _RESERVED_HEADERS = {"host", "content-length", "transfer-encoding", "connection", "upgrade"}
-# Placeholder keys such as "EMPTY" are words that a model may well write.
-_SHORTEST_KEY_IN_REPLY = 12
+# Servers disagree on what these mean in a path, so a prefix check could pass for a path that ends up elsewhere.
+_AMBIGUOUS = re.compile(r"[\\;%\x00-\x20]|(^|/)\.\.?(/|$)")
 
 
-class Endpoint:
+class ModelEndpoint:
     def __init__(self, base_url: str, api_key: str | None, headers: dict[str, str]) -> None:
         self.url = parse_url(base_url)
         self._path = self.url.path.rstrip("/").removesuffix("/chat/completions")
@@ -37,9 +35,7 @@ class Endpoint:
             if not _HEADER_NAME.fullmatch(name) or not _HEADER_VALUE.fullmatch(value):
                 raise ValueError("the model's api_key and headers must be printable ASCII on one line")
         named = [*self.headers.items(), *self.url.query.items()]
-        secrets = {api_key, *(value.rpartition(" ")[2] for name, value in named if _SECRET_NAME.search(name))}
-        self._secrets = sorted((secret for secret in secrets if len(secret) >= 4), key=len, reverse=True)
-        self._long_secrets = [secret.encode() for secret in self._secrets if len(secret) >= _SHORTEST_KEY_IN_REPLY]
+        self.secrets = {api_key, *(value.rpartition(" ")[2] for name, value in named if _SECRET_NAME.search(name))}
 
     def __str__(self) -> str:
         return str(self.url.with_query(None).with_fragment(None))
@@ -51,18 +47,8 @@ class Endpoint:
         """An engine's own route, which stands beside /v1."""
         return self.url.with_path(f"{self._path.removesuffix('/v1')}/{route}", keep_query=True)
 
-    def redact(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, REDACTED)
-        return text
 
-    def redact_reply(self, data: bytes) -> bytes:
-        for secret in self._long_secrets:
-            data = data.replace(secret, REDACTED.encode())
-        return data
-
-
-def endpoint_of(model: ModelSpec) -> Endpoint:
+def endpoint_of(model: ModelSpec) -> ModelEndpoint:
     """Raises ValueError, with the fix."""
     if not model.base_url:
         raise ValueError(
@@ -73,5 +59,27 @@ def endpoint_of(model: ModelSpec) -> Endpoint:
 
 
 @lru_cache(maxsize=256)
-def _cached(base_url: str, api_key: str | None, headers: tuple[tuple[str, str], ...]) -> Endpoint:
-    return Endpoint(base_url, api_key, dict(headers))
+def _cached(base_url: str, api_key: str | None, headers: tuple[tuple[str, str], ...]) -> ModelEndpoint:
+    return ModelEndpoint(base_url, api_key, dict(headers))
+
+
+def parse_url(text: str) -> URL:
+    """Parse as aiohttp does, so that what is checked is what is called. Errors never quote a URL: it may hold a key."""
+    example = "such as http://127.0.0.1:8000/v1"
+    try:
+        url = URL(text.strip())
+        usable = url.scheme in ("http", "https") and url.host and url.port
+    except ValueError:
+        usable, url = False, URL()
+    if not usable or "*" in (url.host or ""):
+        raise ValueError(f"a model URL needs http:// or https://, one host and a valid port, {example}")
+    if "@" in url.raw_authority:
+        raise ValueError("a model URL cannot hold a user or a password. Give them as api_key or in headers")
+    if _AMBIGUOUS.search(unquote(url.raw_path)):
+        raise ValueError(f"a model URL needs a plain path, without dots, spaces, backslashes or semicolons, {example}")
+    return url
+
+
+def lies_under(url: URL, allowed: URL) -> bool:
+    same_origin = (url.scheme, url.raw_host, url.port) == (allowed.scheme, allowed.raw_host, allowed.port)
+    return same_origin and f"{url.raw_path}/".startswith(allowed.raw_path.rstrip("/") + "/")

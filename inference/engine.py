@@ -7,17 +7,16 @@ from ..protocol.errors import BadRequest, Forbidden
 from ..protocol.job import Job
 from ..protocol.messages import Budgets, ModelSpec
 from ..protocol.trace import Trace
-from .endpoint import Endpoint, endpoint_of
+from .endpoint import ModelEndpoint, endpoint_of, lies_under, parse_url
 from .faults import ModelFailure
 from .session import Session
 from .settings import InferenceSettings
 from .tokens.routes import ENGINES, tokenizer_of
 from .tokens.sampler import Sampler
 from .transport import Pool
-from .urls import lies_under, parse_url
 
 if TYPE_CHECKING:
-    from .toy import Toy
+    from ..system.http import LoopbackServer
 
 TOY = "toy"
 
@@ -46,11 +45,11 @@ class Inference:
             raise Forbidden(f"{endpoint} is not under any of this daemon's model.allowed_urls. Ask its operator")
 
     def session(self, job: Job, trace: Trace, budgets: Budgets) -> Session:
-        return Session(self, job, trace, budgets)
+        return Session(job, trace, budgets, self.pool, self.sampler, self.endpoint)
 
-    async def endpoint(self, model: ModelSpec) -> Endpoint:
+    async def endpoint(self, model: ModelSpec) -> ModelEndpoint:
         if not model.base_url and model.name == TOY:
-            return await self._toy.endpoint()
+            model = ModelSpec(TOY, f"{await self._toy.url()}/v1")
         try:
             return endpoint_of(model)
         except ValueError as error:
@@ -63,7 +62,7 @@ class Inference:
             await toy.aclose()
 
     @cached_property
-    def _toy(self) -> "Toy":
-        from .toy import Toy
+    def _toy(self) -> "LoopbackServer":
+        from .toy import toy_server
 
-        return Toy()
+        return toy_server()

@@ -7,7 +7,8 @@ from typing import Any
 
 from ..protocol.codec import DecodeError, from_json
 from ..protocol.errors import Failure
-from .endpoint import Endpoint
+from ..protocol.redaction import redacted
+from .endpoint import ModelEndpoint
 
 _OVERFLOW = re.compile(
     r"maximum context length"  # vLLM, SGLang, OpenAI
@@ -35,7 +36,7 @@ class ContextOverflow(Exception):
     """The prompt does not fit the model's context window."""
 
 
-def status_fault(endpoint: Endpoint, status: int, body: bytes, retry_after: str | None = None) -> Exception:
+def status_fault(endpoint: ModelEndpoint, status: int, body: bytes, retry_after: str | None = None) -> Exception:
     try:
         error = from_json(body)
     except DecodeError:
@@ -43,7 +44,7 @@ def status_fault(endpoint: Endpoint, status: int, body: bytes, retry_after: str 
     return _fault(endpoint, status, error, retry_after)
 
 
-def inline_fault(endpoint: Endpoint, reply: dict[str, Any]) -> Exception:
+def inline_fault(endpoint: ModelEndpoint, reply: dict[str, Any]) -> Exception:
     """For an error that came with status 200, as it must once a stream has begun."""
     error = _unwrap(reply)
     code = error.get("code") if isinstance(error, dict) else None
@@ -56,7 +57,7 @@ def is_error(reply: Any) -> bool:
     return isinstance(reply, dict) and (bool(reply.get("error")) or reply.get("object") == "error")
 
 
-def unreadable_reply(endpoint: Endpoint, body: bytes, problem: object) -> Exception:
+def unreadable_reply(endpoint: ModelEndpoint, body: bytes, problem: object) -> Exception:
     """For a reply with status 200 that is not what the route should give."""
     try:
         reply = from_json(body)
@@ -76,13 +77,12 @@ def _unwrap(error: Any) -> Any:
     return (error.get("error") or error) if isinstance(error, dict) else error
 
 
-def _quote(endpoint: Endpoint, text: str) -> str:
-    # Redaction comes first, since a key that was cut in half would not be found.
-    text = endpoint.redact(text)[:_QUOTED_CHARACTERS]
+def _quote(endpoint: ModelEndpoint, text: str) -> str:
+    text = redacted(text, endpoint.secrets)[:_QUOTED_CHARACTERS]
     return " ".join("".join(char if char.isprintable() else " " for char in text).split()) or "(nothing)"
 
 
-def _fault(endpoint: Endpoint, status: int, error: Any, retry_after: str | None) -> Exception:
+def _fault(endpoint: ModelEndpoint, status: int, error: Any, retry_after: str | None) -> Exception:
     error = _unwrap(error)
     kind = ""
     if isinstance(error, dict):

@@ -4,28 +4,34 @@ Every call's prompt and reply are a path from the root. Calls that continue one 
 judge or a rewritten history leaves it, and becomes a branch.
 """
 
+import asyncio
+from collections import deque
 from dataclasses import dataclass
 
+from ..protocol.errors import Failure
 from ..protocol.trace import Branch, Message, Trace, Turn, Usage
-from .call import Call, Tools
+from .call import ModelCall, Tools
 from .completion import Completion, Sampled
 from .messages import same_message, snapshot, text_of
-from .tokens.rows import Rows, Span
+from .tokens.rows import Earlier, Rows, Span
+
+_MAX_REPLAYS = 10  # An agent that loops on one prompt must use up its turns in the end.
+_REMEMBERED = 64
 
 
 @dataclass(slots=True, eq=False)
-class Node:
+class MessageNode:
     message: Message
     depth: int  # How many messages the conversation has, up to and with this one.
-    parent: "Node | None"
+    parent: "MessageNode | None"
     continued: bool = False  # Whether any message follows it.
 
 
 @dataclass(slots=True)
-class Answer:
+class RecordedTurn:
     """An answered call."""
 
-    node: Node
+    node: MessageNode
     tools: Tools
     trained: bool
     finish_reason: str | None
@@ -34,37 +40,27 @@ class Answer:
     span: Span | None = None
 
 
-@dataclass(slots=True)
-class Earlier:
-    """The turn that a prompt continues: its first `depth` messages, of which the last was sampled."""
-
-    depth: int
-    reply: Message
-    prompt_ids: bytes
-    token_ids: bytes
-
-
 class Recorder:
     def __init__(self, trace: Trace, no_tokens: str | None) -> None:
         self._trace = trace
-        self._root = Node({}, 0, None)
+        self._root = MessageNode({}, 0, None)
         # Not on the nodes: a cycle would keep every message in memory until the collector ran.
-        self._children: dict[Node, list[Node]] = {}
-        self._answers: dict[Node, Answer] = {}
+        self._children: dict[MessageNode, list[MessageNode]] = {}
+        self._answers: dict[MessageNode, RecordedTurn] = {}
         self._rows = Rows()
         self._no_tokens = no_tokens
         # A trace that is scored again keeps what it has, and only gains its judges' calls.
         self._kept = (trace.branches, trace.turns) if trace.messages or trace.turns else None
 
-    def add(self, call: Call, completion: Completion) -> Answer:
+    def add(self, call: ModelCall, completion: Completion) -> RecordedTurn:
         node = self._deepest(call.messages)
         # The reply is always a new node: two equal samples are still two turns.
         for message in (*call.messages[node.depth :], snapshot(completion.message)):
-            child = Node(message, node.depth + 1, node)
+            child = MessageNode(message, node.depth + 1, node)
             self._children.setdefault(node, []).append(child)
             node.continued = True
             node = child
-        answer = self._answers[node] = Answer(
+        answer = self._answers[node] = RecordedTurn(
             node, call.tools, call.trained, completion.finish_reason, completion.input_tokens, completion.output_tokens
         )
         if call.trained and not self._no_tokens:
@@ -74,8 +70,8 @@ class Recorder:
                 self._no_tokens = completion.tokens or "a turn had no token data"
         return answer
 
-    def earlier(self, call: Call) -> Earlier | None:
-        node: Node | None = self._deepest(call.messages)
+    def earlier(self, call: ModelCall) -> Earlier | None:
+        node: MessageNode | None = self._deepest(call.messages)
         while node is not None and node not in self._answers:
             node = node.parent
         if node is None:
@@ -85,7 +81,7 @@ class Recorder:
             return None
         return Earlier(node.depth, node.message, *self._rows.read(answer.span))
 
-    def _deepest(self, messages: list[Message]) -> Node:
+    def _deepest(self, messages: list[Message]) -> MessageNode:
         """The end of the longest known path that the messages open with. Among equals, the newest."""
         reached = [self._root]
         for message in messages:
@@ -116,7 +112,7 @@ class Recorder:
             turns.append(turn)
         trace.branches, trace.turns = branches, turns
 
-    def _write_main(self, placed: dict[Node, int]) -> None:
+    def _write_main(self, placed: dict[MessageNode, int]) -> None:
         trace = self._trace
         trace.usage = usage = Usage()
         last = None
@@ -135,7 +131,7 @@ class Recorder:
             trace.token_rows, trace.token_breaks = self._rows.packed(), self._rows.breaks
 
 
-def _place(node: Node, placed: dict[Node, int], conversation: int) -> tuple[list[Message], Node]:
+def _place(node: MessageNode, placed: dict[MessageNode, int], conversation: int) -> tuple[list[Message], MessageNode]:
     """Give a conversation the unplaced nodes from `node` upwards. Returns their messages, and where they fork off."""
     messages = []
     while node not in placed and node.parent is not None:
@@ -143,3 +139,72 @@ def _place(node: Node, placed: dict[Node, int], conversation: int) -> tuple[list
         messages.append(node.message)
         node = node.parent
     return messages[::-1], node
+
+
+@dataclass(slots=True)
+class _Answered:
+    call: ModelCall
+    answer: RecordedTurn
+    replays: int = 0
+
+
+class Repeats:
+    """Recognises a call that is asked again: after a fault, or because an agent never got the recorded answer."""
+
+    def __init__(self) -> None:
+        self._flying: dict[ModelCall, asyncio.Event | None] = {}  # An event is made only if someone waits.
+        self._failed: list[tuple[ModelCall, Failure]] = []
+        self._answered: deque[_Answered] = deque(maxlen=_REMEMBERED)
+
+    @property
+    def failure(self) -> Failure | None:
+        return self._failed[0][1] if self._failed else None
+
+    def began(self, call: ModelCall) -> None:
+        self._flying[call] = None
+
+    def ended(self, call: ModelCall) -> None:
+        if event := self._flying.pop(call):
+            event.set()
+
+    def failed(self, call: ModelCall, failure: Failure) -> None:
+        if not any(call.asks_the_same(other) for other, _ in self._failed):
+            self._failed.append((call, failure))
+
+    def unresolved_failures(self, call: ModelCall) -> list[ModelCall]:
+        """The failed calls that this call repeats. Ask as it starts, since a call already in flight is not a retry."""
+        return [other for other, _ in self._failed if call.asks_the_same(other)]
+
+    def resolve(self, calls: list[ModelCall]) -> None:
+        self._failed = [entry for entry in self._failed if entry[0] not in calls]
+
+    def answered(self, call: ModelCall, answer: RecordedTurn) -> None:
+        self._answered.append(_Answered(call, answer))
+
+    async def replay(self, call: ModelCall, *, certain: bool) -> Completion | None:
+        """The recorded answer, if this call repeats one that was answered."""
+        if twin := next((other for other in self._flying if _identical(call, other)), None):
+            if not certain:  # Both are wanted: this is sampling in parallel.
+                call.parallel = twin.parallel = True
+                return None
+            # The agent gave up on the twin, and its disconnect has not reached us yet.
+            event = self._flying[twin] = self._flying[twin] or asyncio.Event()
+            await event.wait()
+        twins = [entry for entry in self._answered if _identical(call, entry.call)]
+        if not twins or self.unresolved_failures(call):
+            return None
+        entry = twins[-1]
+        answer = entry.answer
+        if answer.node.continued or entry.replays >= _MAX_REPLAYS:  # An answer that a later prompt quotes did arrive.
+            return None
+        # Answers are seldom lost, so only a lone call's first repeat is guessed to be a retry.
+        if not certain and (len(twins) > 1 or entry.replays or entry.call.parallel):
+            return None
+        entry.replays += 1
+        return Completion(
+            snapshot(answer.node.message), answer.finish_reason, answer.input_tokens, answer.output_tokens
+        )
+
+
+def _identical(call: ModelCall, other: ModelCall) -> bool:
+    return call.extra == other.extra and call.asks_the_same(other)

@@ -1,34 +1,30 @@
 """One rollout's model calls. Environments and the agent proxy both go through here."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
 from time import monotonic
-from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from ..protocol.errors import Failure
 from ..protocol.job import Job
 from ..protocol.messages import Budgets, ModelSpec
 from ..protocol.trace import Message, Trace
-from .budgets import Ledger
-from .call import Call, Settings, Tools, flatten
-from .chunks import Chunk, chunks_of
-from .completion import Completion, read_completion, refusal
+from .call import BudgetLedger, ModelCall, Settings, Tools, flatten
+from .completion import Chunk, Completion, chunks_of, read_completion, refusal
+from .endpoint import ModelEndpoint
 from .faults import ContextOverflow, ModelFailure
 from .messages import snapshot
-from .recorder import Recorder
-from .repeats import Repeats
-from .streaming import Upstream
+from .recorder import Recorder, Repeats
 from .tokens.routes import VLLM_NATIVE
-from .transport import Link
-
-if TYPE_CHECKING:
-    from .engine import Inference
+from .tokens.sampler import Sampler
+from .transport import ModelLink, Pool, Upstream
 
 CONTEXT_OVERFLOW = "context_overflow"
 
+FindEndpoint = Callable[[ModelSpec], Awaitable[ModelEndpoint]]
 
-class Stream:
+
+class ChunkStream:
     """A call's chunks. `completion` is set once they have ended, and from the start for a refused call."""
 
     def __init__(self) -> None:
@@ -36,7 +32,7 @@ class Stream:
         self._first: Chunk | None = None
         self._rest: AsyncGenerator[Chunk]
 
-    def __aiter__(self) -> "Stream":
+    def __aiter__(self) -> "ChunkStream":
         return self
 
     async def __anext__(self) -> Chunk:
@@ -45,10 +41,14 @@ class Stream:
 
 
 class Session:
-    def __init__(self, inference: "Inference", job: Job, trace: Trace, budgets: Budgets) -> None:
+    def __init__(
+        self, job: Job, trace: Trace, budgets: Budgets, pool: Pool, sampler: Sampler, find_endpoint: FindEndpoint
+    ) -> None:
         self.stop_condition: str | None = None  # Set by the first refusal.
-        self.settings = inference.pool.settings
-        self._inference = inference
+        self.settings = pool.settings
+        self._pool = pool
+        self._sampler = sampler
+        self._find_endpoint = find_endpoint
         self._job = job
         self._trace = trace
         self.model = policy = job.request.model
@@ -56,7 +56,7 @@ class Session:
         if job.policy_version is not None:
             # The engine must not reuse a prefix cache that older weights computed.
             self._sampling.setdefault("cache_salt", str(job.policy_version))
-        self._ledger = Ledger(budgets)
+        self._ledger = BudgetLedger(budgets)
         self._repeats = Repeats()
         self._recorder = Recorder(trace, None if _wants_tokens(policy) else "not asked for with tokens=True")
         self._seconds = 0.0
@@ -65,7 +65,7 @@ class Session:
 
     @property
     def failure(self) -> Failure | None:
-        """A fault that no later call with the same prompt mended. It fails the rollout even if it was swallowed."""
+        """A fault that no retry of the same prompt resolved. It fails the rollout even if it was swallowed."""
         return self._repeats.failure
 
     async def complete(
@@ -100,9 +100,9 @@ class Session:
         counted: bool | None = None,
         extra: Settings | None = None,
         retry: bool | None = False,
-    ) -> AsyncIterator[Stream]:
+    ) -> AsyncIterator[ChunkStream]:
         """Like `complete`, for the policy and in chunks. Entering waits for the first. Leaving closes the call."""
-        stream = Stream()
+        stream = ChunkStream()
         call = self._call(messages, tools, trained, counted, None, None, extra)
         async with aclosing(self._chunks(call, retry, stream)) as stream._rest:
             stream._first = await anext(stream._rest)
@@ -131,7 +131,7 @@ class Session:
         model: ModelSpec | None,
         sampling: Settings | None,
         extra: Settings | None,
-    ) -> Call:
+    ) -> ModelCall:
         if model is None or model is self.model:
             model = self.model
             sampling = {**self._sampling, **flatten(sampling)} if sampling else self._sampling
@@ -139,22 +139,22 @@ class Session:
             trained, sampling = False, flatten(sampling)
         messages = [snapshot(message) for message in messages]
         tools = list(tools) if tools else None
-        return Call(messages, tools, model, sampling, flatten(extra), trained, trained or bool(counted))
+        return ModelCall(messages, tools, model, sampling, flatten(extra), trained, trained or bool(counted))
 
-    async def _complete(self, call: Call, retry: bool | None) -> Completion:
+    async def _complete(self, call: ModelCall, retry: bool | None) -> Completion:
         if ready := await self._answer_without_model(call, retry):
             return ready
         with _Flight(self, call) as flight:
             if self._goes_by_tokens(call):
                 link = None if call.model.callback else await self._link(call.model)
                 earlier = self._recorder.earlier(call)
-                flight.completion = await self._inference.sampler.sample(call, link, self._job, earlier)
+                flight.completion = await self._sampler.sample(call, link, self._job, earlier)
             else:
                 link = await self._link(call.model)
                 flight.completion = await link.fetch(link.endpoint.chat_url, call.body(), read_completion)
         return flight.completion
 
-    async def _chunks(self, call: Call, retry: bool | None, stream: Stream) -> AsyncGenerator[Chunk]:
+    async def _chunks(self, call: ModelCall, retry: bool | None, stream: ChunkStream) -> AsyncGenerator[Chunk]:
         if self._goes_by_tokens(call):  # Engines lose or refuse token ids when they stream.
             ready = await self._complete(call, retry)
         elif not (ready := await self._answer_without_model(call, retry)):
@@ -176,7 +176,7 @@ class Session:
         for chunk in chunks_of(ready, call.model.name):
             yield chunk
 
-    async def _answer_without_model(self, call: Call, retry: bool | None) -> Completion | None:
+    async def _answer_without_model(self, call: ModelCall, retry: bool | None) -> Completion | None:
         """A replay or a refusal. If there is neither, the call's turn is now reserved."""
         if retry is not False and (replay := await self._repeats.replay(call, certain=bool(retry))):
             return replay
@@ -187,35 +187,35 @@ class Session:
         self.stop_condition = self.stop_condition or stop_condition
         return refusal(stop_condition)
 
-    def _goes_by_tokens(self, call: Call) -> bool:
+    def _goes_by_tokens(self, call: ModelCall) -> bool:
         model = call.model
         has_no_chat_route = model.callback or model.engine == VLLM_NATIVE
         return model is self.model and (has_no_chat_route or (call.trained and model.tokens))
 
-    async def _link(self, model: ModelSpec) -> Link:
-        endpoint = await self._inference.endpoint(model)
+    async def _link(self, model: ModelSpec) -> ModelLink:
+        endpoint = await self._find_endpoint(model)
         headers = endpoint.headers
         if model is self.model:
             # Headers, because strict endpoints refuse unknown fields in a body. SGLang's router reads the second.
             session_id = quote(self._trace.id or self._job.id, errors="replace")  # A client chose it.
             headers = {**headers, "x-session-id": session_id, "x-sgl-routing-key": session_id}
-        return Link(self._inference.pool, endpoint, headers, self._job.deadline)
+        return ModelLink(self._pool, endpoint, headers, self._job.deadline)
 
 
 class _Flight:
     """A call with a reserved turn. However it ends, the turn is either recorded or given back."""
 
-    __slots__ = ("_call", "_mends", "_session", "_started", "completion")
+    __slots__ = ("_call", "_resolves", "_session", "_started", "completion")
     completion: Completion
 
-    def __init__(self, session: Session, call: Call) -> None:
+    def __init__(self, session: Session, call: ModelCall) -> None:
         self._session = session
         self._call = call
 
     def __enter__(self) -> "_Flight":
         repeats = self._session._repeats
         self._started = monotonic()
-        self._mends = repeats.unmended(self._call)
+        self._resolves = repeats.unresolved_failures(self._call)
         repeats.began(self._call)
         return self
 
@@ -227,12 +227,12 @@ class _Flight:
             session._unwritten = True
             session._ledger.charge(call, self.completion)
             session._repeats.answered(call, session._recorder.add(call, self.completion))
-            session._repeats.mend(self._mends)
+            session._repeats.resolve(self._resolves)
             return False
         session._ledger.release(call)
         if isinstance(error, ContextOverflow):
             if call.model is session.model and not session._scoring:
-                session._repeats.mend(self._mends)
+                session._repeats.resolve(self._resolves)
                 self.completion = session._refuse(CONTEXT_OVERFLOW)
                 return True
             # An empty verdict would be scored as the policy's fault.

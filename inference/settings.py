@@ -23,7 +23,7 @@ class InferenceSettings(BaseModel):
     @field_validator("allowed_urls")
     @classmethod
     def _are_urls(cls, urls: list[str] | None) -> list[str] | None:
-        from .urls import parse_url
+        from .endpoint import parse_url
 
         for url in urls or ():
             parse_url(url)

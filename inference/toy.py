@@ -1,19 +1,19 @@
 """The toy: a stand-in for a model, for a first run with no GPU or key. It follows rules, and slips on purpose."""
 
-import asyncio
 import operator
 import random
 import re
+from functools import partial
 from typing import Any
 
 from aiohttp import web
 
 from ..protocol.codec import DecodeError, from_json, to_json
 from ..protocol.trace import Message
-from .chunks import chunks_of
-from .completion import Completion, completion_of
-from .endpoint import Endpoint
+from ..system.http import LoopbackServer
+from .completion import completion_of
 from .messages import text_of
+from .proxy.chat import chat_refusal, chat_response
 
 ACCURACY = 0.7
 MAX_TOOL_CALLS = 12
@@ -26,53 +26,25 @@ _GO_DOWN = re.compile(r"lower|smaller|too (high|big|large)", re.IGNORECASE)
 _EMPTY = {"boolean": False, "array": [], "object": {}}
 
 
-class Toy:
-    """Serves the toy on loopback, from first use."""
-
-    def __init__(self) -> None:
-        self._dice = random.Random()
-        self._starting = asyncio.Lock()
-        self._runner: web.ServerRunner | None = None
-        self._endpoint: Endpoint | None = None
-
-    async def endpoint(self) -> Endpoint:
-        async with self._starting:
-            if self._endpoint is None:
-                self._runner = web.ServerRunner(web.Server(self._serve, access_log=None), shutdown_timeout=0.1)
-                await self._runner.setup()
-                await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=4096).start()
-                self._endpoint = Endpoint(f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1", None, {})
-        return self._endpoint
-
-    async def aclose(self) -> None:
-        if self._runner is not None:
-            await self._runner.cleanup()
-
-    async def _serve(self, request: web.BaseRequest) -> web.Response:
-        try:
-            body = from_json(await request.clone(client_max_size=1 << 30).read())
-            message = answer(body["messages"], body.get("tools") or [], self._dice)
-            completion = completion_of(message, "tool_calls" if "tool_calls" in message else "stop", None)
-            return _respond(body, completion)
-        except (DecodeError, LookupError, TypeError, AttributeError):
-            return web.json_response({"error": {"message": "the toy answers only chat completions"}}, status=400)
+def toy_server() -> LoopbackServer:
+    return LoopbackServer(partial(_serve, random.Random()))
 
 
-def _respond(body: dict[str, Any], completion: Completion) -> web.Response:
-    # The toy's tokens are bytes.
-    prompt = b"".join(b"\n" + _spell(message) for message in body["messages"]) + b"\n"
+async def _serve(dice: random.Random, request: web.Request) -> web.Response:
+    try:
+        body = from_json(await request.read())
+        message = answer(body["messages"], body.get("tools") or [], dice)
+        completion = completion_of(message, "tool_calls" if "tool_calls" in message else "stop", None)
+        # The toy's tokens are bytes.
+        prompt = b"".join(b"\n" + _spell(message) for message in body["messages"]) + b"\n"
+    except (DecodeError, LookupError, TypeError, AttributeError):
+        return chat_refusal("the toy answers only chat completions")
     sampled = _spell(completion.message)
     completion.input_tokens, completion.output_tokens = len(prompt), len(sampled)
-    chunks = chunks_of(completion, "toy")
-    if body.get("stream"):
-        events = b"".join(b"data: %b\n\n" % to_json(chunk) for chunk in chunks)
-        return web.Response(body=events + b"data: [DONE]\n\n", content_type="text/event-stream")
-    choice = {"index": 0, "message": completion.message, "finish_reason": completion.finish_reason}
-    if body.get("return_token_ids"):
-        logprobs = {"content": [{"logprob": -1.0}] * len(sampled)}
-        choice |= {"prompt_token_ids": list(prompt), "token_ids": list(sampled), "logprobs": logprobs}
-    reply = {**chunks[-1], "object": "chat.completion", "choices": [choice]}
-    return web.Response(body=to_json(reply), content_type="application/json")
+    if not body.get("return_token_ids"):
+        return chat_response(completion, body)
+    logprobs = {"content": [{"logprob": -1.0}] * len(sampled)}
+    return chat_response(completion, body, prompt_token_ids=list(prompt), token_ids=list(sampled), logprobs=logprobs)
 
 
 def _spell(message: Message) -> bytes:

@@ -1,17 +1,20 @@
-"""HTTP to model endpoints: one pool for a worker, retries, and bounded reads."""
+"""HTTP to model endpoints: one pool for a worker, retries, streams and bounded reads."""
 
 import asyncio
 import random
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import aiohttp
 from yarl import URL
 
-from ..protocol.codec import DecodeError, EncodeError, to_json
-from .endpoint import Endpoint
-from .faults import ModelFailure, status_fault, unreadable_reply
+from ..protocol.codec import DecodeError, EncodeError, from_json, to_json
+from ..protocol.redaction import redacted, reply_redacted
+from .completion import Assembler, Chunk, Completion, chunks_of, read_completion
+from .endpoint import ModelEndpoint
+from .faults import ModelFailure, inline_fault, is_error, status_fault, unreadable_reply
 from .settings import InferenceSettings
 
 T = TypeVar("T")
@@ -55,11 +58,11 @@ class Pool:
 
 
 @dataclass(slots=True)
-class Link:
+class ModelLink:
     """One rollout's way to one endpoint."""
 
     pool: Pool
-    endpoint: Endpoint
+    endpoint: ModelEndpoint
     headers: dict[str, str]
     deadline: float | None
 
@@ -109,7 +112,7 @@ class Link:
         body = await _read_at_most(response, self.pool.settings.max_reply_bytes)
         self._check_size(len(body))
         try:
-            return parse(self.endpoint.redact_reply(body))
+            return parse(reply_redacted(body, self.endpoint.secrets))
         except DecodeError as error:
             raise unreadable_reply(self.endpoint, body, error) from None
 
@@ -130,7 +133,7 @@ class Link:
                 if line.startswith(b"data:"):
                     data.append(line[5:].strip())
                 elif data and not line.strip():
-                    yield self.endpoint.redact_reply(b"\n".join(data))
+                    yield reply_redacted(b"\n".join(data), self.endpoint.secrets)
                     data.clear()
         if b"".join([*data, *partial]).strip().endswith(b"[DONE]"):  # Some servers leave out the last blank line.
             yield b"[DONE]"
@@ -144,7 +147,7 @@ class Link:
         if isinstance(error, aiohttp.SocketTimeoutError):
             cause = f"{endpoint} was silent for {self.pool.settings.read_timeout:g} s, the model.read_timeout"
             return ModelFailure(cause, "model_timeout", retryable=True)
-        detail = endpoint.redact(f"{type(error).__name__}: {error}")[:300]
+        detail = redacted(f"{type(error).__name__}: {error}", endpoint.secrets)[:300]
         if isinstance(error, aiohttp.ClientSSLError | aiohttp.InvalidURL):
             return ModelFailure(f"cannot use {endpoint} ({detail}). Check base_url, and its certificate", "model_url")
         if isinstance(error, aiohttp.ClientConnectorError):
@@ -177,3 +180,81 @@ async def _read_at_most(response: aiohttp.ClientResponse, limit: int) -> bytes:
     finally:
         response.release()
     return b"".join(blocks)
+
+
+class Upstream:
+    """Retries end with the first chunk: after it, the reader has seen text that a second answer would not continue."""
+
+    def __init__(self, link: ModelLink, body: dict[str, Any]) -> None:
+        self.assembler = Assembler()
+        self.started = False
+        self._link = link
+        self._body = body
+
+    async def chunks(self) -> AsyncGenerator[Chunk]:
+        """Ends only if the answer is whole. Closing it closes the connection."""
+        data = encode({**self._body, "stream": True, "stream_options": {"include_usage": True}})
+
+        async def start() -> tuple[Chunk, AsyncGenerator[Chunk]]:
+            self.assembler = Assembler()
+            rest = self._attempt(data)
+            return await anext(rest), rest
+
+        first, rest = await self._link.retrying(start)
+        async with aclosing(rest):
+            self.started = True
+            yield first
+            try:
+                async for chunk in rest:
+                    yield chunk
+            except (ModelFailure, *NETWORK_FAULTS) as error:
+                if self.assembler.finish_reason:  # Only the usage is lost.
+                    return
+                fault = error if isinstance(error, ModelFailure) else self._link.network_fault(error)
+                raise ModelFailure(f"a stream was cut midway: {fault}", "model_stream_cut", retryable=True) from None
+
+    def completion(self) -> Completion:
+        """The answer so far."""
+        completion = self.assembler.completion()
+        if isinstance(text := completion.message["content"], str):  # A key may have been split between chunks.
+            whole = reply_redacted(text.encode(errors="surrogatepass"), self._link.endpoint.secrets)
+            completion.message["content"] = whole.decode(errors="surrogatepass")
+        return completion
+
+    async def _attempt(self, data: bytes) -> AsyncGenerator[Chunk]:
+        link = self._link
+        response = await link.open(link.endpoint.chat_url, data)
+        try:
+            async with aclosing(self._read(response)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        finally:
+            response.release()  # This closes the connection unless the body has ended.
+
+    async def _read(self, response: aiohttp.ClientResponse) -> AsyncGenerator[Chunk]:
+        link = self._link
+        if response.content_type != "text/event-stream":  # The endpoint does not stream.
+            for chunk in chunks_of(await link.read(response, read_completion), self._body["model"]):
+                self.assembler.add(chunk)
+                yield chunk
+            return
+        async with aclosing(link.events(response)) as events:
+            async for event in events:
+                if event == b"[DONE]":
+                    break
+                if event:
+                    yield self._take(event)
+        # [DONE] proves nothing: engines also send it after giving up.
+        if self.assembler.finish_reason is None:
+            cause = f"{link.endpoint} ended its stream with no finish reason"
+            raise ModelFailure(cause, "model_stream_cut", retryable=True)
+
+    def _take(self, event: bytes) -> Chunk:
+        try:
+            chunk = from_json(event)
+            if is_error(chunk):
+                raise inline_fault(self._link.endpoint, chunk)
+            self.assembler.add(chunk)
+        except DecodeError as error:
+            raise unreadable_reply(self._link.endpoint, event, error) from None
+        return chunk

@@ -81,9 +81,10 @@ def unpack(data: Any, kind: type[T] | Any = Any) -> T:
     try:
         try:
             return _msgpack_decoder(kind).decode(data)
-        except (UnicodeDecodeError, msgspec.DecodeError) as error:
-            if "utf-8" not in str(error).lower():
-                raise
+        except msgspec.ValidationError:
+            raise
+        except (UnicodeDecodeError, msgspec.DecodeError):
+            _msgpack_decoder(msgspec.Raw).decode(data)  # Checks all but the text, so it raises for any other fault.
             import msgpack
 
             plain = msgpack.unpackb(

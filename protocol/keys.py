@@ -1,13 +1,12 @@
 """The file that lets a client or a worker in: its own CURVE keys, and the daemon's public one."""
 
-import codecs
 import re
-import tomllib
 from typing import Any
 
 from msgspec import Struct, ValidationError, convert
 
 from .errors import SetupError
+from .text import parse_toml
 
 _Z85 = re.compile(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")
 
@@ -26,11 +25,9 @@ def is_key(text: object) -> bool:
 
 
 def parse_key_file(data: bytes, source: object) -> dict[str, Any]:
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # As PowerShell's > writes.
-    text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
     try:
-        return tomllib.loads(re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " "))
-    except tomllib.TOMLDecodeError as error:
+        return parse_toml(data, ascii_values=True)
+    except ValueError as error:
         line = re.search(r"at line \d+", str(error))  # The rest of the message could quote the secret.
         raise SetupError(
             f"{source} is not valid TOML {line[0] if line else 'at its end'}. "

@@ -2,7 +2,7 @@
 
 import re
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -27,13 +27,13 @@ def clip(text: str, limit: int) -> str:
     return f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"
 
 
-def suggest(name: str, choices: Iterable[str]) -> str:
+def suggest(name: str, choices: Iterable[str], cutoff: float = 0.6, show: Callable[[str], str] = str) -> str:
     """A sentence that names the nearest choice, to append to an error. Empty if none is near."""
     import difflib
 
     by_lower = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(name.lower(), by_lower, n=1)
-    return f" Did you mean {by_lower[close[0]]}?" if close else ""
+    close = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=cutoff)
+    return f" Did you mean {show(by_lower[close[0]])}?" if close else ""
 
 
 def leaves(error: BaseException) -> Iterator[BaseException]:
@@ -55,12 +55,16 @@ def describe(error: BaseException) -> str:
     return clip(f"{type(leaf).__name__}: {text}" if text else type(leaf).__name__, MAX_CAUSE)
 
 
-def explain(error: Any) -> str:
-    """The first problems of a pydantic ValidationError, on one line."""
+def explain(error: Any, *, values: bool = True) -> str:
+    """The first problems of a pydantic ValidationError, on one line. Turn `values` off if one may be a secret."""
     problems = error.errors(include_url=False)
     lines = [
         ": ".join(filter(None, (".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, "))))
-        + ("" if problem["type"] in ("missing", "extra_forbidden") else f" (got {problem['input']!r:.60})")
+        + (
+            ""
+            if not values or problem["type"] in ("missing", "extra_forbidden")
+            else f" (got {problem['input']!r:.60})"
+        )
         for problem in problems[:5]
     ]
     return "; ".join(lines) + (f"; and {len(problems) - 5} more" if len(problems) > 5 else "")

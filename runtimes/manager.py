@@ -13,8 +13,7 @@ from ..protocol.errors import Failure, SetupError
 from ..protocol.link import Limited
 from .errors import SandboxGone, SandboxStartError, SandboxUnsupported
 from .owner import Owner
-from .registry import chosen_runtime
-from .runtime import Runtime
+from .runtime import Runtime, chosen_runtime
 from .sandbox import Sandbox
 from .settings import RuntimeSettings
 from .spec import SandboxSpec

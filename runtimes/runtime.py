@@ -1,5 +1,7 @@
-"""What makes and removes sandboxes."""
+"""The interface of a runtime, which makes and removes sandboxes, and the lookup of one by name."""
 
+import functools
+import pkgutil
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar
@@ -7,10 +9,20 @@ from typing import Any, ClassVar
 import pydantic
 
 from ..protocol.errors import SetupError
-from .notes import write_note
-from .owner import Owner
+from ..protocol.wording import explain
+from .owner import Owner, write_note
 from .sandbox import Sandbox
+from .settings import RuntimeSettings
 from .spec import SandboxSpec
+
+DEFAULT = "bubblewrap"
+ENTRY_POINTS = "rolloutd.runtimes"
+BUILT_IN = {
+    "bubblewrap": f"{__package__}.bubblewrap:BubblewrapRuntime",
+    "container": f"{__package__}.container.runtime:ContainerRuntime",
+    "prime": f"{__package__}.prime:PrimeRuntime",
+    "subprocess": f"{__package__}.subprocess:SubprocessRuntime",
+}
 
 
 class RuntimeOptions(pydantic.BaseModel):
@@ -72,3 +84,39 @@ def refuse(runtime: str, spec: SandboxSpec, *fields: str, instead: str) -> None:
         raise SetupError(
             f"the {runtime} runtime cannot enforce {', '.join(asked)}. Take it out of the spec, or use {instead}."
         )
+
+
+@functools.cache
+def find_runtime(name: str) -> type[Runtime]:
+    """A built-in name, an entry point's name, or module:Class."""
+    target = BUILT_IN.get(name) or (name if ":" in name else _entry_point(name))
+    try:
+        runtime = pkgutil.resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise SetupError(f"the runtime {name!r} cannot be loaded from {target}: {error}") from error
+    if not (isinstance(runtime, type) and issubclass(runtime, Runtime)):
+        raise SetupError(f"the runtime {name!r} must be a subclass of rolloutd.runtimes.Runtime, and {target} is not")
+    return runtime
+
+
+def chosen_runtime(settings: RuntimeSettings) -> tuple[str, type[Runtime], RuntimeOptions]:
+    name = settings.runtime or DEFAULT
+    runtime = find_runtime(name)
+    for other in settings.options.keys() - BUILT_IN.keys() - {name}:
+        find_runtime(other)  # A misspelt table would be ignored in silence.
+    try:
+        return name, runtime, runtime.Options.model_validate(settings.options.get(name, {}))
+    except pydantic.ValidationError as error:
+        known = ", ".join(runtime.Options.model_fields) or "none"
+        raise SetupError(
+            f"[sandbox.options.{name}]: {explain(error, values=False)}. Its options are: {known}."
+        ) from None
+
+
+def _entry_point(name: str) -> str:
+    from importlib.metadata import entry_points
+
+    registered = {point.name: f"{point.module}:{point.attr}" for point in entry_points(group=ENTRY_POINTS)}
+    if name not in registered:
+        raise SetupError(f"there is no runtime {name!r}. Choose from: {', '.join(sorted(BUILT_IN | registered))}.")
+    return registered[name]

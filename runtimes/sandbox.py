@@ -12,12 +12,14 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..protocol.errors import Failure
+from ..system.tasks import BackgroundTasks
 from .errors import SandboxError, SandboxGone, SandboxUnsupported
 from .spec import GIB, MIB
 
 MAX_FILE = GIB
 KILLED = 137
 _HOST_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO)
+_kills = BackgroundTasks(quiet=True)  # Each kill is a task of its own, so that a cancel cannot stop it halfway.
 
 Argv = Sequence[str | os.PathLike[str]] | str
 SandboxPath = str | os.PathLike[str]
@@ -159,12 +161,12 @@ class Sandbox(ABC):
             async with asyncio.timeout(timeout):
                 return await process.wait()
         except TimeoutError:
-            await _kill(process)
+            await asyncio.shield(_kills.start(process.kill()))
             result = await process.wait()
             # News of its end can lag, by a busy event loop or a poll, and a command that finished has not timed out.
             return replace(result, timed_out=result.exit_code == KILLED)
         except asyncio.CancelledError:
-            await asyncio.wait([_kill(process)])  # Unlike a plain await, this lets no error replace the cancel.
+            await asyncio.wait([_kills.start(process.kill())])  # So that no error replaces the cancel.
             raise
 
     async def _checkpoint(self) -> str:
@@ -245,20 +247,7 @@ class _Watched(Process):
     async def kill(self) -> None:
         if not self._sandbox._closed:
             with self._sandbox._call():
-                await _kill(self._process)
-
-
-_kills: set[asyncio.Task[None]] = set()
-
-
-def _kill(process: Process) -> asyncio.Future[None]:
-    """Kill in a task of its own, which a cancel cannot stop halfway."""
-    task = asyncio.create_task(process.kill())
-    _kills.add(task)
-    task.add_done_callback(_kills.discard)
-    shielded = asyncio.shield(task)
-    shielded.add_done_callback(lambda done: done.cancelled() or done.exception())
-    return shielded
+                await asyncio.shield(_kills.start(self._process.kill()))
 
 
 def too_large(path: str) -> OSError:

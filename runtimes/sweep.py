@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 
 from .errors import SandboxError
-from .notes import find_notes, read_note
-from .registry import find_runtime
+from .owner import find_notes, read_note
+from .runtime import find_runtime
 
 _REMOVALS_AT_ONCE = 8
 

@@ -1,12 +1,8 @@
 """Gathers the settings from flags, then ROLLOUTD_* variables, then TOML."""
 
-import codecs
 import copy
-import difflib
 import json
 import os
-import re
-import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -15,6 +11,8 @@ import structlog
 from pydantic import BaseModel, ValidationError
 
 from ..protocol.errors import SetupError
+from ..protocol.text import parse_toml
+from ..protocol.wording import suggest
 from .config import Config, EnvConfig
 
 log = structlog.get_logger()
@@ -57,16 +55,10 @@ def load_config(
 
 def read_file(path: Path) -> Settings:
     try:
-        data = path.read_bytes()
+        settings = parse_toml(path.read_bytes())
     except OSError as error:
         raise SetupError(f"cannot read the config file {path}: {error.strerror}") from None
-    try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise SetupError(f"{path} is not UTF-8. Save it as UTF-8.") from None
-    try:
-        settings = tomllib.loads(re.sub(r"\r\n?", "\n", text))
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:
         raise SetupError(f"{path} is not valid TOML: {error}") from None
     return _anchored(_normal(settings), path.absolute().parent)
 
@@ -113,14 +105,11 @@ def _from_variables(variables: Mapping[str, str]) -> Settings:
             continue
         if path[0] not in _TOP_LEVEL:
             # Not all are meant for us: Kubernetes sets ROLLOUTD_PORT for a service of that name.
-            if close := difflib.get_close_matches(path[0], _TOP_LEVEL, n=1, cutoff=0.75):
-                raise SetupError(f"{variable} is not a setting. Did you mean {PREFIX}{close[0].upper()}?")
+            if hint := suggest(path[0], _TOP_LEVEL, 0.75, lambda name: PREFIX + name.upper()):
+                raise SetupError(f"{variable} is not a setting.{hint}")
             log.warning("ignoring a variable that is not a setting", variable=variable)
             continue
-        value = _parse_variable(variable, path, text)
-        for name in reversed(path):
-            value = {name: value}
-        settings = _merge(settings, value)
+        settings = merge_setting(settings, path, _parse_variable(variable, path, text))
     return settings
 
 
@@ -170,6 +159,13 @@ def _is_path(name: str, value: str) -> bool:
             return name in ("keys", "state_dir")
 
 
+def merge_setting(settings: Settings, path: list[str], value: Any) -> Settings:
+    """The settings with one more value, in the nested table that `path` names."""
+    for name in reversed(path):
+        value = {name: value}
+    return _merge(settings, value)
+
+
 def _merge(under: Settings, over: Settings) -> Settings:
     merged = dict(under)
     for name, value in over.items():
@@ -184,11 +180,10 @@ def _refuse_unknown(settings: Settings, known: Iterable[str], table: str) -> Non
 
 
 def _unknown(name: str, known: Iterable[str], table: str) -> str:
-    close = difflib.get_close_matches(name.lower().replace("-", "_"), list(known), n=1)
-    advice = f"Did you mean `{close[0]}`?" if close else "docs/settings.md lists them."
+    advice = suggest(name.replace("-", "_"), known, show="`{}`".format) or " docs/settings.md lists them."
     if table and name in _TOP_LEVEL:
-        advice = "It belongs at the top of the file, above the first [table]."
-    return f"unknown setting `{name}`{f' in [{table}]' if table else ''}. {advice}"
+        advice = " It belongs at the top of the file, above the first [table]."
+    return f"unknown setting `{name}`{f' in [{table}]' if table else ''}.{advice}"
 
 
 def _explain(error: Any, envs: dict[str, Settings]) -> str:

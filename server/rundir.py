@@ -20,7 +20,7 @@ import structlog
 from msgspec import Struct
 
 from ..protocol.errors import RolloutdError, SetupError
-from ..runtimes.notes import find_notes
+from ..runtimes.owner import find_notes
 from ..runtimes.sweep import sweep
 from ..system import linux
 from ..system.folders import make_locked, remove_tree, taking_over

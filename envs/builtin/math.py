@@ -12,7 +12,7 @@ from ..rewards import reward
 from .math_checker import Checkers
 
 
-class Problem(Task):
+class MathProblem(Task):
     answer: str
 
     @field_validator("answer")
@@ -25,7 +25,7 @@ class Problem(Task):
         return re.sub(r"^(-?\d+(?:\.\d+)?)[eE]\+?(-?)0*(\d+)$", r"\1 \\times 10^{\2\3}", answer)
 
 
-class Math(Env[Problem]):
+class Math(Env[MathProblem]):
     """Scores 1 when the reply's final answer equals the task's, as mathematics and not as text."""
 
     class Options(BaseModel):
@@ -47,7 +47,7 @@ class Math(Env[Problem]):
         await self._checkers.aclose()
 
     @reward
-    async def correct(self, task: Problem, trace: Trace) -> bool:
+    async def correct(self, task: MathProblem, trace: Trace) -> bool:
         verdict = await self._checkers.check(task.answer, trace.completion)
         trace.metrics["check_timed_out"] = verdict == "timeout"
         return verdict == "equal"

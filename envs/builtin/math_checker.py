@@ -1,74 +1,39 @@
-"""math-verify in processes of its own, which run this module and answer a line of JSON with a word.
+"""math-verify in helper processes, which run this module and answer each check with a verdict.
 
 Its time-outs need the main thread, and a reply like 9^9^9^9 can keep it busy for good.
 """
 
 import asyncio
 import contextlib
-import contextvars
-import json
-import os
+import logging
+import resource
 import signal
 import sys
 from typing import Any
 
 from ...protocol.errors import Failure
+from ...system.helper import Helper, connect_to_parent, module_command
+from ...system.linux import describe_exit
+from ...system.tasks import BackgroundTasks
 
 MAX_REPLY = 100_000  # Characters from the end, where the final answer stands.
 
 
-class Checker:
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self._process: asyncio.subprocess.Process | None = None
-
-    async def check(self, answer: str, reply: str) -> str:
-        status = None
-        for _ in range(2):  # It may have been killed while it was idle.
-            if self._process is None:
-                command = (sys.executable, "-P", "-m", __name__, str(self._seconds))
-                pipe = asyncio.subprocess.PIPE
-                # Its own session, so that Ctrl-C in a terminal leaves it to finish a drain.
-                self._process = await asyncio.create_subprocess_exec(
-                    *command, stdin=pipe, stdout=pipe, start_new_session=True
-                )
-            assert self._process.stdin and self._process.stdout
-            with contextlib.suppress(OSError, RuntimeError):  # The read tells of a dead process.
-                self._process.stdin.write(json.dumps([answer, reply[-MAX_REPLY:]]).encode() + b"\n")
-            if line := await self._process.stdout.readline():
-                return line.decode().strip()
-            status, self._process = await self._process.wait(), None
-            if status == -signal.SIGPROF:
-                return "timeout"
-        raise Failure(
-            f"math-verify's process ended with status {status}", phase="scoring", code="exception", retryable=True
-        )
-
-    async def aclose(self) -> None:
-        if self._process:
-            with contextlib.suppress(ProcessLookupError):
-                self._process.kill()
-            await self._process.wait()
-
-
 class Checkers:
-    """A process starts when first needed, and a second only if the first is busy."""
+    """Up to `count` helpers. One starts when first needed, and another only if those that run are busy."""
 
     def __init__(self, count: int, seconds: float) -> None:
-        self._all = [Checker(seconds) for _ in range(count)]
-        self._free: asyncio.LifoQueue[Checker] = asyncio.LifoQueue()
-        self._checks: set[asyncio.Task[str]] = set()
-        for checker in self._all:
-            self._free.put_nowait(checker)
+        self._command = [*module_command(__name__), str(seconds)]
+        self._room = asyncio.Semaphore(count)
+        self._idle: list[Helper[str]] = []
+        self._checks = BackgroundTasks()
 
     async def check(self, answer: str, reply: str) -> str:
         """One of "equal", "different" and "timeout"."""
-        checker = await self._free.get()
-        # A task that outlives a cancelled rollout, or the next check would read this one's verdict.
-        check = asyncio.create_task(checker.check(answer, reply), context=contextvars.Context())
-        self._checks.add(check)
-        check.add_done_callback(self._checks.discard)
-        check.add_done_callback(lambda _: self._free.put_nowait(checker))
+        await self._room.acquire()
+        # The check outlives a cancelled rollout, or the next check would read this one's verdict.
+        check = self._checks.start(self._ask(answer, reply[-MAX_REPLY:]))
+        check.add_done_callback(lambda _: self._room.release())
         verdict = await asyncio.shield(check)
         if verdict == "bad_answer":
             raise Failure(
@@ -77,11 +42,27 @@ class Checkers:
         return verdict
 
     async def aclose(self) -> None:
-        for check in self._checks:
-            check.cancel()
-        await asyncio.gather(*self._checks, return_exceptions=True)
-        for checker in self._all:
-            await checker.aclose()
+        await self._checks.aclose()
+        while self._idle:
+            await self._idle.pop().stop()
+
+    async def _ask(self, answer: str, reply: str) -> str:
+        status = 0
+        for is_retry in (False, True):  # An idle helper may have been killed.
+            helper = self._idle.pop() if self._idle and not is_retry else Helper[str](self._command, str, stdout=2)
+            try:
+                helper.messages.post((answer, reply))
+                return await helper.messages.listen()
+            except EOFError:
+                status = await helper.stop(None)
+            finally:
+                if helper.process.returncode is None:
+                    self._idle.append(helper)
+            if status == -signal.SIGPROF:
+                return "timeout"
+        raise Failure(
+            f"math-verify's process {describe_exit(status)}", phase="scoring", code="exception", retryable=True
+        )
 
 
 class _TooSlow(BaseException):
@@ -106,28 +87,26 @@ def _verdict(answer: str, reply: str) -> str:
 
 
 def _serve(seconds: float) -> None:
-    import logging
-    import resource
-
-    out = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
+    parent = connect_to_parent(tuple[str, str])
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that its own time-outs are off.
     _verdict(r"\frac{1}{2}", "$x + 1$")  # Imports and builds its parsers, off the first reply's clock.
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_DATA, (4 * 2**30, 4 * 2**30))
     signal.signal(signal.SIGVTALRM, _interrupt)
-    for line in sys.stdin.buffer:
+    while True:
+        answer, reply = parent.receive()
         # CPU time, not the clock's as in math-verify, so that a busy machine cannot turn a right answer into 0.
         signal.setitimer(signal.ITIMER_PROF, 2 * seconds + 1)  # Kills code that never looks at signals.
         try:
             signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
-            verdict = _verdict(*json.loads(line))
+            verdict = _verdict(answer, reply)
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         except _TooSlow:
             verdict = "timeout"
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(verdict, file=out)
+        parent.send(verdict)
 
 
 if __name__ == "__main__":
-    _serve(float(sys.argv[1]))
+    with contextlib.suppress(EOFError):
+        _serve(float(sys.argv[1]))

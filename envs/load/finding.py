@@ -5,17 +5,19 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Iterable
+from importlib import machinery
 from importlib.metadata import entry_points
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from ...protocol.errors import SetupError
 from ...protocol.wording import suggest
 from ..env import Env
-from .sources import import_from_source
+from .fingerprints import is_library
 
 ENTRY_POINT_GROUP = "rolloutd.envs"
+_OURS = Path(__file__).resolve().parents[1]
 
 BUILT_IN = {
     "arithmetic": "arithmetic:Arithmetic",
@@ -121,3 +123,38 @@ def _pick_class(module: ModuleType, class_name: str, place: str) -> type[Env[Any
             f"{place} has several environments. Pick one: {', '.join(f'{place}:{c.__name__}' for c in final)}"
         )
     return final[0]
+
+
+class _SourceLoader(machinery.SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
+
+
+_find_in_folder = machinery.FileFinder.path_hook(
+    (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+    (_SourceLoader, machinery.SOURCE_SUFFIXES),
+    (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+)
+
+
+def _is_editable(folder: str) -> bool:
+    ours = [_OURS, *(_OURS.parent / name for name in ("inference", "protocol", "runtimes", "server", "pool", "system"))]
+    return not is_library(folder) and not any(Path(folder).resolve().is_relative_to(own) for own in ours)
+
+
+def _path_hook(folder: str) -> Any:
+    if not _is_editable(folder):
+        raise ImportError("left to the usual hook")
+    return _find_in_folder(folder)
+
+
+def import_from_source() -> None:
+    """From now on, ignore cached bytecode outside the installed libraries.
+
+    Python trusts it while a file's size and whole-second time are unchanged, so a quick edit and reload would miss.
+    """
+    if _path_hook not in sys.path_hooks:
+        sys.path_hooks.insert(0, _path_hook)
+        for folder in [folder for folder in sys.path_importer_cache if _is_editable(folder)]:
+            del sys.path_importer_cache[folder]
+    importlib.invalidate_caches()

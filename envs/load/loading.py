@@ -19,13 +19,14 @@ from ...runtimes import SandboxSpec
 from ...runtimes.manager import check_spec
 from ..env import Env, Task
 from ..rewards import Scorer, find_scorers
-from ..tasks.maker import BadRow, TaskMaker, read_tasks, validate_text
+from ..tasks.files import read_tasks
+from ..tasks.maker import BadRow, TaskMaker, validate_text
 from ..tools.functions import signature_of
 from ..tools.tool import Tool, Toolset
 from . import fingerprints
 from .finding import find_env
+from .fingerprints import source_files
 from .settings import BUDGET_NAMES, EnvSettings
-from .sources import source_files
 
 if TYPE_CHECKING:
     from ...runtimes.settings import RuntimeSettings

@@ -1,4 +1,4 @@
-"""Reads the rows of a task file, as people and their programs really save them."""
+"""Reads a task file, as people and their programs really save them."""
 
 import gzip
 import io
@@ -12,18 +12,44 @@ from typing import Any
 import structlog
 
 from ...protocol.errors import SetupError
+from ...protocol.text import WINDOWS_1252, decode_text
 from ...protocol.wording import suggest
+from ..env import Task
 from .hf import dataset_rows, parquet_rows
-from .maker import BadRow, Row, TaskMaker
+from .maker import BadRow, MissingColumn, TaskMaker, TaskRow
 from .tables import table_rows
 
 log = structlog.get_logger()
 
 MAX_BYTES = 2**30  # After gunzip.
+MAX_REPORTED = 10
 FORMATS = "JSON Lines, JSON, CSV or TSV (plain or gzip), or Parquet"
 
 
-def read_rows(source: str, maker: TaskMaker) -> Iterator[Row]:
+def read_tasks(source: str, maker: TaskMaker) -> list[Task]:
+    """Every task of a file or dataset, or a SetupError that lists the broken rows."""
+    tasks: list[Task] = []
+    problems: list[str] = []
+    for place, row, cells in _read_rows(source, maker):
+        try:
+            if isinstance(row, BadRow):
+                raise row
+            tasks.append(maker.make(row, cells=cells))
+        except BadRow as error:
+            if isinstance(error, MissingColumn) and not tasks:
+                raise SetupError("\n".join([*problems, f"{place}: {error}"])) from None
+            if len(problems) == MAX_REPORTED:
+                problems.append("and more. Reading stopped here.")
+                break
+            problems.append(f"{place}: {error}")
+    if problems:
+        raise SetupError("\n".join(problems))
+    if not tasks:
+        raise SetupError(f"{source} holds no tasks")
+    return tasks
+
+
+def _read_rows(source: str, maker: TaskMaker) -> Iterator[TaskRow]:
     path = Path(source).expanduser()
     if source.startswith("hf:") or path.is_dir():
         return dataset_rows(source)
@@ -73,38 +99,25 @@ def _read_capped(file: io.BufferedIOBase) -> bytes | None:
 
 
 def _decode(name: str, data: bytes) -> str:
-    encoding = json.detect_encoding(data)  # By the byte order mark, or the pattern of NULs.
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        text = _decode_windows(data) if encoding == "utf-8" else None
-        if text is None:
-            line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-            raise SetupError(f"{name}:{line}: this is not {encoding} text. Save it as UTF-8 {FORMATS}.") from None
-        log.warning("the task file is not UTF-8, so it was read as Windows-1252", file=name)
+        text, encoding = decode_text(data)
+    except ValueError as error:
+        raise SetupError(f"cannot read {name}: {error}. Save it as UTF-8 {FORMATS}.") from None
+    if encoding == WINDOWS_1252:  # Other code pages and damaged UTF-8 also decode as this, so show the result.
+        example = next(re.finditer(r"[^\0-\x7f].{0,40}", text))[0]
+        log.warning("the task file is not UTF-8, so it was read as Windows-1252", file=name, example=example)
     # Files that were joined with `cat` have a byte order mark at each seam.
     text = text.lstrip("\ufeff").replace("\n\ufeff", "\n").rstrip("\x1a\0")
-    text = re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text
     if fence := re.match(r"\s*```\w*(?=\n)", text):  # Pasted from a chat.
         text = "\n" * fence[0].count("\n") + text[fence.end() :].rstrip().removesuffix("```")
     return text
-
-
-def _decode_windows(data: bytes) -> str | None:
-    """What Excel calls CSV in the West. Not if it is partly UTF-8, binary, or has whole words of another script."""
-    if b"\0" in data or re.search(rb"[\x80-\xff]{4}", data) or not data.decode(errors="ignore").isascii():
-        return None
-    try:
-        return data.decode("cp1252")
-    except UnicodeDecodeError:
-        return None
 
 
 _decode_json = json.JSONDecoder(strict=False).raw_decode
 _GAP = re.compile(r"(?:[\s,\x1e]+|(?:#|//).*)*")  # Between tasks: space, commas and comment lines.
 
 
-def _json_rows(name: str, text: str, maker: TaskMaker) -> Iterator[Row]:
+def _json_rows(name: str, text: str, maker: TaskMaker) -> Iterator[TaskRow]:
     """A list or a stream of values, whatever the file's name says. It is walked by hand for the line numbers."""
     position, line, counted, in_list, first = 0, 1, 0, False, True
     while (position := _skip_gap(text, position)) < len(text):
@@ -123,24 +136,24 @@ def _json_rows(name: str, text: str, maker: TaskMaker) -> Iterator[Row]:
         else:
             whole_file = first and not in_list and _skip_gap(text, end) == len(text)
             if whole_file and isinstance(value, dict) and (rows := _unwrap(value, maker)) is not None:
-                yield from (Row(f"{name}: task {index}", row) for index, row in enumerate(rows))
+                yield from (TaskRow(f"{name}: task {index}", row) for index, row in enumerate(rows))
             else:
-                yield Row(f"{name}:{line}", value)
+                yield TaskRow(f"{name}:{line}", value)
         position, first = end, False
     if in_list:
-        yield Row(f"{name}:{line}", BadRow("the list has no closing `]`. Was the file cut short?"))
+        yield TaskRow(f"{name}:{line}", BadRow("the list has no closing `]`. Was the file cut short?"))
 
 
 def _skip_gap(text: str, position: int) -> int:
     return gap.end() if (gap := _GAP.match(text, position)) else position
 
 
-def _json_error(name: str, line: int, error: Exception, one_a_line: bool) -> Row:
+def _json_error(name: str, line: int, error: Exception, one_a_line: bool) -> TaskRow:
     if not isinstance(error, json.JSONDecodeError):
-        return Row(f"{name}:{line}", BadRow("not valid JSON: nested too deeply, or a number is too long"))
+        return TaskRow(f"{name}:{line}", BadRow("not valid JSON: nested too deeply, or a number is too long"))
     if one_a_line and error.lineno > line:
-        return Row(f"{name}:{line}", BadRow("not valid JSON: the line ends before its value does"))
-    return Row(
+        return TaskRow(f"{name}:{line}", BadRow("not valid JSON: the line ends before its value does"))
+    return TaskRow(
         f"{name}:{error.lineno}", BadRow(f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}")
     )
 

@@ -1,54 +1,61 @@
 """Reads tasks from Parquet files and Hugging Face datasets.
 
 Arrow starts threads that never end, and a process with threads cannot safely fork workers. So the reading is done
-by a child process, which runs this module and pickles the rows to a pipe.
+by a helper process, which runs this module.
 """
 
 import importlib.util
+import itertools
 import os
 import pickle
-import subprocess
-import sys
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
+
 from ...protocol.errors import SetupError, missing_extra
-from .maker import Row
+from ...system.helper import Helper, connect_to_parent, module_command
+from ...system.linux import describe_exit
+from .maker import TaskRow
 
 BATCH = 1000
 
 
-def parquet_rows(name: str, data: bytes) -> Iterator[Row]:
+class _RowBatch(Struct):
+    """One message from the helper. An empty one is the last."""
+
+    pickled: bytes = b""  # Rows may hold dates, decimals and bytes, which JSON would turn into text.
+    error: str | None = None
+
+
+def parquet_rows(name: str, data: bytes) -> Iterator[TaskRow]:
     if not importlib.util.find_spec("pyarrow"):
         raise missing_extra("Reading Parquet", "datasets")
-    return _rows_from_child(name, "parquet", data)
+    return _rows_from_helper(name, "parquet", data)
 
 
-def dataset_rows(source: str) -> Iterator[Row]:
+def dataset_rows(source: str) -> Iterator[TaskRow]:
     if not importlib.util.find_spec("datasets"):
         raise missing_extra(f"Reading {source} as a Hugging Face dataset", "datasets")
-    return _rows_from_child(source, "dataset", os.fsencode(source))
+    return _rows_from_helper(source, "dataset", os.fsencode(source))
 
 
-def _rows_from_child(name: str, kind: str, given: bytes) -> Iterator[Row]:
-    command = [sys.executable, "-P", "-m", __name__, kind]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
-        assert child.stdin and child.stdout
+def _rows_from_helper(name: str, kind: str, given: bytes) -> Iterator[TaskRow]:
+    helper = Helper[_RowBatch](module_command(__name__), _RowBatch, stdout=2)  # The libraries print.
+    with helper.process, closing(helper.messages) as messages:
         try:
-            with child.stdin:
-                child.stdin.write(given)
-            index = 0
-            while (batch := pickle.load(child.stdout)) is not None:
-                if isinstance(batch, str):
-                    raise SetupError(f"cannot read {name}: {batch}")
-                for row in batch:
-                    yield Row(f"{name}: row {index}", row)
-                    index += 1
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-            raise SetupError(f"cannot read {name}: its reader ended with status {child.wait()}") from None
+            messages.send((kind, given))
+            numbers = itertools.count()
+            while (batch := messages.receive()).pickled:
+                yield from (TaskRow(f"{name}: row {next(numbers)}", row) for row in pickle.loads(batch.pickled))
+            if batch.error:
+                raise SetupError(f"cannot read {name}: {batch.error}")
+        except EOFError:
+            raise SetupError(f"cannot read {name}: its reader {describe_exit(helper.process.wait())}") from None
         finally:
-            child.kill()
+            helper.process.kill()
 
 
 def _parquet_batches(data: bytes) -> Iterator[list[dict[str, Any]]]:
@@ -81,15 +88,14 @@ def _dataset_batches(source: str) -> Iterator[list[dict[str, Any]]]:
 
 
 def _main() -> None:
-    with os.fdopen(os.dup(1), "wb") as pipe:
-        os.dup2(2, 1)  # The libraries print.
-        given = sys.stdin.buffer.read()
-        try:
-            for batch in _parquet_batches(given) if sys.argv[1] == "parquet" else _dataset_batches(os.fsdecode(given)):
-                pickle.dump(batch, pipe)
-            pickle.dump(None, pipe)
-        except Exception as error:
-            pickle.dump(str(error.__cause__ or error) or type(error).__name__, pipe)
+    parent = connect_to_parent(tuple[str, bytes])
+    kind, given = parent.receive()
+    try:
+        for rows in _parquet_batches(given) if kind == "parquet" else _dataset_batches(os.fsdecode(given)):
+            parent.send(_RowBatch(pickle.dumps(rows)))
+        parent.send(_RowBatch())
+    except Exception as error:
+        parent.send(_RowBatch(error=str(error.__cause__ or error) or type(error).__name__))
 
 
 if __name__ == "__main__":

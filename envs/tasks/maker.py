@@ -16,7 +16,6 @@ from ..env import Task
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 SYNONYMS = {"prompt": ("question", "problem")}
-MAX_REPORTED = 10
 
 # GSM8K's answers are worked solutions that end in "#### 1,234".
 _FINAL_NUMBER = re.compile(r"(?:^|\s)####\s*(-?[\d,]*\.?\d+)\s*\Z")
@@ -27,7 +26,7 @@ class BadRow(Exception):
     """A row makes no task. The reader adds where it stands."""
 
 
-class Row(NamedTuple):
+class TaskRow(NamedTuple):
     place: str  # For errors: the file and line.
     value: Any  # A BadRow if it could not be read.
     cells: bool = False
@@ -193,28 +192,3 @@ def _parse_literal(text: str) -> Any:
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             continue
     return text
-
-
-def read_tasks(source: str, maker: TaskMaker) -> list[Task]:
-    """Every task of a file or dataset, or a SetupError that lists the broken rows."""
-    from .files import read_rows
-
-    tasks: list[Task] = []
-    problems: list[str] = []
-    for place, row, cells in read_rows(source, maker):
-        try:
-            if isinstance(row, BadRow):
-                raise row
-            tasks.append(maker.make(row, cells=cells))
-        except BadRow as error:
-            if isinstance(error, MissingColumn) and not tasks:
-                raise SetupError("\n".join([*problems, f"{place}: {error}"])) from None
-            if len(problems) == MAX_REPORTED:
-                problems.append("and more. Reading stopped here.")
-                break
-            problems.append(f"{place}: {error}")
-    if problems:
-        raise SetupError("\n".join(problems))
-    if not tasks:
-        raise SetupError(f"{source} holds no tasks")
-    return tasks

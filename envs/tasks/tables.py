@@ -11,7 +11,7 @@ from typing import Any
 import structlog
 
 from ...protocol.errors import SetupError
-from .maker import BadRow, Row, TaskMaker, plain_name
+from .maker import BadRow, TaskMaker, TaskRow, plain_name
 
 log = structlog.get_logger()
 
@@ -24,7 +24,7 @@ COMMA_NUMBER = re.compile(r"-?(\d+|\d{1,3}(\.\d{3})+)(,\d+)?")
 GROUPED_NUMBER = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 
 
-def table_rows(name: str, text: str, maker: TaskMaker, delimiters: str) -> Iterator[Row]:
+def table_rows(name: str, text: str, maker: TaskMaker, delimiters: str) -> Iterator[TaskRow]:
     csv.field_size_limit(2**30)
     delimiter, header_line, header = _find_header(text, maker, delimiters)
     names = [plain_name(cell) for cell in header]
@@ -50,19 +50,21 @@ def table_rows(name: str, text: str, maker: TaskMaker, delimiters: str) -> Itera
     return (_with_plain_number(row, column, decimal_comma) for row in rows)
 
 
-def _rows(name: str, header: list[str], records: list[Record], delimiter: str) -> Iterator[Row]:
+def _rows(name: str, header: list[str], records: list[Record], delimiter: str) -> Iterator[TaskRow]:
     names = [plain_name(cell) for cell in header]
     width = max((index + 1 for index, cell in enumerate(header) if cell), default=0)
     for line, cells in records:
         if isinstance(cells, BadRow):
-            yield Row(f"{name}:{line}", cells)
+            yield TaskRow(f"{name}:{line}", cells)
         elif any(cells[len(header) :]) or (width == 1 and any(cells[1:])):
             problem = (
                 f"{len(cells)} cells, but the header has {width}. Put quotes around text that holds {delimiter!r}."
             )
-            yield Row(f"{name}:{line}", BadRow(problem))
+            yield TaskRow(f"{name}:{line}", BadRow(problem))
         elif [plain_name(cell[:200]) for cell in cells] != names:  # Joined files repeat the header.
-            yield Row(f"{name}:{line}", dict(itertools.zip_longest(header, cells[: len(header)], fillvalue="")), True)
+            yield TaskRow(
+                f"{name}:{line}", dict(itertools.zip_longest(header, cells[: len(header)], fillvalue="")), True
+            )
 
 
 def _find_header(text: str, maker: TaskMaker, delimiters: str) -> tuple[str, int, list[str]]:
@@ -109,14 +111,14 @@ def _uses_decimal_comma(answers: list[str], delimiter: str) -> bool:
     return bool(telling) and (delimiter == ";" or len(numbers) == len(answers))
 
 
-def _with_plain_number(row: Row, column: str, decimal_comma: bool) -> Row:
+def _with_plain_number(row: TaskRow, column: str, decimal_comma: bool) -> TaskRow:
     """Undo a spreadsheet's formatting of a numeric answer, which no reply would ever match."""
     if isinstance(row.value, BadRow):
         return row
     text = row.value[column].translate(TYPOGRAPHY)
     if re.fullmatch(r"\(\d+(\.\d+)?\)", text):
         problem = f"the answer {text} may be an accountant's negative number. Write -{text[1:-1]} or {text[1:-1]}."
-        return Row(row.place, BadRow(problem))
+        return TaskRow(row.place, BadRow(problem))
     if re.fullmatch(r"\d[\d.,]*-", text):
         text = "-" + text[:-1]
     if decimal_comma and COMMA_NUMBER.fullmatch(text):

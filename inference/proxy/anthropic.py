@@ -1,8 +1,27 @@
 """Anthropic's Messages API."""
 
+import re
+
 from ...protocol.codec import to_json
-from .anthropic_request import read_call
-from .api import Answer, Exchange, Json, Rejected, arguments_of, new_id, sse
+from ...protocol.trace import Message
+from ..completion import Completion
+from .api import (
+    AgentCall,
+    Exchange,
+    Json,
+    Rejected,
+    arguments_of,
+    content_of,
+    function_tool,
+    get,
+    image_part,
+    new_id,
+    present,
+    sse,
+    text_part,
+    tool_call,
+    tool_result,
+)
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -13,6 +32,11 @@ _ERROR_TYPES = {
 
 # Clients drop a thinking block that has no signature. Nothing checks this one.
 _SIGNATURE = "cm9sbG91dGQ="
+# Anthropic's servers run these. An agent works without them, so they are left out rather than refused.
+_HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search")
+
+# Claude Code opens its system prompt with a line that differs in each request, so no call would extend the last.
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 
 
 def anthropic_error(error: Rejected) -> Json:
@@ -28,7 +52,7 @@ class AnthropicExchange(Exchange):
         self._index = -1
         self._open: str | None = None  # The type of the block being streamed.
 
-    def whole(self, answer: Answer) -> Json:
+    def whole(self, answer: Completion) -> Json:
         blocks = []
         if reasoning := answer.reasoning:
             blocks.append({"type": "thinking", "thinking": reasoning, "signature": _SIGNATURE})
@@ -38,7 +62,13 @@ class AnthropicExchange(Exchange):
         return {**self._head, "content": blocks + uses, **_stop(answer), "usage": _usage(answer)}
 
     def begin(self) -> bytes:
-        message = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(Answer())}
+        message = {
+            **self._head,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": _usage(Completion({})),
+        }
         return sse({"type": "message_start", "message": message})
 
     def delta(self, reasoning: str, text: str) -> bytes:
@@ -53,7 +83,7 @@ class AnthropicExchange(Exchange):
             events += self._add(type="text_delta", text=text)
         return events
 
-    def end(self, answer: Answer) -> bytes:
+    def end(self, answer: Completion) -> bytes:
         events = b""
         uses = _tool_uses(answer)
         if not uses and not answer.text:
@@ -85,19 +115,141 @@ class AnthropicExchange(Exchange):
         return signature + sse({"type": "content_block_stop", "index": self._index})
 
 
-def _tool_uses(answer: Answer) -> list[Json]:
+def _tool_uses(answer: Completion) -> list[Json]:
     return [
         {"type": "tool_use", "id": call["id"], "name": call["function"]["name"], "input": arguments_of(call)}
         for call in answer.tool_calls
     ]
 
 
-def _stop(answer: Answer) -> Json:
+def _stop(answer: Completion) -> Json:
     # Engines say "stop" after a forced tool call, so the calls decide.
     otherwise = "tool_use" if answer.tool_calls else "end_turn"
-    reason = {"length": "max_tokens", "content_filter": "refusal"}.get(answer.finish_reason, otherwise)
+    reason = {"length": "max_tokens", "content_filter": "refusal"}.get(answer.finish_reason or "stop", otherwise)
     return {"stop_reason": reason, "stop_sequence": None}
 
 
-def _usage(answer: Answer) -> Json:
+def _usage(answer: Completion) -> Json:
     return {"input_tokens": answer.input_tokens, "output_tokens": answer.output_tokens}
+
+
+def read_call(body: Json) -> AgentCall:
+    messages: list[Message] = []
+    system = content_of(_parts(get(body, "system", (str, list), "")))
+    if not isinstance(system, str):
+        raise Rejected("`system` must hold only text")
+    if system := _BILLING_LINE.sub("", system):
+        messages.append({"role": "system", "content": system})
+    for message in get(body, "messages", list):
+        role = get(message, "role", str)
+        blocks = _blocks(get(message, "content", (str, list)))
+        if role == "assistant":
+            messages.append(_assistant(blocks))
+        elif role in ("user", "system"):
+            messages += _results_then_message(role, blocks)
+        else:
+            raise Rejected(f"unknown role {role!r}")
+    tools = [tool for tool in get(body, "tools", list, []) if not get(tool, "type", str, "").startswith(_HOSTED_TOOLS)]
+    return AgentCall(messages, [_tool(tool) for tool in tools], _settings(body))
+
+
+def _blocks(content: str | list[Json]) -> list[Json]:
+    return [text_part(content)] if isinstance(content, str) else content
+
+
+def _assistant(blocks: list[Json]) -> Message:
+    text, reasoning, calls = "", "", []
+    for block in blocks:
+        kind = get(block, "type", str)
+        if kind == "text":
+            text += get(block, "text", str)
+        elif kind == "thinking":
+            reasoning += get(block, "thinking", str)
+        elif kind == "tool_use":
+            arguments = to_json(get(block, "input", dict, {})).decode()
+            calls.append(tool_call(get(block, "id", str), get(block, "name", str), arguments))
+        elif kind != "redacted_thinking":
+            raise Rejected(f"a {kind!r} block has no form in a chat-completions engine")
+    return present(role="assistant", content=text, reasoning_content=reasoning or None, tool_calls=calls or None)
+
+
+def _results_then_message(role: str, blocks: list[Json]) -> list[Message]:
+    messages: list[Message] = []
+    rest: list[Json] = []
+    for block in blocks:
+        if get(block, "type", str) != "tool_result":
+            rest += _parts([block])
+            continue
+        result, media = tool_result(get(block, "tool_use_id", str), _parts(get(block, "content", (str, list), "")))
+        if block.get("is_error"):  # A tool message has no such flag.
+            result["content"] = f"Error: {result['content']}"
+        messages.append(result)
+        rest += media
+    if rest or not messages:
+        messages.append({"role": role, "content": content_of(rest)})
+    return messages
+
+
+def _parts(content: str | list[Json]) -> list[Json]:
+    parts = []
+    for block in _blocks(content):
+        kind = get(block, "type", str)
+        if kind == "text":
+            parts.append(text_part(get(block, "text", str)))
+        elif kind == "image":
+            parts.append(image_part(_url(get(block, "source", dict))))
+        elif kind == "document":
+            parts += _document(block)
+        elif kind == "search_result":
+            parts += [text_part(f"{get(block, 'title', str)} ({get(block, 'source', str)})")]
+            parts += _parts(get(block, "content", list))
+        elif kind == "tool_reference":
+            parts.append(text_part(get(block, "tool_name", str)))
+        else:
+            raise Rejected(f"a {kind!r} block has no form in a chat-completions engine")
+    return parts
+
+
+def _url(source: Json) -> str:
+    kind = get(source, "type", str)
+    if kind == "base64":
+        return f"data:{get(source, 'media_type', str)};base64,{get(source, 'data', str)}"
+    if kind == "url":
+        return get(source, "url", str)
+    raise Rejected(f"a source of type {kind!r} is not supported. Send the data as base64.")
+
+
+def _document(block: Json) -> list[Json]:
+    source = get(block, "source", dict)
+    heading = [text_part(text) for key in ("title", "context") if (text := get(block, key, str, ""))]
+    if source.get("type") == "text":
+        return [*heading, text_part(get(source, "data", str))]
+    if source.get("type") == "content":
+        return heading + _parts(get(source, "content", (str, list)))
+    return [*heading, {"type": "file", "file": {"filename": "document.pdf", "file_data": _url(source)}}]
+
+
+def _tool(tool: Json) -> Json:
+    if (kind := get(tool, "type", str, "custom")) != "custom":
+        raise Rejected(f"the built-in tool {kind!r} has no schema to show the model. Declare it with an input_schema.")
+    return function_tool(get(tool, "name", str), get(tool, "description", str, None), get(tool, "input_schema", dict))
+
+
+def _settings(body: Json) -> Json:
+    settings = present(
+        max_tokens=get(body, "max_tokens", int, None),
+        stop=get(body, "stop_sequences", list, None) or None,
+        **{name: body.get(name) for name in ("temperature", "top_p", "top_k")},
+    )
+    if choice := get(body, "tool_choice", dict, None):
+        kind = get(choice, "type", str)
+        if kind == "tool":
+            settings["tool_choice"] = {"type": "function", "function": {"name": get(choice, "name", str)}}
+        else:
+            settings["tool_choice"] = "required" if kind == "any" else kind
+        if choice.get("disable_parallel_tool_use"):
+            settings["parallel_tool_calls"] = False
+    if form := get(get(body, "output_config", dict, {}), "format", dict, None):
+        schema = {"name": "output", "schema": get(form, "schema", dict)}
+        settings["response_format"] = {"type": "json_schema", "json_schema": schema}
+    return settings

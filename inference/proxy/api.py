@@ -2,11 +2,14 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
+
+from aiohttp import web
 
 from ...protocol.codec import DecodeError, from_json, to_json
 from ...protocol.trace import Message
+from ..completion import Completion
 
 Json = dict[str, Any]
 
@@ -23,23 +26,10 @@ class Rejected(Exception):
 
 
 @dataclass(slots=True)
-class Call:
+class AgentCall:
     messages: list[Message]
     tools: list[Json]
     extra: Json  # Other chat-completions fields.
-
-
-@dataclass(slots=True)
-class Answer:
-    """A whole reply."""
-
-    reasoning: str = ""
-    text: str = ""
-    tool_calls: list[Json] = field(default_factory=list)  # In chat form.
-    finish_reason: str = "stop"
-    input_tokens: int = 0
-    output_tokens: int = 0
-    refused: bool = False
 
 
 class Exchange(ABC):
@@ -50,14 +40,14 @@ class Exchange(ABC):
     call that the trace will never hold.
     """
 
-    call: Call
+    call: AgentCall
 
     def __init__(self, body: Json) -> None:
         self.model: str = get(body, "model", str, "")
         self.streamed: bool = get(body, "stream", bool, False)
 
     @abstractmethod
-    def whole(self, answer: Answer) -> Json:
+    def whole(self, answer: Completion) -> Json:
         """The body of an unstreamed reply."""
 
     @abstractmethod
@@ -68,7 +58,7 @@ class Exchange(ABC):
     def delta(self, reasoning: str, text: str) -> bytes: ...
 
     @abstractmethod
-    def end(self, answer: Answer) -> bytes: ...
+    def end(self, answer: Completion) -> bytes: ...
 
     @abstractmethod
     def abort(self, error: Rejected) -> bytes:
@@ -96,6 +86,10 @@ def present(**fields: Any) -> Json:
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
+
+
+def json_response(body: Json, status: int = 200) -> web.Response:
+    return web.Response(status=status, body=to_json(body), content_type="application/json")
 
 
 def sse(data: Json, *, named: bool = True) -> bytes:

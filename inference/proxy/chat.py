@@ -2,16 +2,19 @@
 
 import time
 
+from aiohttp import web
+
 from ...protocol.trace import Message
+from ..completion import Completion, chunks_of
 from ..messages import reasoning_of
 from .api import (
-    Answer,
-    Call,
+    AgentCall,
     Exchange,
     Json,
     Rejected,
     content_of,
     get,
+    json_response,
     new_id,
     openai_error,
     present,
@@ -48,16 +51,16 @@ class ChatExchange(Exchange):
         extra = present(**{name: body.get(name) for name in _PASSED_ON})
         extra |= present(max_tokens=get(body, "max_completion_tokens", int, get(body, "max_tokens", int, None)))
         messages = [_message(message) for message in get(body, "messages", list)]
-        self.call = Call(messages, [_tool(tool) for tool in get(body, "tools", list, [])], extra)
+        self.call = AgentCall(messages, [_tool(tool) for tool in get(body, "tools", list, [])], extra)
         self._wants_usage = get(get(body, "stream_options", dict, {}), "include_usage", bool, False)
         self._head = {"id": new_id("chatcmpl-"), "created": int(time.time()), "model": self.model}
 
-    def whole(self, answer: Answer) -> Json:
+    def whole(self, answer: Completion) -> Json:
         message = {"role": "assistant", "content": answer.text, **_reasoning_fields(answer.reasoning)}
         if answer.tool_calls:
             message |= {"content": answer.text or None, "tool_calls": answer.tool_calls}
-        choice = {"index": 0, "message": message, "finish_reason": answer.finish_reason, "logprobs": None}
-        return {**self._head, "object": "chat.completion", "choices": [choice], "usage": _usage(answer)}
+        choice = {"index": 0, "message": message, "finish_reason": answer.finish_reason or "stop", "logprobs": None}
+        return {**self._head, "object": "chat.completion", "choices": [choice], "usage": answer.usage}
 
     def begin(self) -> bytes:
         return self._chunk({"role": "assistant", "content": ""})
@@ -65,12 +68,12 @@ class ChatExchange(Exchange):
     def delta(self, reasoning: str, text: str) -> bytes:
         return self._chunk(_reasoning_fields(reasoning) | present(content=text or None))
 
-    def end(self, answer: Answer) -> bytes:
+    def end(self, answer: Completion) -> bytes:
         calls = [{"index": index, **call} for index, call in enumerate(answer.tool_calls)]
         events = [self._chunk({"tool_calls": [call]}) for call in calls]
-        events.append(self._chunk({}, answer.finish_reason))
+        events.append(self._chunk({}, answer.finish_reason or "stop"))
         if self._wants_usage:
-            events.append(self._event(choices=[], usage=_usage(answer)))
+            events.append(self._event(choices=[], usage=answer.usage))
         return b"".join(events) + b"data: [DONE]\n\n"
 
     def abort(self, error: Rejected) -> bytes:
@@ -81,6 +84,21 @@ class ChatExchange(Exchange):
 
     def _event(self, **fields: object) -> bytes:
         return sse({**self._head, "object": "chat.completion.chunk", **fields}, named=False)
+
+
+def chat_response(completion: Completion, request: Json, **choice: object) -> web.Response:
+    """A finished completion as an engine would answer `request`: streamed, or whole with `choice`'s extra fields."""
+    chunks = chunks_of(completion, str(request.get("model")))
+    if request.get("stream"):
+        events = b"".join(sse(chunk, named=False) for chunk in chunks)
+        return web.Response(body=events + b"data: [DONE]\n\n", content_type="text/event-stream")
+    choice |= {"index": 0, "message": completion.message, "finish_reason": completion.finish_reason or "stop"}
+    return json_response({**chunks[-1], "object": "chat.completion", "choices": [choice]})
+
+
+def chat_refusal(message: str) -> web.Response:
+    """An error with status 400, which no SDK retries."""
+    return json_response(openai_error(Rejected(message)), 400)
 
 
 def _message(source: Json) -> Message:
@@ -125,11 +143,3 @@ def _tool(tool: Json) -> Json:
 def _reasoning_fields(reasoning: str) -> Json:
     """Under both names, so that an agent works the same on every engine."""
     return {"reasoning_content": reasoning, "reasoning": reasoning} if reasoning else {}
-
-
-def _usage(answer: Answer) -> Json:
-    return {
-        "prompt_tokens": answer.input_tokens,
-        "completion_tokens": answer.output_tokens,
-        "total_tokens": answer.input_tokens + answer.output_tokens,
-    }

@@ -3,20 +3,19 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from aiohttp import web
 
 from ...protocol.errors import Failure
+from ...system.http import Handler
 from ..completion import Completion
 from ..messages import reasoning_of, text_of
 from ..session import Session
-from .api import Answer, Call, Rejected
-from .responses_request import Stored
+from .api import AgentCall, Rejected
+from .responses import Stored
 from .streaming import Emit
-
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 MAX_OPEN_REQUESTS = 256
 MAX_OPEN_BYTES = 1 << 30  # Of their bodies together, unless one body may be larger.
@@ -112,12 +111,16 @@ class Link:
         self.rejected = True
         self._count(None, hidden=False)
 
-    async def answer(self, call: Call, *, hidden: bool, retry: bool | None, emit: Emit | None = None) -> Answer:
+    async def answer(
+        self, call: AgentCall, *, hidden: bool, retry: bool | None, emit: Emit | None = None
+    ) -> Completion:
         """Ask the model, streaming to `emit` if there is one. Raises Rejected."""
         self._calls.append(began := self._tally())
         answer = None
         try:
-            answer = self._read(await self._ask(call, hidden, retry, emit))
+            answer = await self._ask(call, hidden, retry, emit)
+            if answer.message.get("reasoning") and not answer.message.get("reasoning_content"):
+                self._reasoning_field = "reasoning"
             return answer
         except Failure as failure:
             # The cause names the endpoint and quotes it, which is not for the sandbox to see.
@@ -128,7 +131,7 @@ class Link:
             self._calls.remove(began)
             self._count(answer, hidden)
 
-    async def _ask(self, call: Call, hidden: bool, retry: bool | None, emit: Emit | None) -> Completion:
+    async def _ask(self, call: AgentCall, hidden: bool, retry: bool | None, emit: Emit | None) -> Completion:
         messages = call.messages
         for message in messages:
             if "reasoning_content" in message:  # An engine reads it back under the name that it uses itself.
@@ -148,20 +151,6 @@ class Link:
         assert stream.completion is not None
         return stream.completion
 
-    def _read(self, completion: Completion) -> Answer:
-        message = completion.message
-        if message.get("reasoning") and not message.get("reasoning_content"):
-            self._reasoning_field = "reasoning"
-        return Answer(
-            reasoning_of(message),
-            text_of(message),
-            [call for call in message.get("tool_calls") or () if "function" in call],
-            completion.finish_reason or "stop",
-            completion.input_tokens,
-            completion.output_tokens,
-            refused=bool(completion.refused),
-        )
-
     def _tally(self) -> float:
         """Bring `_waited` up to now, which is returned. Done before `_calls` changes."""
         now = time.monotonic()
@@ -170,7 +159,7 @@ class Link:
         self._tallied = now
         return now
 
-    def _count(self, answer: Answer | None, hidden: bool) -> None:
+    def _count(self, answer: Completion | None, hidden: bool) -> None:
         now = time.monotonic()
         if answer is None or answer.refused:
             self.refused |= answer is not None

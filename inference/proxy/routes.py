@@ -6,13 +6,13 @@ from functools import partial
 from aiohttp import web
 
 from ...protocol.codec import DecodeError, from_json, to_json
-from ..budgets import BYTES_PER_TOKEN
+from ..call import BYTES_PER_TOKEN
 from .anthropic import AnthropicExchange
-from .api import Call, Exchange, Json, Rejected
+from .api import AgentCall, Exchange, Json, Rejected, json_response
 from .chat import ChatExchange
 from .link import Link
 from .responses import ResponsesExchange
-from .streaming import Stream
+from .streaming import AgentStream
 
 HIDDEN_HEADER = "X-Rolloutd-Hidden"
 
@@ -40,12 +40,14 @@ async def route(request: web.Request, link: Link) -> web.StreamResponse:
         return await _complete(request, path, link)
     if request.method == "POST" and path in _COUNT_PATHS:
         call = _read(path, await link.read(request), link).call
-        return _json({"object": "response.input_tokens", "input_tokens": _estimate_tokens(call)})
+        return json_response({"object": "response.input_tokens", "input_tokens": _estimate_tokens(call)})
     if request.method == "GET" and path == "/models":
         name = link.model_name
-        return _json({"object": "list", "data": [_model(name)], "has_more": False, "first_id": name, "last_id": name})
+        return json_response(
+            {"object": "list", "data": [_model(name)], "has_more": False, "first_id": name, "last_id": name}
+        )
     if request.method == "GET" and path.startswith("/models/"):
-        return _json(_model(path.removeprefix("/models/")))  # Every name leads to the trainer's model.
+        return json_response(_model(path.removeprefix("/models/")))  # Every name leads to the trainer's model.
     if path == "/mcp":
         if link.mcp is None:
             raise Rejected("this rollout offers no tools. Pass tools=[...] to run_agent.", 404)
@@ -63,9 +65,9 @@ async def _complete(request: web.Request, path: str, link: Link) -> web.StreamRe
     retry = True if digest in link.dropped else _says_retry(request)
     ask = partial(link.answer, exchange.call, hidden=hidden, retry=retry)
     if not exchange.streamed:
-        return _json(exchange.whole(await ask()))
+        return json_response(exchange.whole(await ask()))
     link.dropped.discard(digest)
-    stream = Stream(request, exchange)
+    stream = AgentStream(request, exchange)
     try:
         return await stream.relay(lambda emit: ask(emit=emit))
     finally:
@@ -97,12 +99,12 @@ def _read(path: str, data: bytes, link: Link) -> Exchange:
     return exchange
 
 
-def _media(call: Call) -> list[Json]:
+def _media(call: AgentCall) -> list[Json]:
     lists = (message["content"] for message in call.messages if isinstance(message["content"], list))
     return [part for parts in lists for part in parts if part["type"] != "text"]
 
 
-def _refuse_remote_media(call: Call) -> None:
+def _refuse_remote_media(call: AgentCall) -> None:
     """The engine would fetch the URL, which would give a closed sandbox the engine's network."""
     for part in _media(call):
         source = part[part["type"]]
@@ -111,7 +113,7 @@ def _refuse_remote_media(call: Call) -> None:
             raise Rejected("media must come as data: URLs, unless the environment passes media_urls=True")
 
 
-def _estimate_tokens(call: Call) -> int:
+def _estimate_tokens(call: AgentCall) -> int:
     """Agents count tokens to decide when to compact. A chat engine has no standard route for it."""
     media = _media(call)
     text_bytes = len(to_json([call.messages, call.tools])) - len(to_json(media))
@@ -122,7 +124,3 @@ def _model(name: str) -> Json:
     openai = {"object": "model", "created": 0, "owned_by": "rolloutd"}
     anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
     return {"id": name, **openai, **anthropic}
-
-
-def _json(body: Json) -> web.Response:
-    return web.Response(body=to_json(body), content_type="application/json")

@@ -6,7 +6,8 @@ from typing import Any
 
 from aiohttp import web
 
-from .api import Answer, Exchange, Rejected
+from ..completion import Completion
+from .api import Exchange, Rejected
 
 BUFFER_CHUNKS = 16
 KEEPALIVE_SECONDS = 3.0
@@ -16,15 +17,15 @@ Emit = Callable[[str, str], Awaitable[None]]  # Takes a chunk's reasoning and te
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-class Stream:
+class AgentStream:
     def __init__(self, request: web.Request, exchange: Exchange) -> None:
         self._request = request
         self._exchange = exchange
         self._response = web.StreamResponse(headers=_HEADERS)
-        self._buffer: asyncio.Queue[tuple[str, str] | Answer | Exception] = asyncio.Queue(BUFFER_CHUNKS)
+        self._buffer: asyncio.Queue[tuple[str, str] | Completion | Exception] = asyncio.Queue(BUFFER_CHUNKS)
         self.midway = False  # The agent has some of the reply, and no word of how it ended.
 
-    async def relay(self, source: Callable[[Emit], Coroutine[Any, Any, Answer]]) -> web.StreamResponse:
+    async def relay(self, source: Callable[[Emit], Coroutine[Any, Any, Completion]]) -> web.StreamResponse:
         """Raises Rejected if the call fails while an HTTP status can still say so."""
         filling = asyncio.create_task(self._fill(source))
         try:
@@ -34,7 +35,7 @@ class Stream:
             await asyncio.wait([filling])
         return self._response
 
-    async def _fill(self, source: Callable[[Emit], Coroutine[Any, Any, Answer]]) -> None:
+    async def _fill(self, source: Callable[[Emit], Coroutine[Any, Any, Completion]]) -> None:
         try:
             last = await source(lambda reasoning, text: self._buffer.put((reasoning, text)))
         except Exception as error:
@@ -57,10 +58,10 @@ class Stream:
                 await self._response.write(exchange.delta(*item))
             else:
                 self.midway = False
-                ending = exchange.end(item) if isinstance(item, Answer) else exchange.abort(item)
+                ending = exchange.end(item) if isinstance(item, Completion) else exchange.abort(item)
                 return await self._response.write(ending)
 
-    async def _next(self) -> tuple[str, str] | Answer | Exception | None:
+    async def _next(self) -> tuple[str, str] | Completion | Exception | None:
         try:
             async with asyncio.timeout(KEEPALIVE_SECONDS):
                 return await self._buffer.get()

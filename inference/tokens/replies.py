@@ -30,7 +30,7 @@ class _Logprobs(Struct):
     token_logprobs: list[float | None] | None = None  # /completions
 
 
-class _Choice(Struct):
+class _TokenChoice(Struct):
     message: dict[str, Any] | None = None
     finish_reason: str | None = None
     logprobs: _Logprobs | None = None
@@ -39,8 +39,8 @@ class _Choice(Struct):
     prompt_token_ids: list[int] | None = None
 
 
-class _Reply(Struct):
-    choices: list[_Choice]
+class _TokenReply(Struct):
+    choices: list[_TokenChoice]
     usage: TokenCounts | None = None
     prompt_token_ids: list[int] | None = None  # vLLM's chat route
 
@@ -54,7 +54,7 @@ class _LlamaReply(Struct):
 
 
 @dataclass(slots=True)
-class Generation:
+class RawGeneration:
     """What an engine said of a call's tokens, before any check."""
 
     prompt_ids: list[int] | None
@@ -90,27 +90,27 @@ class Generation:
         raise _wrong("a logprob that is missing, infinite or -9999, or a token id out of range")
 
 
-def read_chat(body: bytes) -> tuple[Completion, Generation]:
+def read_chat(body: bytes) -> tuple[Completion, RawGeneration]:
     choice, generation = _read(body)
     if choice.message is None:
         raise DecodeError("it has no message")
     return completion_of(choice.message, choice.finish_reason, generation.usage), generation
 
 
-def read_generation(body: bytes) -> Generation:
+def read_generation(body: bytes) -> RawGeneration:
     return _read(body)[1]
 
 
-def read_llama_generation(body: bytes) -> Generation:
+def read_llama_generation(body: bytes) -> RawGeneration:
     reply = from_json(body, _LlamaReply)
     logprobs = [entry.logprob for entry in reply.completion_probabilities]
     finish_reason = "length" if reply.stop_type == "limit" else "stop"
     usage = TokenCounts(reply.tokens_evaluated, reply.tokens_predicted)
-    return Generation(None, reply.tokens, logprobs, finish_reason, usage, _LLAMA_HINT)
+    return RawGeneration(None, reply.tokens, logprobs, finish_reason, usage, _LLAMA_HINT)
 
 
-def _read(body: bytes) -> tuple[_Choice, Generation]:
-    reply = from_json(body, _Reply)
+def _read(body: bytes) -> tuple[_TokenChoice, RawGeneration]:
+    reply = from_json(body, _TokenReply)
     if not reply.choices:
         raise DecodeError("it has no choices")
     choice = reply.choices[0]
@@ -124,7 +124,7 @@ def _read(body: bytes) -> tuple[_Choice, Generation]:
             ids = [-1 if entry.id is None else entry.id for entry in entries]
             hint = _LLAMA_HINT
     prompt_ids = reply.prompt_token_ids or choice.prompt_token_ids
-    return choice, Generation(prompt_ids, ids, logprobs, choice.finish_reason, reply.usage, hint)
+    return choice, RawGeneration(prompt_ids, ids, logprobs, choice.finish_reason, reply.usage, hint)
 
 
 def _wrong(what: str) -> ModelFailure:

@@ -10,11 +10,11 @@ from ...protocol.codec import from_json
 from ...protocol.job import Job
 from ...protocol.messages import Generate, ModelSpec
 from ...protocol.tokens import pack_ids, unpack_ids, unpack_logprobs
-from ..call import LENGTH_LIMITS, Call, Settings
+from ..call import LENGTH_LIMITS, ModelCall, Settings
 from ..completion import Completion, check_finished, read_completion
 from ..faults import ContextOverflow, ModelFailure
-from ..transport import Link
-from .replies import Generation, read_chat, read_generation, read_llama_generation
+from ..transport import ModelLink
+from .replies import RawGeneration, read_chat, read_generation, read_llama_generation
 
 VLLM, VLLM_NATIVE, SGLANG, LLAMA_CPP = ENGINES = ("vllm", "vllm-native", "sglang", "llama.cpp")
 
@@ -28,7 +28,7 @@ _SGLANG_RESERVE = 64  # With speculative decoding it keeps the window's end for 
 
 
 @dataclass(frozen=True, slots=True)
-class Engine:
+class EngineInfo:
     kind: str | None = None
     window: int | None = None
 
@@ -58,7 +58,7 @@ def tokenizer_of(model: ModelSpec) -> str | None:
     return model.tokenizer if model.tokens else None
 
 
-async def probe(link: Link, model: ModelSpec) -> Engine:
+async def probe(link: ModelLink, model: ModelSpec) -> EngineInfo:
     try:
         cards = await link.fetch(link.endpoint.api("models"), None, lambda body: from_json(body, _Cards).data)
     except ModelFailure as fault:
@@ -69,10 +69,10 @@ async def probe(link: Link, model: ModelSpec) -> Engine:
     cards.sort(key=lambda card: card.id != model.name)
     kind = model.engine or (_OWNERS.get(cards[0].owned_by or "") if cards else None)
     windows = (card.max_model_len for card in cards if kind or card.id == model.name)
-    return Engine(kind, next(filter(None, windows), None))
+    return EngineInfo(kind, next(filter(None, windows), None))
 
 
-async def chat_with_ids(link: Link, call: Call) -> Completion:
+async def chat_with_ids(link: ModelLink, call: ModelCall) -> Completion:
     """The engine renders the prompt, and tells its ids."""
     url = link.endpoint.chat_url
     body = {name: value for name, value in call.body().items() if name not in _NOT_AN_AGENTS}
@@ -100,7 +100,7 @@ async def chat_with_ids(link: Link, call: Call) -> Completion:
     return completion
 
 
-async def _llama_prompt_ids(link: Link, body: dict[str, Any]) -> list[int] | None:
+async def _llama_prompt_ids(link: ModelLink, body: dict[str, Any]) -> list[int] | None:
     """llama.cpp's chat route leaves them out, but it offers both of the steps by which it makes them."""
     endpoint = link.endpoint
     try:
@@ -113,7 +113,7 @@ async def _llama_prompt_ids(link: Link, body: dict[str, Any]) -> list[int] | Non
         return None
 
 
-def token_in_settings(call: Call, stop_ids: list[int]) -> Settings:
+def token_in_settings(call: ModelCall, stop_ids: list[int]) -> Settings:
     """Of an agent's settings, only where to stop carries over. The others belong to the chat route."""
     merged = call.settings()
     settings = {name: value for name, value in call.sampling.items() if name not in (*_CHAT_ONLY, *LENGTH_LIMITS)}
@@ -125,7 +125,9 @@ def token_in_settings(call: Call, stop_ids: list[int]) -> Settings:
     return settings
 
 
-async def generate(link: Link, engine: Engine, model: str, prompt_ids: list[int], settings: Settings) -> Generation:
+async def generate(
+    link: ModelLink, engine: EngineInfo, model: str, prompt_ids: list[int], settings: Settings
+) -> RawGeneration:
     endpoint = link.endpoint
     settings = {**_PLAIN_SAMPLING, **settings}
     if engine.kind == LLAMA_CPP:
@@ -146,7 +148,7 @@ async def generate(link: Link, engine: Engine, model: str, prompt_ids: list[int]
     return await link.fetch(endpoint.api("completions"), body, read_generation)
 
 
-def _max_tokens(engine: Engine, prompt_length: int, wanted: Any) -> Any:
+def _max_tokens(engine: EngineInfo, prompt_length: int, wanted: Any) -> Any:
     """Given ids, engines refuse a prompt that fits if `max_tokens` would not."""
     if engine.window is None:
         return wanted or (None if engine.kind in (VLLM, VLLM_NATIVE) else _FALLBACK_MAX_TOKENS)
@@ -158,7 +160,7 @@ def _max_tokens(engine: Engine, prompt_length: int, wanted: Any) -> Any:
     return min(wanted, room) if isinstance(wanted, int) else wanted or room
 
 
-async def generate_by_callback(job: Job, prompt_ids: list[int], settings: Settings) -> Generation:
+async def generate_by_callback(job: Job, prompt_ids: list[int], settings: Settings) -> RawGeneration:
     if job.generate is None:
         raise ModelFailure("this request's client cannot generate. Give the model a base_url", "model_callback")
     settings.pop("cache_salt", None)  # The trainer knows its own weights.
@@ -170,4 +172,4 @@ async def generate_by_callback(job: Job, prompt_ids: list[int], settings: Settin
     check_finished(reply.finish_reason)
     if len(reply.token_ids) % 4 or len(reply.logprobs) % 4:
         raise ModelFailure("the client's ids and logprobs are not arrays of 4-byte values", "model_tokens")
-    return Generation(None, unpack_ids(reply.token_ids), unpack_logprobs(reply.logprobs), reply.finish_reason)
+    return RawGeneration(None, unpack_ids(reply.token_ids), unpack_logprobs(reply.logprobs), reply.finish_reason)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...protocol.tokens import TokenRow
+from ...protocol.trace import Message
 from ..completion import Sampled
 
 WIDTH = 4  # Bytes in a packed id or logprob.
@@ -18,7 +19,17 @@ class Span(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Row:
+class Earlier:
+    """The turn that a prompt continues: its first `depth` messages, of which the last was sampled."""
+
+    depth: int
+    reply: Message
+    prompt_ids: bytes
+    token_ids: bytes
+
+
+@dataclass(slots=True)
+class _GrowingRow:
     parent: int = 0
     shared: int = 0
     ids: bytearray = field(default_factory=bytearray)  # All of them. The other two arrays begin after `shared`.
@@ -28,7 +39,7 @@ class _Row:
 
 class Rows:
     def __init__(self) -> None:
-        self._rows: list[_Row] = []
+        self._rows: list[_GrowingRow] = []
 
     @property
     def breaks(self) -> int:
@@ -61,7 +72,7 @@ class Rows:
             return max(extended)[1]
         # Sharing the opening keeps a trace linear even if every turn breaks, as when reasoning is dropped.
         shared, parent = max(((_common(prompt, row.ids), index) for index, row in enumerate(rows)), default=(0, 0))
-        rows.append(_Row(parent if shared else 0, shared, bytearray(prompt[: shared * WIDTH])))
+        rows.append(_GrowingRow(parent if shared else 0, shared, bytearray(prompt[: shared * WIDTH])))
         return len(rows) - 1
 
 

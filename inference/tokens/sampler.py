@@ -9,12 +9,12 @@ from typing import Any, Generic, TypeVar
 
 from ...protocol.codec import to_json
 from ...protocol.job import Job
-from ..call import Call
+from ..call import ModelCall
 from ..completion import Completion, completion_of
-from ..recorder import Earlier
-from ..transport import Link
+from ..transport import ModelLink
 from . import routes
-from .template import Template, load_template
+from .rows import Earlier
+from .template import ChatTemplate, load_template
 
 T = TypeVar("T")
 
@@ -54,12 +54,12 @@ class Sampler:
     """Holds a worker's tokenizers, and what it has learnt of its engines."""
 
     def __init__(self) -> None:
-        self._templates = _Once[Template](8, float("inf"), _FAULT_SECONDS)
-        self._engines = _Once[routes.Engine](256, _PROBE_SECONDS, 0)
+        self._templates = _Once[ChatTemplate](8, float("inf"), _FAULT_SECONDS)
+        self._engines = _Once[routes.EngineInfo](256, _PROBE_SECONDS, 0)
         # Off the loop, since a long prompt takes a while. One thread, since a tokenizer cannot be shared by several.
         self._thread = ThreadPoolExecutor(1, "tokenizer")
 
-    async def sample(self, call: Call, link: Link | None, job: Job, earlier: Earlier | None) -> Completion:
+    async def sample(self, call: ModelCall, link: ModelLink | None, job: Job, earlier: Earlier | None) -> Completion:
         """Without a link, the client generates."""
         model = call.model
         tokenizer = routes.tokenizer_of(model)
@@ -75,7 +75,7 @@ class Sampler:
             generation = await routes.generate_by_callback(job, prompt_ids, settings)
         else:
             # The probe serves other rollouts too, so this one's deadline must not end it.
-            probe = partial(routes.probe, Link(link.pool, link.endpoint, link.endpoint.headers, None), model)
+            probe = partial(routes.probe, ModelLink(link.pool, link.endpoint, link.endpoint.headers, None), model)
             engine = await self._engines.get((link.endpoint, model.name, model.engine), probe)
             generation = await routes.generate(link, engine, model.name, prompt_ids, settings)
         tokens = generation.checked(prompt_ids)

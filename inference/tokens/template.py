@@ -7,20 +7,22 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
+from ...protocol.codec import DecodeError, from_json
 from ...protocol.errors import missing_extra
 from ...protocol.tokens import unpack_ids
 from ...protocol.trace import Message
+from ...protocol.wording import describe
 from ..call import Tools
 from ..faults import ModelFailure
 from ..messages import media_of, reasoning_of, text_of
-from ..recorder import Earlier
-from .append import Appender
+from .rows import Earlier
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _importing = threading.Lock()  # The lazy imports of transformers fail when two threads run them at once.
+_MARK = "rolloutd0mark"
 
 
-class Template:
+class ChatTemplate:
     def __init__(self, tokenizer: Any, renderer: Any) -> None:
         self._renderer = renderer
         self._tokenizer = tokenizer
@@ -30,7 +32,7 @@ class Template:
         self._parses_with_prompt = "prompt_ids" in inspect.signature(renderer.parse_response).parameters
         self.stop_ids: list[int] = list(renderer.get_stop_token_ids())
         if renderer.config.name == "default":
-            self._appender = Appender(tokenizer, renderer.config.model_extra or {})
+            self._appender = TurnAppender(tokenizer, renderer.config.model_extra or {})
             if self._appender.close_id not in (None, *self.stop_ids):
                 self.stop_ids.append(self._appender.close_id)
 
@@ -98,7 +100,7 @@ class Template:
         return prompt + sampled + (tail[1:] if sampled[-1:] == tail[:1] else tail)
 
 
-def load_template(name: str, renderer: dict[str, Any] | str | None, options: dict[str, Any] | None) -> Template:
+def load_template(name: str, renderer: dict[str, Any] | str | None, options: dict[str, Any] | None) -> ChatTemplate:
     """All three come from a request, so none of them may bring code."""
     try:
         with _importing:
@@ -125,7 +127,7 @@ def load_template(name: str, renderer: dict[str, Any] | str | None, options: dic
         if config["name"] == "default" and not config.get("tool_parser"):
             config["tool_parser"] = _tool_parser(tokenizer)
         typed = TypeAdapter(renderers.RendererConfig).validate_python(config)
-        return Template(tokenizer, renderers.create_renderer(tokenizer, typed, chat_template_kwargs=options))
+        return ChatTemplate(tokenizer, renderers.create_renderer(tokenizer, typed, chat_template_kwargs=options))
     except Exception as error:
         raise _unusable(f"cannot use the renderer {config['name']!r} with {name!r}: {_brief(error)}") from error
 
@@ -162,8 +164,62 @@ def _encodable(value: Any) -> Any:
 
 
 def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+    return " ".join(describe(error).split())[:400]
 
 
 def _unusable(cause: str) -> ModelFailure:
     return ModelFailure(cause, "model_tokenizer")
+
+
+class TurnAppender:
+    """Extends a sampled turn by a Jinja chat template, for models that `renderers` has no code for."""
+
+    def __init__(self, tokenizer: Any, template_options: dict[str, Any]) -> None:
+        self._tokenizer = tokenizer
+        self._options = template_options
+        # The token that closes an assistant's turn. It need not be the tokenizer's end-of-sequence token.
+        probe = self._render([{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}], None, False)
+        after = probe.partition(_MARK)[2].lstrip()
+        added: dict[str, int] = tokenizer.get_added_vocab()
+        self._close = max((token for token in added if after.startswith(token)), key=len, default="")
+        self.close_id = added.get(self._close)
+
+    def tail(self, history: list[Message], new: list[Message], tools: Tools) -> list[int] | None:
+        """The ids from the token that closes the last turn of `history` to the end of the next prompt.
+
+        None unless the template shows, on this very conversation, that it only appends: the prompt that was answered,
+        the answered turn and the next prompt must each open with the one before. A template that drops old reasoning,
+        moves the system prompt or closes the last turn in another way fails that.
+        """
+        if self.close_id is None or any(message.get("role") == "assistant" for message in new):
+            return None
+        asked = self._render(history[:-1], tools, True)
+        answered = self._render(history, tools, False)
+        end = answered.rfind(self._close)
+        if end < len(asked) or not answered.startswith(asked):
+            return None
+        following = self._render(history + new, tools, True)
+        if not following.startswith(answered[:end] + self._close):
+            return None
+        # The closing token is never merged with its neighbours, so the tail's ids do not depend on what came before.
+        ids = self._tokenizer.encode(following[end:], add_special_tokens=False)
+        return ids if ids[0] == self.close_id else None
+
+    def _render(self, messages: list[Message], tools: Tools, ask: bool) -> str:
+        messages = [_with_parsed_arguments(message) for message in messages]
+        options = {**self._options, "tools": tools, "add_generation_prompt": ask, "tokenize": False}
+        return self._tokenizer.apply_chat_template(messages, **options)
+
+
+def _with_parsed_arguments(message: Message) -> Message:
+    """Templates expect a tool call's arguments as a mapping."""
+    if not message.get("tool_calls"):
+        return message
+    try:
+        calls = [
+            {**call, "function": {**call["function"], "arguments": from_json(call["function"]["arguments"])}}
+            for call in message["tool_calls"]
+        ]
+    except DecodeError:
+        return message
+    return {**message, "tool_calls": calls}

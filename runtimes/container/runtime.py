@@ -11,15 +11,14 @@ from pydantic import Field
 
 from ...protocol.errors import SetupError
 from ..errors import SandboxError, SandboxStartError
-from ..guest_shell import WORKDIR
+from ..guest import WORKDIR
 from ..owner import Owner
 from ..runtime import Runtime, RuntimeOptions, refuse
 from ..sandbox import HostAccess, Sandbox
 from ..spec import GIB, SandboxSpec, Size
 from ..sweep import remove_all
 from .engine import Abilities, EngineError, abilities, connect, engine_call, find_engine
-from .execution import KEEPER, Link
-from .sandbox import ContainerSandbox
+from .sandbox import KEEPER, ContainerLink, ContainerSandbox
 
 if TYPE_CHECKING:
     from aiodocker import Docker
@@ -48,7 +47,7 @@ class ContainerRuntime(Runtime):
         super().__init__(name, options, owner)
         self._resources = AsyncExitStack()
         self._docker: Docker | None = None
-        self._creations: dict[str, asyncio.Task[Link]] = {}
+        self._creations: dict[str, asyncio.Task[ContainerLink]] = {}
         self._pulls: dict[str, asyncio.Task[None]] = {}
 
     @classmethod
@@ -116,11 +115,11 @@ class ContainerRuntime(Runtime):
 
             return await remove_all(find, lambda container: _remove(docker, container, SWEEP_TIMEOUT))
 
-    async def _make(self, docker: "Docker", name: str, config: dict[str, Any]) -> Link:
-        async def make() -> Link:
+    async def _make(self, docker: "Docker", name: str, config: dict[str, Any]) -> ContainerLink:
+        async def make() -> ContainerLink:
             async with engine_call("create a container", self.options.call_timeout):
                 container = await docker.containers.create(config, name=name)
-            link = Link(name, container, self.options.call_timeout, config["HostConfig"].get("PidsLimit"))
+            link = ContainerLink(name, container, self.options.call_timeout, config["HostConfig"].get("PidsLimit"))
             try:
                 async with engine_call(f"start {config['Image']}", self.options.call_timeout):
                     await link.boot()

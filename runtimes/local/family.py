@@ -15,7 +15,7 @@ _PF_EXITING = 4
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
-class Member(NamedTuple):
+class ProcessInfo(NamedTuple):
     pid: str  # as the /proc in view numbers it
     parent: str
     alive: bool
@@ -23,17 +23,17 @@ class Member(NamedTuple):
     resident: int  # bytes
 
 
-def everyone() -> Iterator[Member]:
+def everyone() -> Iterator[ProcessInfo]:
     for pid in filter(str.isdigit, os.listdir("/proc")):
         if fields := _stat(pid):
             # A zombie with threads is a process whose first thread has ended. State X passes by itself, and is worth
             # waiting out: until then the process counts against the sandbox's limit.
             alive = fields[0] != b"Z" or int(fields[17]) > 1
-            yield Member(pid, fields[1].decode(), alive, int(fields[17]), int(fields[21]) * _PAGE)
+            yield ProcessInfo(pid, fields[1].decode(), alive, int(fields[17]), int(fields[21]) * _PAGE)
 
 
-def descendants() -> list[Member]:
-    children: dict[str, list[Member]] = {}
+def descendants() -> list[ProcessInfo]:
+    children: dict[str, list[ProcessInfo]] = {}
     for member in everyone():
         children.setdefault(member.parent, []).append(member)
     found = children.pop(str(os.getpid()), [])
@@ -47,12 +47,12 @@ def is_exiting(pid: str) -> bool:
     return not fields or bool(int(fields[6]) & _PF_EXITING)
 
 
-def mark_of(member: Member) -> int | None:
+def mark_of(member: ProcessInfo) -> int | None:
     fields = _read(member.pid, "limits").partition(b"Max realtime timeout")[2].split()
     return int(fields[1]) if fields and fields[1].isdigit() else None
 
 
-def end(find: Callable[[], list[Member]]) -> bool:
+def end(find: Callable[[], list[ProcessInfo]]) -> bool:
     """Kill until `find` finds nothing alive. False if what is left has gained rights that we lack."""
     while members := [member for member in find() if member.alive]:
         # Stopped first: killing one by one would free slots for the rest of a fork bomb to fill.
@@ -65,7 +65,7 @@ def end(find: Callable[[], list[Member]]) -> bool:
     return True
 
 
-def send_signal(member: Member, number: int) -> bool:
+def send_signal(member: ProcessInfo, number: int) -> bool:
     # By descriptor, as the /proc in view may number processes for another namespace than ours.
     with suppress(OSError):
         fd = os.open(f"/proc/{member.pid}", os.O_RDONLY)
@@ -77,7 +77,7 @@ def send_signal(member: Member, number: int) -> bool:
     return False
 
 
-def hold_to(limit: int, members: list[Member]) -> None:
+def hold_to(limit: int, members: list[ProcessInfo]) -> None:
     """Kill the largest processes until the rest fit in `limit` bytes together."""
     if sum(member.resident for member in members) <= limit:
         return
@@ -86,7 +86,7 @@ def hold_to(limit: int, members: list[Member]) -> None:
         send_signal(shares.pop()[1], signal.SIGKILL)
 
 
-def _share(member: Member) -> int:
+def _share(member: ProcessInfo) -> int:
     """Its memory, without files and with shared pages split among their users. Slow to read, unlike `resident`."""
     lines = _read(member.pid, "smaps_rollup").splitlines()
     sizes = [int(line.split()[1]) * 1024 for line in lines if line.startswith((b"Pss_Anon:", b"Pss_Shmem:"))]

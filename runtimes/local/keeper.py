@@ -43,7 +43,7 @@ class Keeper:
         self.kill_all()
         remove_folder(self.plan["folder"])
 
-    def members(self) -> list[family.Member]:
+    def members(self) -> list[family.ProcessInfo]:
         return family.descendants()
 
     def check_path(self, path: str) -> None:
@@ -198,7 +198,7 @@ class ConfinedKeeper(Keeper):
                 while True:
                     os.wait()
 
-    def members(self) -> list[family.Member]:
+    def members(self) -> list[family.ProcessInfo]:
         return [member for member in family.everyone() if member.pid != "1"]
 
     def check_path(self, path: str) -> None:

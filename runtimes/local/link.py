@@ -15,7 +15,7 @@ PATIENCE = 120  # Seconds. A keeper answers in milliseconds unless it is stuck.
 Reply = asyncio.Future[tuple[Any, list[int]] | None]  # None: the keeper ended first
 
 
-class Link:
+class KeeperLink:
     def __init__(self, name: str, channel: socket.socket) -> None:
         self._name = name
         self._channel = channel

@@ -16,7 +16,7 @@ from ..owner import Owner
 from ..runtime import Runtime
 from ..sandbox import HostAccess
 from . import wire
-from .link import PATIENCE, Link, send_when_free
+from .link import PATIENCE, KeeperLink, send_when_free
 from .sandbox import LocalSandbox
 
 # Imported as a package of its own, since rolloutd.runtimes would bring pydantic along.
@@ -24,7 +24,7 @@ _LAUNCH = "import sys; sys.path.append(sys.argv[1]); from local.launcher import 
 MARKS = 1 << 32  # A sandbox's marks are among this many below its first.
 
 
-class Launcher:
+class KeeperLauncher:
     def __init__(self) -> None:
         self.channel, theirs = wire.pair()
         with theirs:
@@ -57,7 +57,7 @@ class LocalRuntime(Runtime):
 
     def __init__(self, name: str, options: Any, owner: Owner) -> None:
         super().__init__(name, options, owner)
-        self._launcher: Launcher | None = None
+        self._launcher: KeeperLauncher | None = None
         self._sandboxes: dict[str, LocalSandbox] = {}
         self._keepers: dict[str, int] = {}
         self._spares: list[socket.socket] = []  # to keepers that were forked ahead
@@ -69,7 +69,7 @@ class LocalRuntime(Runtime):
             self._spares.pop(0).close()
         while len(self._spares) < 2:  # The one for the next sandbox is forked while this one is being made.
             await self._fork_keeper()
-        link = Link(name, self._spares.pop(0))
+        link = KeeperLink(name, self._spares.pop(0))
         sandbox = self._sandboxes[name] = LocalSandbox(name, workdir, host, link, env)
         answer, _ = await link.call("enter", plan)
         if isinstance(answer, str):
@@ -114,7 +114,7 @@ class LocalRuntime(Runtime):
             self._launcher.close()
             self._launcher = None
         if self._launcher is None:
-            self._launcher = Launcher()
+            self._launcher = KeeperLauncher()
             self._launcher.channel.setblocking(False)
         return self._launcher.channel
 
@@ -128,7 +128,7 @@ def _is_connected(channel: socket.socket) -> bool:
 
 def try_plan(plan: dict[str, Any], argv: tuple[str, ...], env: dict[str, str]) -> str | None:
     """Make a sandbox and run a command in it, with no event loop. Returns what went wrong."""
-    launcher = Launcher()
+    launcher = KeeperLauncher()
     ours, theirs = wire.pair()
     try:
         with ours, open(os.memfd_create("output"), "rb") as output:

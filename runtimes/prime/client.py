@@ -1,19 +1,75 @@
-"""The SDK's client, shared by all of an event loop's sandboxes so that their polls travel together."""
+"""Calls to Prime's service. A worker's sandboxes share one SDK client, so that their polls go in batches."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+import errno
+import os
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import structlog
-from prime_sandboxes import AsyncSandboxClient, BackgroundJob
+from prime_sandboxes import (
+    AsyncSandboxClient,
+    BackgroundJob,
+    CommandResponse,
+    CommandTimeoutError,
+    PaymentRequiredError,
+    SandboxDiskFullError,
+    SandboxNotRunningError,
+    UnauthorizedError,
+)
+from prime_tunnel.exceptions import TunnelAuthError
 
-from ..errors import SandboxError
-from .calls import PrimeError, prime_call
+from ...protocol.errors import Failure
+from ...system.tasks import BackgroundTasks
+from ..errors import SandboxError, SandboxGone
+from ..guest import SandboxTasks
 
 BATCH = 100  # the most that the service takes
 
 Item = TypeVar("Item")
 log = structlog.get_logger()
+TRANSFER_TIMEOUT = 900
+RETRY_PAUSES = (0.2, 1, 5, 15)
+
+
+class PrimeError(SandboxError):
+    def __init__(self, cause: str, status: int | None = None) -> None:
+        # A 4xx means that the request was understood and turned down, so that it changed nothing.
+        self.refused = status is not None and 400 <= status < 500
+        self.status = status
+        super().__init__(cause, retryable=not self.refused or status in (408, 409, 429))
+
+
+@asynccontextmanager
+async def prime_call(what: str, timeout: float) -> AsyncIterator[None]:
+    """Put a deadline on SDK calls, which have none, and raise their errors as SandboxError."""
+    # The SDK's errors are not chained: some quote the command, which may hold an agent's secret.
+    deadline = asyncio.timeout(timeout)
+    try:
+        async with deadline:
+            yield
+    except Failure:
+        raise
+    except SandboxNotRunningError as error:
+        reason = f"it is {error.status} ({error.error_type})" if error.command else error
+        retryable = error.error_type != "IMAGE_PULL_FAILED"
+        raise SandboxGone(f"Prime could not {what}: {reason}", retryable=retryable) from None
+    except Exception as error:
+        if deadline.expired() or isinstance(error, CommandTimeoutError):
+            raise PrimeError(f"Prime did not {what} within {timeout:g} s") from None
+        raise PrimeError(f"Prime could not {what}: {str(error)[:500] or repr(error)}", _status(error)) from None
+
+
+def _status(error: Exception) -> int | None:
+    if isinstance(error, UnauthorizedError | TunnelAuthError):
+        return 401
+    if isinstance(error, PaymentRequiredError):
+        return 402
+    found = re.search(r"\bHTTP (\d{3})\b", str(error))  # The SDK keeps the status only in the text.
+    return int(found[1]) if found else None
 
 
 class Poller(Generic[Item]):
@@ -23,22 +79,17 @@ class Poller(Generic[Item]):
         self._finished = finished
         self._interval = interval
         self._waiting: dict[asyncio.Event, Item] = {}
-        self._task: asyncio.Task[None] | None = None
+        self.polling = BackgroundTasks()
 
     async def wait(self, item: Item, wake: asyncio.Event) -> None:
         """Return when `wake` is set, or the item is worth a look of its own: it has finished, or its batch failed."""
         self._waiting[wake] = item
-        if self._task is None or self._task.done():
-            self._task = asyncio.create_task(self._poll())
+        if all(task.done() for task in self.polling):
+            self.polling.start(self._poll())
         try:
             await wake.wait()
         finally:
             del self._waiting[wake]
-
-    async def aclose(self) -> None:
-        if self._task:
-            self._task.cancel()
-            await asyncio.wait([self._task])
 
     async def _poll(self) -> None:
         while self._waiting:
@@ -57,7 +108,7 @@ class Poller(Generic[Item]):
                 wake.set()
 
 
-class Client:
+class PrimeClient:
     def __init__(self, call_timeout: float, poll_interval: float) -> None:
         self.sdk = AsyncSandboxClient()
         self.call_timeout = call_timeout
@@ -65,8 +116,8 @@ class Client:
         self.jobs = Poller(self._completed, poll_interval)
 
     async def aclose(self) -> None:
-        await self.creations.aclose()
-        await self.jobs.aclose()
+        await self.creations.polling.aclose()
+        await self.jobs.polling.aclose()
         await self.sdk.aclose()
 
     async def find(self, label: str) -> dict[str, list[str]]:
@@ -104,11 +155,11 @@ class Leases:
 
     def __init__(self, call_timeout: float, poll_interval: float) -> None:
         self._arguments = call_timeout, poll_interval
-        self._client: Client | None = None
+        self._client: PrimeClient | None = None
         self._holders = 0
 
-    def take(self) -> Client:
-        self._client = self._client or Client(*self._arguments)
+    def take(self) -> PrimeClient:
+        self._client = self._client or PrimeClient(*self._arguments)
         self._holders += 1
         return self._client
 
@@ -117,3 +168,56 @@ class Leases:
         if not self._holders and (client := self._client):
             self._client = None
             await client.aclose()
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    """The calls that reach into one running virtual machine."""
+
+    client: PrimeClient
+    id: str
+    tasks: SandboxTasks
+
+    async def execute(self, what: str, script: str) -> CommandResponse:
+        """Run a short script that is safe to repeat. The SDK does not retry an exec, not even after a 429."""
+        pauses = iter(RETRY_PAUSES)
+        timeout = self.client.call_timeout
+        async with prime_call(what, timeout):
+            while True:
+                try:
+                    async with prime_call(what, timeout):
+                        reply = await self.client.sdk.execute_command(self.id, script, "/", timeout=int(timeout) + 1)
+                    if not 0 <= reply.exit_code <= 128:  # Model code runs beside it, as root.
+                        raise PrimeError(f"Prime could not {what}: something in the sandbox killed the attempt")
+                    return reply
+                except PrimeError as error:
+                    if not error.retryable or (pause := next(pauses, None)) is None:
+                        raise
+                await asyncio.sleep(pause)
+
+    async def upload(self, path: str, data: bytes) -> None:
+        async with prime_call(f"take {path}", TRANSFER_TIMEOUT):
+            try:
+                await self.client.sdk.upload_bytes(self.id, path, data, "file", timeout=TRANSFER_TIMEOUT)
+                return
+            except SandboxDiskFullError:
+                pass
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), path)
+
+    async def download(self, path: str, destination: str) -> None:
+        async with prime_call(f"send {path}", TRANSFER_TIMEOUT):
+            await self.client.sdk.download_file(self.id, path, destination, timeout=TRANSFER_TIMEOUT)
+
+    async def confirm_egress(self, allowed: list[str], generation: int = 0) -> None:
+        """Return only once the service says that the allow-list is in force."""
+        async with prime_call("apply the egress policy", self.client.call_timeout):
+            pause = 0.1
+            while True:
+                state = await self.client.sdk.get_network(self.id)
+                if state.applied and state.applied_generation >= generation:
+                    break
+                await asyncio.sleep(pause)
+                pause = min(pause * 2, 3)
+        # The service may spell an entry its own way, so only a missing or a longer list is certainly wrong.
+        if state.policy.allowlist is None or len(state.policy.allowlist) > len(allowed):
+            raise PrimeError(f"Prime applied the allow-list {state.policy.allowlist} in place of {allowed}")

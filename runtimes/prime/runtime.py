@@ -12,19 +12,16 @@ from prime_sandboxes import Config, CreateSandboxRequest
 from pydantic import Field
 
 from ...protocol.errors import SetupError
+from ...protocol.wording import explain
 from ..errors import SandboxError
-from ..guest_shell import WORKDIR
-from ..guest_tasks import Tasks
+from ..guest import WORKDIR, SandboxTasks
 from ..owner import Owner
 from ..runtime import Runtime, RuntimeOptions, refuse
 from ..sandbox import Sandbox
 from ..spec import GIB, SandboxSpec, Size
 from ..sweep import remove_all
-from .calls import PrimeError, prime_call
-from .client import Client, Leases
-from .jobs import FOLDER
-from .machine import Machine
-from .sandbox import PrimeSandbox
+from .client import Leases, Machine, PrimeClient, PrimeError, prime_call
+from .sandbox import FOLDER, PrimeSandbox
 from .tunnel import Tunnels, sweep_tunnels
 
 NO_LIFETIME_LIMIT = -1
@@ -45,8 +42,8 @@ class PrimeOptions(RuntimeOptions):
 class Rental:
     """What `destroy` needs, from the moment that a sandbox is asked for."""
 
-    client: Client
-    tasks: Tasks
+    client: PrimeClient
+    tasks: SandboxTasks
     creation: asyncio.Task[str]
 
 
@@ -78,8 +75,7 @@ class PrimeRuntime(Runtime):
         try:
             _request("check", spec, options)
         except pydantic.ValidationError as error:
-            faults = "; ".join(fault["msg"].removeprefix("Value error, ") for fault in error.errors())
-            raise SetupError(f"the prime runtime cannot take this sandbox spec: {faults}") from None
+            raise SetupError(f"the prime runtime cannot take this sandbox spec: {explain(error)}") from None
 
     async def create(self, name: str, spec: SandboxSpec, sockets: Path) -> Sandbox:
         request = _request(name, spec, self.options)
@@ -87,7 +83,7 @@ class PrimeRuntime(Runtime):
             self._note(**_account(Config()))
         client = self._leases.take()
         # A request cut off halfway could leave a paid machine with an id that no one knows, so `destroy` awaits it.
-        rental = self._rentals[name] = Rental(client, Tasks(name), asyncio.create_task(_create(client, request)))
+        rental = self._rentals[name] = Rental(client, SandboxTasks(name), asyncio.create_task(_create(client, request)))
         machine = Machine(client, await asyncio.shield(rental.creation), rental.tasks)
         await rental.tasks.run(self._await_ready(machine, request.network_allowlist))
         return PrimeSandbox(name, machine, request.network_allowlist, self._tunnels, self.owner.folder)
@@ -96,7 +92,7 @@ class PrimeRuntime(Runtime):
         if not (rental := self._rentals.pop(name, None)):
             return
         try:
-            await rental.tasks.close()
+            await rental.tasks.aclose()
             try:
                 ids = [await rental.creation]
             except SandboxError as error:  # Unless it was refused, the machine may exist although no reply came.
@@ -116,7 +112,7 @@ class PrimeRuntime(Runtime):
         if any(data[field] != value for field, value in account.items()):
             raise SandboxError(f"they are at {data['url']} in team {data['team']}, and Prime's settings now differ")
         labels = _labels(owner.labels)
-        client = Client(SWEEP_TIMEOUT, 1)
+        client = PrimeClient(SWEEP_TIMEOUT, 1)
 
         async def find() -> list[str]:
             return [each for each, carried in (await client.find(labels[0])).items() if set(labels) <= set(carried)]
@@ -145,7 +141,7 @@ class PrimeRuntime(Runtime):
             raise SandboxError(f"the image must let commands run as root: {reply.stderr[-200:]}", retryable=False)
 
 
-async def _create(client: Client, request: CreateSandboxRequest) -> str:
+async def _create(client: PrimeClient, request: CreateSandboxRequest) -> str:
     async with prime_call("create a sandbox", client.call_timeout):
         return (await client.sdk.create(request)).id
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from prime_tunnel import Tunnel, TunnelClient
 from prime_tunnel.exceptions import TunnelError
 
-from .calls import prime_call
+from .client import prime_call
 
 RECHECK = 60  # seconds between checks that a tunnel has not expired
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import structlog
 
 from ...envs.load.settings import BUDGET_NAMES
-from ...inference.urls import lies_under, parse_url
+from ...inference.endpoint import lies_under, parse_url
 from ..config import Config
 
 log = structlog.get_logger()

@@ -20,9 +20,10 @@ from verifiers.utils.serve_utils import msgpack_encoder
 
 from ...protocol.errors import BadRequest, SetupError
 from ...protocol.trace import Trace
-from .messages import stock_message
+from ...protocol.wording import explain
 from .stock import TRACE_HEADER, Clients, Policy, SendDelta, StockEnv, reply_02
 from .to_native import episode_of, raised, scoring_error
+from .to_stock import stock_message
 from .wire import V02, Record
 
 log = structlog.get_logger()
@@ -159,7 +160,7 @@ def _client(policy: Policy, key_variable: str) -> Any:
     try:
         return resolve_client(ClientConfig(**config))
     except pydantic.ValidationError as error:
-        raise BadRequest(f"bad model settings: {error.errors(include_input=False, include_url=False)}") from None
+        raise BadRequest(f"bad model settings: {explain(error, values=False)}") from None
 
 
 def _as_stock_trace(output: Record, fault: str | None) -> Record:

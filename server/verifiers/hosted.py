@@ -15,6 +15,7 @@ from ...inference.tokens.routes import VLLM_NATIVE
 from ...protocol.errors import BadRequest, Refused
 from ...protocol.job import Job
 from ...protocol.messages import Budgets, EnvInfo, ModelSpec, RunRequest
+from ...protocol.redaction import redact_logs, redacted, remember
 from ...protocol.trace import Phase, Trace, TraceError
 from ...runtimes.manager import Gate
 from ...runtimes.owner import Owner
@@ -25,7 +26,6 @@ from . import wire
 from .guards import check_renderer, check_sampling
 from .loading import load_stock, renew_process_pools
 from .native import PLUGIN_INDEX, StockClients
-from .redaction import redact_logs, redacted, remember
 from .relay import Relay
 from .stock import Policy
 from .to_native import from_episode, raised

@@ -24,6 +24,8 @@ import structlog
 from ...envs.load import fingerprints
 from ...envs.load.settings import BUDGET_NAMES, EnvSettings
 from ...protocol.errors import SetupError
+from ...protocol.wording import explain
+from ..config_sources import merge_setting
 from .stock import StockEnv
 from .wire import V02, V03, V04, Record
 
@@ -58,7 +60,7 @@ def load_stock(settings: EnvSettings) -> tuple[StockEnv, dict[str, str]]:
         except pydantic.ValidationError as error:
             if not error.title.endswith("Config"):
                 raise
-            problems = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            problems = explain(error, values=False)
             raise SetupError(f"bad options for {settings.env}: {problems}. Set one with --option NAME=VALUE.") from None
         tasks = fingerprints.of_models(map(_Fields, env.all_task_fields()))
     if removed := [name for name in SDK_HEADER_VARIABLES if os.environ.pop(name, None)]:
@@ -77,11 +79,7 @@ def nest_options(options: Record, as_text: Container[str] = ()) -> Record:
         if isinstance(value, str) and key not in as_text:
             with suppress(ValueError):
                 value = json.loads(value)
-        *tables, last = key.split(".")
-        entry: Record = {last: copy.deepcopy(value)}
-        for name in reversed(tables):
-            entry = {name: entry}
-        _merge(nested, entry)
+        nested = merge_setting(nested, key.split("."), copy.deepcopy(value))
     return nested
 
 
@@ -89,14 +87,6 @@ def _text_parameters(module: ModuleType) -> set[str]:
     loader = getattr(module, "load_environment", None)
     parameters = inspect.signature(loader).parameters.values() if callable(loader) else ()
     return {p.name for p in parameters if isinstance(p.default, str) or p.annotation in (str, str | None, "str")}
-
-
-def _merge(into: Record, more: Record) -> None:
-    for key, value in more.items():
-        if isinstance(value, dict) and isinstance(into.get(key), dict):
-            _merge(into[key], value)
-        else:
-            into[key] = value
 
 
 def _release(env_id: str) -> str:

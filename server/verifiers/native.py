@@ -10,7 +10,7 @@ from ...protocol.messages import EnvInfo, RunRequest
 from ...protocol.trace import Phase, Trace, TraceError
 from ..config import WorkerSpec
 from ..host import Attempt
-from .secrets import Secrets
+from .guards import Secrets
 from .to_stock import episode_bodies, prompt_text, task_02, trace_02
 from .wire import Record, delta_frames, id_bytes, pack, read_request, task_hash
 

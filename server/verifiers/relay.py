@@ -8,20 +8,21 @@ import asyncio
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
+from dataclasses import replace
 
 import msgspec
 from aiohttp import web
 
-from ...inference.chunks import chunks_of
-from ...inference.completion import Completion
 from ...inference.engine import Inference
+from ...inference.proxy.chat import chat_refusal, chat_response
 from ...inference.session import Session
-from ...protocol.codec import DecodeError, from_json, to_json
+from ...protocol.codec import DecodeError, from_json
 from ...protocol.errors import Failure
 from ...protocol.job import Job
 from ...protocol.messages import Budgets, ModelSpec
 from ...protocol.trace import Branch, Trace, TraceError
+from ...system.http import LoopbackServer
+from ...system.tasks import BackgroundTasks
 from .stock import TRACE_HEADER, Policy
 from .to_native import is_trainable
 from .wire import Record, readable
@@ -36,7 +37,7 @@ class Recording:
 
     def __init__(self, inference: Inference, job: Job) -> None:
         self.job = job
-        self.calls: set[asyncio.Task[Any]] = set()
+        self.calls = BackgroundTasks()
         self._inference = inference
         self._sessions: dict[str, tuple[Session, Trace]] = {}
 
@@ -79,51 +80,34 @@ def _append(trace: Trace, part: Trace, trained: bool) -> None:
     trace.timings.model += part.timings.model
 
 
-class Relay:
+class Relay(LoopbackServer):
     """One for each worker. It listens from its first use."""
 
     def __init__(self, inference: Inference, max_body_bytes: int) -> None:
+        super().__init__(self._answer, max_body_bytes)
         self._inference = inference
-        self._max_body_bytes = max_body_bytes
         self._recordings: dict[str, Recording] = {}
-        self._starting = asyncio.Lock()
-        self._runner: web.ServerRunner | None = None
 
     @asynccontextmanager
     async def record(self, job: Job) -> AsyncIterator[tuple[Policy, Recording]]:
-        spec, ticket = ModelSpec(job.request.model.name, await self._url()), secrets.token_hex(16)
+        spec, ticket = ModelSpec(job.request.model.name, f"{await self.url()}/v1"), secrets.token_hex(16)
         recording = self._recordings[ticket] = Recording(self._inference, job)
         try:
             yield Policy(spec, {TICKET: ticket}, {"type": "eval"}), recording
         finally:
             del self._recordings[ticket]
-            for call in recording.calls:
-                call.cancel()
+            recording.calls.cancel()
 
-    async def aclose(self) -> None:
-        if self._runner is not None:
-            await self._runner.cleanup()
-
-    async def _url(self) -> str:
-        async with self._starting:
-            if self._runner is None:
-                server = web.Server(self._serve, access_log=None, handler_cancellation=True)
-                runner = web.ServerRunner(server, shutdown_timeout=0.1)
-                await runner.setup()
-                await web.TCPSite(runner, "127.0.0.1", 0, backlog=4096).start()
-                self._runner = runner
-        return f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1"
-
-    async def _serve(self, request: web.BaseRequest) -> web.Response:
+    async def _answer(self, request: web.Request) -> web.Response:
         if request.path != "/v1/chat/completions":
-            return _refusal("with tokens=True, a hosted environment's harness must use chat completions")
+            return chat_refusal("with tokens=True, a hosted environment's harness must use chat completions")
         try:
-            body = from_json(await request.clone(client_max_size=self._max_body_bytes).read(), Record)
+            body = from_json(await request.read(), Record)
         except DecodeError as error:
-            return _refusal(f"the body is not a JSON object: {error}")
+            return chat_refusal(f"the body is not a JSON object: {error}")
         recording, call = self._recordings.get(str(body.pop(TICKET, ""))), asyncio.current_task()
         if recording is None or call is None:
-            return _refusal("this call belongs to no running rollout")
+            return chat_refusal("this call belongs to no running rollout")
         policy, name = recording.job.request.model, body.get("model")
         recording.calls.add(call)
         try:
@@ -135,25 +119,8 @@ class Relay:
                 else ModelSpec(str(name), policy.base_url, policy.api_key, policy.headers),
                 extra={key: value for key, value in body.items() if key != "stream_options"},
             )
-        except Failure as failure:
-            return _refusal(str(failure))
-        finally:
-            recording.calls.discard(call)
+        except Failure as failure:  # The session has already retried what can be.
+            return chat_refusal(str(failure))
         if completion.refused:  # verifiers knows an overflow by these words.
-            return _refusal("the prompt is longer than the model's context length")
-        return _response(completion, str(name), stream=bool(body.get("stream")))
-
-
-def _refusal(message: str) -> web.Response:
-    """Always 400, which no SDK retries: the session has already retried what can be."""
-    return web.json_response({"error": {"message": message}}, status=400)
-
-
-def _response(completion: Completion, model: str, *, stream: bool) -> web.Response:
-    chunks = readable(chunks_of(completion, model))
-    if stream:
-        events = b"".join(b"data: %b\n\n" % to_json(chunk) for chunk in chunks)
-        return web.Response(body=events + b"data: [DONE]\n\n", content_type="text/event-stream")
-    choice = {"index": 0, "message": readable(completion.message), "finish_reason": completion.finish_reason or "stop"}
-    whole = {**chunks[-1], "object": "chat.completion", "choices": [choice]}
-    return web.Response(body=to_json(whole), content_type="application/json")
+            return chat_refusal("the prompt is longer than the model's context length")
+        return chat_response(replace(completion, message=readable(completion.message)), body)

@@ -12,8 +12,8 @@ from typing import Any
 import msgpack
 
 from ...protocol.messages import ModelSpec
+from ...protocol.redaction import errors_redacted, holds_secret
 from ...protocol.trace import Trace
-from .redaction import errors_redacted, holds_secret
 from .to_native import reward_fault, scoring_error, summary
 from .wire import Record, readable, succeeded
 

@@ -16,6 +16,7 @@ from verifiers.v1.clients import ClientConfig, ModelContext, resolve_client
 
 from ...protocol.errors import BadRequest, SetupError
 from ...protocol.trace import Trace
+from ...protocol.wording import explain
 from .guards import TaskGuard
 from .stock import Clients, Policy, SendDelta, StockEnv, lend_key, pack_stock, reply_02
 from .to_native import episode_of, reward_fault, scoring_error, summary
@@ -173,7 +174,7 @@ def _client_config(policy: Policy, key_variable: str) -> Any:
     try:
         config = _client_configs.validate_python(policy.safe_client(key_variable))
     except pydantic.ValidationError as error:
-        raise BadRequest(f"bad `client`: {error}") from None
+        raise BadRequest(f"bad `client`: {explain(error, values=False)}") from None
     return config.model_copy(update={"headers": dict(policy.spec.headers)})  # Afterwards, since errors quote inputs.
 
 
@@ -189,7 +190,7 @@ def _validated(kind: Any, fields: Record) -> Any:
     try:
         return kind.model_validate(fields)
     except pydantic.ValidationError as error:
-        raise BadRequest(str(error)) from None
+        raise BadRequest(f"bad {error.title}: {explain(error, values=False)}") from None
 
 
 def _check_runtime(name: str, agent: Any) -> None:

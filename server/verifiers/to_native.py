@@ -6,10 +6,10 @@ import statistics
 import traceback
 
 from ...inference.messages import text_of
+from ...protocol.redaction import redacted
 from ...protocol.tokens import TokenRow, pack_ids, pack_logprobs
-from ...protocol.trace import Branch, Trace, TraceError, Turn
-from .messages import native_message, native_tool
-from .redaction import redacted
+from ...protocol.trace import Branch, Message, Trace, TraceError, Turn
+from .to_stock import stock_tool
 from .wire import Record
 
 PHASES = {
@@ -258,3 +258,18 @@ def _add_timings(trace: Trace, stock: Record) -> None:
     trace.timings.model += timing["agent"]["model"]["duration"] if "agent" in timing else seconds("generation")
     trace.timings.sandbox += seconds("boot")
     trace.timings.scoring += seconds("scoring")
+
+
+def native_message(message: Record) -> Message:
+    native = {"role": message["role"], "content": message.get("content")}
+    native |= {key: message[key] for key in ("reasoning_content", "tool_call_id", "name") if message.get(key)}
+    if calls := message.get("tool_calls"):
+        native["tool_calls"] = [
+            {"id": call["id"], "type": "function", "function": {"name": call["name"], "arguments": call["arguments"]}}
+            for call in calls
+        ]
+    return native
+
+
+def native_tool(tool: Record) -> Record:
+    return {"type": "function", "function": stock_tool(tool)}

@@ -3,10 +3,12 @@
 import math
 import uuid
 from collections.abc import Mapping
+from typing import Any
 
+from ...inference.messages import reasoning_of, text_of
+from ...protocol.codec import to_json
 from ...protocol.tokens import Sequence
 from ...protocol.trace import Message, Trace, TraceError, Turn
-from .messages import stock_message, stock_tool
 from .wire import V03, Record, pack, plain, succeeded
 
 ERROR_TYPES = {"model": "ProviderError", "sandbox": "SandboxError", "agent": "HarnessError", "scoring": "TaskError"}
@@ -143,3 +145,49 @@ def _rewards(trace: Trace, weights: Mapping[str, float]) -> dict[str, Record]:
 
 def _usage(turn: Turn) -> Record:
     return {"prompt_tokens": turn.input_tokens, "completion_tokens": turn.output_tokens}
+
+
+def stock_message(message: Message) -> Record:
+    """Holds only the keys that every release knows, since 0.2 rejects any other."""
+    role, content = message.get("role"), message.get("content")
+    if role == "assistant":
+        return {
+            "role": role,
+            "content": None if content is None else text_of(message),
+            "reasoning_content": reasoning_of(message) or None,
+            "tool_calls": [_stock_call(call) for call in message.get("tool_calls") or ()] or None,
+        }
+    content = [_stock_part(part) for part in content] if isinstance(content, list) else text_of(message)
+    if role == "tool":
+        call_id = str(message.get("tool_call_id") or "")
+        return {"role": role, "tool_call_id": call_id, "content": content, "name": message.get("name")}
+    return {"role": "system" if role in ("system", "developer") else "user", "content": content}
+
+
+def stock_tool(schema: Record) -> Record:
+    function = schema.get("function", schema)
+    return {
+        "name": function.get("name", ""),
+        "description": function.get("description") or "",
+        "parameters": function.get("parameters") or {},
+    }
+
+
+def _stock_call(call: Record) -> Record:
+    function = call.get("function") or call.get("custom") or call
+    arguments = function.get("arguments", function.get("input", ""))
+    return {
+        "id": str(call.get("id") or ""),
+        "name": str(function.get("name") or ""),
+        "arguments": arguments if isinstance(arguments, str) else to_json(arguments).decode(),
+    }
+
+
+def _stock_part(part: Any) -> Record:
+    if not isinstance(part, dict):
+        return {"type": "text", "text": str(part)}
+    if part.get("type") == "image_url":
+        image = part.get("image_url")
+        return {"type": "image_url", "image_url": {"url": str(image.get("url") if isinstance(image, dict) else image)}}
+    # Audio and files have no stock form, so their type marks the place.
+    return {"type": "text", "text": str(part.get("text", f"[{part.get('type')}]"))}

@@ -11,7 +11,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from rolloutd.clients import BadRequest, Model, RolloutdError
 from rolloutd.clients.trl import Rollouts
-from rolloutd.clients.trl_policy import Policy
+from rolloutd.clients.trl_policy import TrainerPolicy
 from tests.clients.tiny import WINDOW, tiny_model
 from tests.daemon import Daemon
 from tests.inference.engines import VLLM, logprob_of
@@ -156,7 +156,7 @@ def test_groups_go_by_position_and_a_scored_group_is_never_split(make, monkeypat
 
 def test_replies_end_at_a_stop_token_a_stop_string_or_the_window(make, tokenizer):
     trainer = make()
-    generate = Policy(trainer, tokenizer).generate
+    generate = TrainerPolicy(trainer, tokenizer).generate
     greedy = {"temperature": 0, "max_tokens": 8, "stop_token_ids": [tokenizer.eos_token_id]}
     prompts = [encode(tokenizer, "hello"), [9] * (WINDOW - 2), [9] * WINDOW]
     whole, cut, refused = asyncio.run(generate(prompts, greedy))

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rolloutd.evals.plan import PlannedModel, dump_plan, load_plan
-from rolloutd.evals.redact import redact, withheld
 from rolloutd.protocol.errors import SetupError
+from rolloutd.protocol.redaction import withheld, withhold
 from tests.evals.runs import plan_of
 
 TEXT = st.text('a.é"\\\n\r\0\x7f\ud800 ', max_size=4) | st.just("$json")
@@ -60,7 +60,7 @@ def test_settings_that_only_sound_secret_stay():
         "monkey": "x",
         "tokenizer": "t",
     }
-    assert redact(values) == values
+    assert withhold(values) == values
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,8 @@ def test_results_that_an_editor_saved_are_kept_and_can_be_added_to(tmp_path, res
     ("resave", "message"),
     [
         (lambda data: data.decode().encode("utf-16"), "UTF-16"),
+        (lambda data: data.decode().encode("utf-16-be"), "UTF-16"),
+        (lambda data: data.decode().rstrip().encode("utf-16-le"), "UTF-16"),
         (lambda data: data.replace(b"\n", b"\r"), "line ends"),
         (lambda data: data.replace(b",", b",\n"), "pretty-printing"),
         (lambda data: data + good(5, 0), "line 3: rollout 0 of task 5 is outside this run"),

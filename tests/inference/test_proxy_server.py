@@ -13,9 +13,9 @@ import openai
 import pytest
 from aiohttp import web
 
+from rolloutd.inference.completion import Completion
 from rolloutd.inference.proxy import link as link_module
 from rolloutd.inference.proxy import streaming
-from rolloutd.inference.proxy.api import Answer
 from rolloutd.inference.proxy.chat import ChatExchange
 from rolloutd.inference.proxy.link import Link
 from rolloutd.protocol.messages import Budgets, ModelSpec
@@ -161,9 +161,9 @@ async def test_the_buffer_holds_sixteen_chunks():
         for _ in range(100):
             await emit("", "x")
             taken += 1
-        return Answer()
+        return Completion({})
 
-    stream = streaming.Stream(None, ChatExchange({"messages": []}))
+    stream = streaming.AgentStream(None, ChatExchange({"messages": []}))
     stream._response = SimpleNamespace(prepared=True, write=never)
     relay = asyncio.create_task(stream.relay(source))
     for _ in range(1000):

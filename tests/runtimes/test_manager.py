@@ -7,7 +7,7 @@ import pytest
 from rolloutd.protocol.errors import SetupError
 from rolloutd.runtimes import Owner, SandboxError, SandboxGone, SandboxSpec, SandboxUnsupported
 from rolloutd.runtimes.manager import Sandboxes, check_spec, no_limit
-from rolloutd.runtimes.registry import find_runtime
+from rolloutd.runtimes.runtime import find_runtime
 from rolloutd.runtimes.settings import RuntimeSettings
 from rolloutd.runtimes.sweep import sweep
 from tests.runtimes.recording import NAME, RecordingRuntime, recorded

@@ -14,7 +14,7 @@ from rolloutd.protocol.errors import SetupError
 from rolloutd.runtimes import Owner, RunResult, SandboxError, SandboxGone, SandboxSpec
 from rolloutd.runtimes.errors import SandboxStartError
 from rolloutd.runtimes.manager import Sandboxes, check_spec
-from rolloutd.runtimes.prime import client, jobs
+from rolloutd.runtimes.prime import client, sandbox
 from rolloutd.runtimes.settings import RuntimeSettings
 from rolloutd.runtimes.sweep import sweep
 from tests.daemon import eventually
@@ -134,7 +134,7 @@ async def test_250_sandboxes_share_one_client_and_their_polls(sandboxes, prime, 
 
     monkeypatch.setattr(Machine, "run", run)
     monkeypatch.setattr(Machine, "job_exit_code", lambda machine, job: 0 if finished else None)
-    monkeypatch.setattr(jobs, "LOOK_INTERVAL", 900)
+    monkeypatch.setattr(sandbox, "LOOK_INTERVAL", 900)
     prime.provisioning = True
     async with AsyncExitStack() as stack:
         opening = asyncio.gather(*(stack.enter_async_context(sandboxes.open()) for _ in range(250)))
@@ -176,7 +176,7 @@ async def test_a_policy_wider_than_was_asked_for_fails_the_start(sandboxes, prim
 
 
 async def test_429s_and_brief_faults_on_every_route_are_ridden_out(sandboxes, prime, monkeypatch):
-    monkeypatch.setattr(jobs, "FIRST_LOOK", 0)
+    monkeypatch.setattr(sandbox, "FIRST_LOOK", 0)
     for name in ("create", "statuses", "auth", "get_egress", "delete"):
         prime.inject(name, 429, 503)
     async with sandboxes.open() as box:
@@ -261,7 +261,7 @@ async def test_slow_news_of_a_command_that_finished_in_time_is_no_timeout(sandbo
 
 
 async def test_a_machine_that_dies_fails_its_own_job_and_no_other_in_the_batch(sandboxes, prime, monkeypatch):
-    monkeypatch.setattr(jobs, "FIRST_LOOK", 0)
+    monkeypatch.setattr(sandbox, "FIRST_LOOK", 0)
     async with sandboxes.open() as doomed, sandboxes.open() as spared:
         command = "until [ -e go ]; do sleep 0.05; done"
         failing, running = (asyncio.create_task(box.run(command)) for box in (doomed, spared))

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 from structlog.testing import capture_logs
 
-from rolloutd.runtimes.notes import find_notes, write_note
-from rolloutd.runtimes.owner import Owner
+from rolloutd.runtimes.owner import Owner, find_notes, write_note
 from rolloutd.server import rundir
 from tests.daemon import eventually
 from tests.runtimes.recording import NAME, recorded

@@ -34,8 +34,8 @@ class Mine(Env[Tagged]):
 # Loading changes sys.path and sys.modules, as it may in a template, so these tests load in a process of their own.
 DESCRIBE = """
 import json, sys, msgspec
-from rolloutd.envs.loading import load_env
-from rolloutd.envs.settings import EnvSettings
+from rolloutd.envs.load.loading import load_env
+from rolloutd.envs.load.settings import EnvSettings
 from rolloutd.runtimes.settings import RuntimeSettings
 loaded = load_env("name", EnvSettings(env=sys.argv[1]), RuntimeSettings())
 print(json.dumps(msgspec.to_builtins(loaded.info) | {"word": loaded.env.system_prompt}))

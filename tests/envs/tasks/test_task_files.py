@@ -5,10 +5,12 @@ import sys
 
 import pytest
 from pydantic import model_validator
+from structlog.testing import CapturingLogger
 
 from rolloutd.envs import Task
 from rolloutd.envs.tasks import files as taskfiles
-from rolloutd.envs.tasks.maker import TaskMaker, read_tasks
+from rolloutd.envs.tasks.files import read_tasks
+from rolloutd.envs.tasks.maker import TaskMaker
 from rolloutd.protocol import SetupError
 
 
@@ -87,6 +89,17 @@ def test_answers_in_spreadsheets(read, text, expected):
     assert [task.answer for task in read("t.csv", text)] == expected
 
 
+@pytest.mark.parametrize(
+    ("prompt", "example"),
+    [("Où".encode("cp1252"), "ù,1"), ("Сколько".encode("cp1251"), "Ñêîëüêî,1"), (b"O\xc3\xb9 \xff", "Ã¹ ÿ,1")],
+)
+def test_a_file_that_is_not_unicode_warns_and_shows_how_it_was_read(read, monkeypatch, prompt, example):
+    monkeypatch.setattr(taskfiles, "log", log := CapturingLogger())
+    read("t.csv", b"prompt,answer\n%b,1\n" % prompt)
+    (warning,) = log.calls
+    assert "Windows-1252" in warning.args[0] and warning.kwargs["example"] == example
+
+
 def test_a_line_separator_does_not_end_a_line(read):
     assert read("t.jsonl", '{"prompt": "a\u2028b\\ud800", "answer": "1"}')[0].prompt == "a\u2028b\ud800"
 
@@ -110,7 +123,8 @@ def test_a_line_separator_does_not_end_a_line(read):
         ("t.csv", "prompt,answer,Answer\na,1,2\n", r"t.csv:1: two columns"),
         ("t.csv", "prompt,answer\n", r"holds no tasks"),
         ("t.csv", "", r"holds no tasks"),
-        ("t.csv", "prompt,answer\nСколько,1\n".encode("cp1251"), r"t.csv:2: this is not utf-8"),
+        ("t.csv", "prompt,answer\nいくつですか。,1\n".encode("shift_jis"), r"t.csv: it is not UTF-8"),
+        ("t.csv", bytes(range(1, 256)), r"t.csv: it is not UTF-8"),
         ("t.csv.gz", gzip.compress(CSV.encode())[:-9], r"unfinished gzip"),
         ("t.xlsx", b"PK\x03\x04", r"workbook"),
         ("t.parquet", b"PAR1 cut short", r"cannot read t.parquet"),
@@ -167,7 +181,7 @@ def test_parquet_with_nested_columns_starts_no_thread(read, tmp_path):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "t.parquet")
     assert read("t.parquet", prompt="q", answer="reward_model.ground_truth") == CLEAN
     program = (
-        "import os; from rolloutd.envs.tasks.maker import *;"
+        "import os; from rolloutd.envs.tasks.files import *;"
         "print(len(read_tasks('t.parquet', TaskMaker(Task, {'prompt': 'q'}))), len(os.listdir('/proc/self/task')))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "2 1\n"

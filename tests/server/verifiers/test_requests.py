@@ -12,9 +12,8 @@ from rolloutd.protocol.frames import Header, Malformed
 from rolloutd.protocol.messages import Health
 from rolloutd.server.verifiers import dialects
 from rolloutd.server.verifiers.dialects import StockDialect
-from rolloutd.server.verifiers.guards import TaskGuard
+from rolloutd.server.verifiers.guards import Secrets, TaskGuard
 from rolloutd.server.verifiers.loading import nest_options
-from rolloutd.server.verifiers.secrets import Secrets
 from rolloutd.server.verifiers.wire import V02, V03, V04, StockRequest
 from tests.server.verifiers.dealer import recorded
 

@@ -1,13 +1,17 @@
-"""Shell text for the runtimes that can reach into a sandbox only by running commands there: container and prime.
+"""What the container and prime runtimes share, as both reach into a sandbox only by running commands there.
 
-All of it is POSIX sh, since an image is the user's choice.
+All shell text is POSIX sh, since an image is the user's choice.
 """
 
+import asyncio
 import errno
 import os
 import shlex
+from collections.abc import Coroutine
+from typing import Any, TypeVar
 
-from .errors import SandboxError
+from ..system.tasks import BackgroundTasks
+from .errors import SandboxError, SandboxGone
 from .sandbox import MAX_FILE, Command, too_large
 
 WORKDIR = "/workspace"
@@ -37,6 +41,7 @@ kill_marked() {
     kill -KILL $found
 } 2>/dev/null
 """
+T = TypeVar("T")
 
 
 def set_mark(mark: int) -> str:
@@ -82,3 +87,36 @@ def file_error(path: str, stderr: str) -> Exception:
 
 def _fail(number: int) -> str:
     return f"{{ echo ': {os.strerror(number)}' >&2; exit 1; }}"
+
+
+class SandboxTasks(BackgroundTasks):
+    """Work that must end when its sandbox closes, however stuck the service behind the sandbox is."""
+
+    def __init__(self, sandbox: str) -> None:
+        super().__init__(quiet=True)
+        self._sandbox = sandbox
+        self._closed = False
+
+    def add(self, task: asyncio.Task[T]) -> asyncio.Task[T]:
+        if self._closed:
+            task.cancel()
+        return super().add(task)
+
+    async def outcome(self, task: asyncio.Task[T]) -> T:
+        """Cancelling this leaves the task running."""
+        await asyncio.wait([task])
+        if task.cancelled():
+            raise SandboxGone(f"sandbox {self._sandbox} is closed", retryable=False)
+        return task.result()
+
+    async def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Cancelling this cancels the work."""
+        task = self.start(work)
+        try:
+            return await self.outcome(task)
+        finally:
+            task.cancel()
+
+    async def aclose(self) -> None:
+        self._closed = True
+        await super().aclose()
