@@ -95,7 +95,7 @@ class Connection:
             self._dealer.send((SIGNATURE, pack(header), payload))
 
     def cancel_locally(self, wanted: CancelRequest) -> int:
-        chosen = [each for each in self._pending.values() if each.is_work and wanted.selects(each.header)]
+        chosen = [each for each in self._pending.values() if each.is_work and each.header.matches(wanted)]
         for pending in chosen:
             self._end(pending, Cancelled("the request was cancelled"))
         return len(chosen)

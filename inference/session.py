@@ -59,7 +59,9 @@ class Session:
         self._ledger = BudgetLedger(budgets)
         self._repeats = Repeats()
         self._recorder = Recorder(trace, None if _wants_tokens(policy) else "not asked for with tokens=True")
+        self._flights: set[_Flight] = set()
         self._seconds = 0.0
+        self._unanswered: ModelCall | None = None  # The first trained call that failed or was cancelled.
         self._scoring = bool(trace.turns)
         self._unwritten = True
 
@@ -115,6 +117,10 @@ class Session:
         if self._unwritten:
             self._unwritten = False
             self._recorder.write()
+        for flight in self._flights:
+            flight.note_no_answer()
+        if self._unanswered and not trace.messages:
+            trace.messages = self._unanswered.messages  # Shows what was asked.
         trace.timings.model += self._seconds
         self._seconds = 0.0
         if self.stop_condition:
@@ -217,11 +223,23 @@ class _Flight:
         self._started = monotonic()
         self._resolves = repeats.unresolved_failures(self._call)
         repeats.began(self._call)
+        self._session._flights.add(self)
         return self
+
+    def note_no_answer(self) -> None:
+        self._charge_time()
+        if self._call.trained:
+            self._session._unanswered = self._session._unanswered or self._call
+
+    def _charge_time(self) -> None:
+        now = monotonic()
+        self._session._seconds += now - self._started
+        self._started = now
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         session, call = self._session, self._call
-        session._seconds += monotonic() - self._started
+        self._charge_time()
+        session._flights.remove(self)
         session._repeats.ended(call)
         if hasattr(self, "completion"):
             session._unwritten = True
@@ -239,6 +257,7 @@ class _Flight:
             failure = ModelFailure(f"a judge's prompt is too long: {error}", "model_rejected")
             session._repeats.failed(call, failure)
             raise failure from None
+        self.note_no_answer()
         if isinstance(error, Failure):
             session._repeats.failed(call, error)
         return False

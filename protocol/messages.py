@@ -1,13 +1,10 @@
 """The payloads that clients and the daemon exchange. docs/wire.md says which method carries which."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
 from .trace import Trace, TraceError
-
-if TYPE_CHECKING:
-    from .frames import Header
 
 Limit = Annotated[int, Meta(ge=1)] | None
 
@@ -55,14 +52,6 @@ class CancelRequest(Struct, omit_defaults=True):
     id: str | None = None
     tag: str | None = None
     older_than: int | None = None  # A request with no policy version is never older.
-
-    def selects(self, header: "Header") -> bool:
-        version = header.policy_version
-        return (
-            self.id in (None, header.id)
-            and (self.tag is None or self.tag in header.tags)
-            and (self.older_than is None or (version is not None and version < self.older_than))
-        )
 
 
 class Refusal(Struct):

@@ -93,7 +93,8 @@ class Template:
 
     async def loaded(self) -> Loaded:
         """Wait for the load. Raises SetupError with its cause."""
-        if isinstance(outcome := await asyncio.shield(self._outcome), LoadFailed):
+        outcome: Loaded | LoadFailed = await asyncio.shield(self._outcome)
+        if isinstance(outcome, LoadFailed):
             raise SetupError(outcome.cause)
         return outcome
 

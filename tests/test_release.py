@@ -81,7 +81,6 @@ def test_a_client_and_a_daemon_of_different_versions_agree(run_case, case, clien
     run_case(case, client, daemon)
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 def test_an_old_client_gets_one_whole_reply_though_a_late_member_is_slow_to_stop(run_case):
     run_case("late_member_that_is_slow_to_stop", "release", "today")
 

@@ -12,6 +12,7 @@ from ...inference.proxy.link import Link
 from ...inference.proxy.server import Proxy
 from ...protocol.codec import to_json
 from ...protocol.errors import Failure
+from ...protocol.redaction import redacted
 from ...protocol.trace import Message, Phase
 from ...runtimes.sandbox import Process, RunResult, Sandbox
 from ..scope.scope import Handle, Scope
@@ -150,5 +151,5 @@ def _failure(cause: str, code: str, link: Link, result: RunResult) -> Failure:
     if link.last_rejection:
         cause += f"\nIts last rejected request: {link.last_rejection[:400]}"
     if output := result.stderr.strip() or result.stdout.strip():
-        cause += "\nIts last output:\n" + output.replace(link.secret, "[key]")[-_OUTPUT_IN_CAUSE:]
+        cause += "\nIts last output:\n" + redacted(output, [link.secret])[-_OUTPUT_IN_CAUSE:]
     return Failure(cause, phase=Phase.AGENT, code=code)

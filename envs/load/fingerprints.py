@@ -72,7 +72,7 @@ def is_library(path: str | Path) -> bool:
 
 
 def source_files(env_class: type, *others: type) -> dict[str, bytes]:
-    """The modules that define these classes and their bases, and the local modules that those import, at any depth.
+    """The source, by name, of the modules of these classes and their bases, and of the local modules they import.
 
     Imports are read from the text, so those inside functions count, and the answer does not depend on what else this
     process has imported. Local means in the same package, or not among the installed libraries.
@@ -88,12 +88,14 @@ def source_files(env_class: type, *others: type) -> dict[str, bytes]:
 
     waiting = [(base.__module__, getattr(sys.modules.get(base.__module__), "__file__", None)) for base in classes]
     found: dict[str, bytes] = {}
+    paths: set[str] = set()
     while waiting:
         name, path = waiting.pop()
-        if path and path not in found and path.endswith(".py") and is_local(name, path) and Path(path).is_file():
-            found[path] = Path(path).read_bytes()
+        if path and path not in paths and path.endswith(".py") and is_local(name, path) and Path(path).is_file():
+            paths.add(path)
+            found[name] = Path(path).read_bytes()
             package = name if Path(path).name == "__init__.py" else name.rpartition(".")[0]
-            for imported in _imports(found[path], package):
+            for imported in _imports(found[name], package):
                 if imported.partition(".")[0] not in sys.stdlib_module_names:
                     waiting += _locate(imported)
     return found

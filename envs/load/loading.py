@@ -42,7 +42,7 @@ class LoadedEnv:
     tasks: list[Task]
     maker: TaskMaker
     scorers: list[Scorer]
-    source_files: frozenset[str]
+    modules: frozenset[str]  # The names of those that hold the environment's own code.
     reward_timeout: float
     default_budgets: Budgets
 

@@ -156,7 +156,7 @@ class Scope:
         return made[0]
 
     def check_live(self, what: str, has_state: bool) -> None:
-        """Raise if it is too late to open `what`. A new copy with state would answer as if the model had done nothing."""
+        """Raise if it is too late to open `what`. A new copy with state would not know what the model did."""
         if has_state and self._rescoring:
             raise NeedsLiveRollout("a reward", what)
         if self._stage is Phase.TEARDOWN or (has_state and self._closed_once):

@@ -236,7 +236,7 @@ class Frontend:
         wanted: CancelRequest = parse_payload(message.payload, CancelRequest)
         own = self._requests.get(message.peer, {})
         candidates = own.values() if wanted.id is None else filter(None, [own.get(wanted.id)])
-        chosen = [request for request in candidates if wanted.selects(request.message.header)]
+        chosen = [request for request in candidates if request.message.header.matches(wanted)]
         # The queued first, or they would start in the slots of the others.
         for request in sorted(chosen, key=lambda request: (request.worker is not None, -request.submitted_at)):
             self._feed(e.CancelRequested(message.peer, request.id))

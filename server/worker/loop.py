@@ -194,5 +194,5 @@ class WorkerLoop:
 
 def _summarize(phases: dict[int, Phase]) -> str:
     """The phase that a request's members are in, or a count for each if they differ: "3 model, 1 tool"."""
-    counts = Counter(phases.values()).most_common()
+    counts = Counter(phases.values() or [Phase.TEARDOWN]).most_common()
     return counts[0][0] if len(counts) == 1 else ", ".join(f"{count} {phase}" for phase, count in counts)

@@ -43,7 +43,6 @@ def fork_during_a_rollout(process, stage):
     assert process.stdout.readline() == "forked\n"
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 @pytest.mark.parametrize(
     ("how", "status"), [("break", 0), ("break, never closing", 0), ("raise", 1), ("Ctrl-C", -signal.SIGINT)]
 )
@@ -55,7 +54,6 @@ def test_a_trainer_exits_while_the_iterator_of_its_stream_blocks(daemon, how, st
         assert process.wait(PATIENCE) == status
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 @pytest.mark.parametrize("served", ["daemon", "tcp_daemon"], ids=["ipc", "tcp"])
 @pytest.mark.parametrize(
     ("function", "how"), [("fork", "os.fork"), ("fork", "multiprocessing"), ("fork_in_asyncio", "multiprocessing")]

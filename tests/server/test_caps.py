@@ -44,18 +44,15 @@ async def expect_a_cap(daemon, folder, work, rollouts, cap):
     return traces
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 async def test_max_sandboxes_caps_those_open_across_all_workers(daemon, client, tmp_path):
     traces = await expect_a_cap(daemon, tmp_path, [start(client, tmp_path) for _ in range(10)], rollouts=10, cap=3)
     assert len({trace.info["pid"] for trace in traces}) == 2
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 async def test_a_group_larger_than_max_sandboxes_takes_turns_even_if_it_keeps_them(daemon, client, tmp_path):
     await expect_a_cap(daemon, tmp_path, [start(client, tmp_path, 8, keep=True)], rollouts=8, cap=3)
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 async def test_cancelled_rollouts_and_dead_workers_give_their_places_back(daemon, client, tmp_path_factory):
     cancelled, killed = tmp_path_factory.mktemp("cancelled"), tmp_path_factory.mktemp("killed")
     work = start(client, cancelled, 6)
@@ -71,7 +68,6 @@ async def test_cancelled_rollouts_and_dead_workers_give_their_places_back(daemon
     await eventually(lambda: len(daemon.workers()) == 2 and not daemon.status()["running"])
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 async def test_the_cap_on_sandboxes_is_also_a_setting(tmp_path):
     (config := tmp_path / "rolloutd.toml").write_text("[sandbox]\nruntime = 'subprocess'\nmax_open = 1\n")
     with Daemon(BOXED, "--workers", "1", "-c", config) as daemon:
@@ -79,7 +75,6 @@ async def test_the_cap_on_sandboxes_is_also_a_setting(tmp_path):
             await expect_a_cap(daemon, tmp_path, [start(client, tmp_path, 3)], rollouts=3, cap=1)
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 def test_help_says_which_limits_are_no_caps():
     entries = re.split(r"\n  (?=-)", rolloutd("serve", "--help").stdout)
     helps = {entry.split()[0]: " ".join(entry.split()) for entry in entries}
@@ -88,7 +83,6 @@ def test_help_says_which_limits_are_no_caps():
     assert "--max-sandboxes" in helps
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 def test_a_workers_refusals_are_counted_under_their_own_codes():
     http = f"127.0.0.1:{free_port()}"
     with (

@@ -16,7 +16,6 @@ DOOMED = Path(__file__).with_name("doomed.py")
 PATIENCE = 15
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 @pytest.mark.parametrize("kind", ["AtLoad", "AtSetup"])
 async def test_wait_ready_raises_the_cause_as_soon_as_the_daemon_fails_to_start(tmp_path, kind):
     gate = tmp_path / "gate"
@@ -42,7 +41,6 @@ def state_dir():
         yield folder
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 @pytest.mark.parametrize("room", ["size=4k", "nr_inodes=2", "nr_inodes=4", "nr_inodes=5"])
 def test_a_start_with_a_full_state_folder_gives_the_cause_and_status_2(state_dir, room):
     fill = f'mount -t tmpfs -o mode=700,{room} tmpfs "$0" && head -c 4096 /dev/zero > "$0/filler" && exec "$@"'

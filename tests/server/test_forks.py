@@ -40,14 +40,12 @@ def on_both_workers(daemon, client, tmp_path):
     return run
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 @pytest.mark.parametrize("file", ["binary", "text", "unbuffered", "updatable", "deleted"])
 async def test_two_workers_that_seek_in_a_file_opened_at_load_each_read_their_own_record(on_both_workers, file):
     traces = await on_both_workers({"read": file, "record": 2}, {"read": file, "record": 7})
     assert [trace.info["digits"] for trace in traces] == ["2", "7"]
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 async def test_each_worker_reads_on_from_where_loading_stopped(on_both_workers):
     traces = await on_both_workers({"read": "begun"}, {"read": "begun"})
     assert [trace.info["digits"] for trace in traces] == ["1", "1"]
@@ -60,7 +58,6 @@ async def test_a_log_opened_at_load_and_written_by_two_workers_loses_no_line(on_
     assert sorted((folder / f"{mode}.log").read_text().splitlines()) == sorted(wanted)
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 async def test_workers_are_still_forked_if_a_thread_from_loading_soon_ends(client):
     traces = await asyncio.gather(*(client.run_rollout(0, model=TOY, env="brief") for _ in range(2)))
     assert [trace.info["forked"] for trace in traces] == [True, True]
@@ -97,7 +94,6 @@ async def expect_the_old_reward_or_advice_to_reload(daemon, client, env, logged)
         assert trace.reward == 1 or (trace.error and ("reload" in trace.error.cause or advised()))
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 async def test_edited_tasks_are_not_served_by_a_dead_workers_replacement(threaded, folder):
     async with AsyncClient(threaded.address) as client:
         [worker] = [worker for worker in threaded.workers() if worker["env"] == "tasks"]
@@ -107,7 +103,6 @@ async def test_edited_tasks_are_not_served_by_a_dead_workers_replacement(threade
         await expect_the_old_reward_or_advice_to_reload(threaded, client, "tasks", logged)
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 async def test_edited_code_is_not_served_by_a_recycled_workers_replacement_until_a_reload(threaded, folder):
     async with AsyncClient(threaded.address) as client:
         before, logged = (await client.info("code")).fingerprint, len(threaded.log())

@@ -43,7 +43,6 @@ async def expect_the_stragglers_to_finish(stage, stragglers):
     )
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 async def test_short_rollouts_are_served_while_stragglers_hold_recycled_workers(stage):
     async with served(PUPPET, "--workers", "1", "--recycle-after", "3") as (daemon, client):
         stragglers = []
@@ -56,7 +55,6 @@ async def test_short_rollouts_are_served_while_stragglers_hold_recycled_workers(
         await eventually(lambda: len(daemon.status()["workers"]) == 1)
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 async def test_short_rollouts_are_served_while_stragglers_hold_workers_with_hung_rewards(stage):
     async with served(f"{UNWELL}:Hanging", "--workers", "1") as (daemon, client):
         stragglers, scoring = [], 0
@@ -72,7 +70,6 @@ async def test_short_rollouts_are_served_while_stragglers_hold_workers_with_hung
         await expect_the_stragglers_to_finish(stage, stragglers)
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 async def test_a_third_reload_succeeds_while_stragglers_hold_the_workers_of_the_others(tmp_path, stage):
     file, source = tmp_path / "edited.py", Path(PUPPET).read_text()
     file.write_text(source)
@@ -88,7 +85,6 @@ async def test_a_third_reload_succeeds_while_stragglers_hold_the_workers_of_the_
         await expect_the_stragglers_to_finish(stage, stragglers)
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 async def test_a_worker_that_drains_because_the_pool_shrank_is_taken_back_when_it_grows(tmp_path_factory):
     first, stragglers, second = (Stage(tmp_path_factory.mktemp("stage")) for _ in range(3))
     async with served(PUPPET, "--workers", "1:2", "--slots", "8", "--shrink-after", "0.3") as (daemon, client):
@@ -110,7 +106,6 @@ async def test_a_worker_that_drains_because_the_pool_shrank_is_taken_back_when_i
         await expect_the_stragglers_to_finish(stragglers, work)
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 @pytest.mark.parametrize("n", [None, 8], ids=["rollouts", "groups"])
 async def test_a_burst_is_spread_over_the_workers_that_start_for_it(stage, n):
     async with served(PUPPET, "--workers", "1:4") as (daemon, client):
@@ -122,7 +117,6 @@ async def test_a_burst_is_spread_over_the_workers_that_start_for_it(stage, n):
         await asyncio.gather(*work)
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 async def test_a_worker_with_no_free_descriptor_beats_on(stage):
     async with served(f"{UNWELL}:Unwell", "--workers", "1", "--stall-timeout", "3") as (daemon, client):
 

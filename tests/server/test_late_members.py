@@ -68,7 +68,6 @@ def codes(traces):
     return [trace.error and trace.error.code for trace in traces]
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 @pytest.mark.parametrize(
     ("env", "part"),
     [
@@ -94,13 +93,11 @@ async def test_a_scored_member_whose_sandbox_outlasts_the_deadline_fails_nobody(
     assert [trace.reward for trace in traces] == [reward] * 4
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 async def test_a_group_is_answered_while_a_scored_members_sandbox_is_still_closing(play):
     traces = await asyncio.wait_for(play.start(*QUICK, "keeps a slow sandbox"), PATIENCE)
     assert [trace.reward for trace in traces] == [1] * 4
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 async def test_a_rollout_is_answered_before_its_teardown_and_holds_its_slot_until_after(daemon, client, play):
     work = client.run_rollout(play.task("keeps a slow sandbox"), model=TOY, env="plain")
     assert (await asyncio.wait_for(work, PATIENCE)).reward == 1
@@ -109,7 +106,6 @@ async def test_a_rollout_is_answered_before_its_teardown_and_holds_its_slot_unti
     await eventually(lambda: daemon.status()["running"] == 0)
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 async def test_each_members_slot_is_freed_after_its_own_teardown(daemon, play):
     work = play.start("finishes", "finishes", "keeps a slow sandbox", "waits")
     await eventually(lambda: daemon.status()["running"] == 2, PATIENCE)
@@ -121,7 +117,6 @@ async def test_each_members_slot_is_freed_after_its_own_teardown(daemon, play):
     assert [trace.reward for trace in await work] == [1] * 4
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 async def test_status_counts_each_member_in_its_own_phase(daemon, play):
     def reply(body):
         part = body["messages"][-1]["content"]
@@ -150,7 +145,6 @@ async def kill_the_worker_of_the_last_member(daemon, play, env):
     return await work
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 async def test_only_the_unfinished_member_runs_again_after_its_worker_dies(daemon, play):
     traces = await kill_the_worker_of_the_last_member(daemon, play, "plain")
     assert [(trace.reward, trace.attempts) for trace in traces] == [(1, 1), (1, 1), (1, 1), (1, 2)]
@@ -158,7 +152,6 @@ async def test_only_the_unfinished_member_runs_again_after_its_worker_dies(daemo
     assert len({trace.id for trace in traces}) == 4
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 async def test_finished_members_keep_their_rewards_where_nothing_may_run_twice(daemon, play):
     traces = await kill_the_worker_of_the_last_member(daemon, play, "once")
     assert codes(traces) == [None, None, None, "worker_died"]

@@ -54,13 +54,11 @@ async def expect_an_end(client, tmp_path, tmp_path_factory):
     neighbour.cancel()
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 async def test_the_processes_of_a_reward_end_when_it_times_out(client, tmp_path, expect_an_end):
     assert (await start(client, tmp_path, "reward")).error.code == "reward_timeout"
     await expect_an_end()
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 async def test_the_processes_of_a_tool_end_when_it_times_out_though_the_rollout_goes_on(
     client, tmp_path, expect_an_end
 ):
@@ -76,7 +74,6 @@ async def test_the_processes_of_a_tool_end_when_it_times_out_though_the_rollout_
         assert trace.reward == 1
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 async def test_the_processes_of_a_rollout_end_when_it_is_cancelled(client, tmp_path, expect_an_end):
     work = start(client, tmp_path, "rollout")
     await started_in(tmp_path)
@@ -84,13 +81,11 @@ async def test_the_processes_of_a_rollout_end_when_it_is_cancelled(client, tmp_p
     await expect_an_end()
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 async def test_the_processes_of_a_rollout_end_at_its_deadline(client, tmp_path, expect_an_end):
     assert (await start(client, tmp_path, "rollout", timeout=1)).error.code == "deadline"
     await expect_an_end()
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 @pytest.mark.skipif(not shutil.which("prlimit"), reason="prlimit is not installed")
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL], ids=lambda ending: ending.name)
 async def test_under_a_finite_limit_on_locks_descendants_end_with_the_daemon_and_the_log_warns(ending):

@@ -40,7 +40,6 @@ async def rescore_after_mending(client, model, mended, env, limit, fault):
     return await client.score(traces, grouped=True, **options)
 
 
-@pytest.mark.xfail(strict=True, reason="fault of 0.1.0")
 @pytest.mark.parametrize(
     ("env", "limit", "fault"),
     [
