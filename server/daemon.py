@@ -59,16 +59,19 @@ async def _run(config: Config, on_private_ready: OnReady | None) -> None:
         if on_private_ready:
             private = {"bind": run_dir.address("clients"), "http": None, "keys": None, "allow": [], "launcher": "local"}
             config = config.model_copy(update=private)
-        await Daemon(config, run_dir, context, on_private_ready).run()
+        access = stack.enter_context(contextlib.closing(Access(context, config.keys, config.allow)))
+        await Daemon(config, run_dir, context, access, on_private_ready).run()
 
 
 class Daemon:
-    def __init__(self, config: Config, run_dir: RunDir, context: zmq.Context, on_ready: OnReady | None) -> None:
+    def __init__(
+        self, config: Config, run_dir: RunDir, context: zmq.Context, access: Access, on_ready: OnReady | None
+    ) -> None:
         self._config = config
         self._on_ready = on_ready
         self._run_dir = run_dir
-        self._access = Access(context, config.keys, config.allow)
-        launch = RayLauncher(config, self._access).start if config.launcher == "ray" else start_template
+        self._access = access
+        launch = RayLauncher(config, access).start if config.launcher == "ray" else start_template
         self._broker = broker = Broker(config, run_dir, launch)
         self._frontend = Frontend(
             config.envs,
@@ -94,7 +97,6 @@ class Daemon:
             loop.add_signal_handler(number, self._on_stop_signal)
         loop.add_signal_handler(signal.SIGHUP, self._reload)
         async with contextlib.AsyncExitStack() as stack:
-            stack.callback(self._access.close)
             stack.push_async_callback(self._close_endpoints)
             self._endpoints.bind(self._broker.workers.on_message)
             if self._config.http:

@@ -132,12 +132,13 @@ class Runner:
 
         try:
             await _supervise([r.scope.start(_run_member(r, step, settle)) for r in members], job.deadline)
-            for r in members:
-                if r.scope.stage is not Phase.TEARDOWN:
-                    r.scope.expire()
-                    settle(r)
+            late = [r for r in members if r.scope.stage is not Phase.TEARDOWN]
+            for r in late:
+                r.scope.expire()
             if self._scoring.group and (healthy := [r for r in members if r.trace.error is None]):
                 await self._complete_group(healthy, job.deadline)
+            for r in late:  # Last, as code that is being cancelled can block the event loop.
+                settle(r)
         except BaseException:
             for r in members:
                 if r.scope.stage is not Phase.TEARDOWN:

@@ -66,7 +66,10 @@ class Endpoints:
         link = Router(self._context.socket(zmq.ROUTER), on_worker_message, self._frontend)
         self.routers.append(link)
         link.channel.socket.sndhwm = LINK_QUEUE
-        link.channel.socket.bind(run_dir.address("workers"))
+        try:
+            link.channel.socket.bind(run_dir.address("workers"))
+        except zmq.ZMQError as error:
+            raise SetupError(_cannot_bind(run_dir.address("workers"), error.errno)) from None
         self._bind(run_dir.address("control"), None)
         # A guarded port will not tell the daemon's own user where that socket is, so keep one at a known path.
         known = run_dir.path.parent / "control"

@@ -17,7 +17,7 @@ from tests.server.stage import TOY
 def test_importing_the_client_loads_nothing_of_the_daemon():
     code = "import sys, rolloutd.clients; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert {name.split(".")[1] for name in loaded if name.startswith("rolloutd.")} == {"clients", "protocol"}
+    assert {name.split(".")[1] for name in loaded if name.startswith("rolloutd.")} == {"clients", "protocol", "system"}
     assert not {"pydantic", "aiohttp", "numpy", "structlog"} & set(loaded)
 
 

@@ -41,10 +41,12 @@ async def test_limits_on_concurrency_and_rate_hold_across_workers(tmp_path):
         with recording_daemon(tmp_path, limits, delay) as daemon:
             async with AsyncClient(daemon.address) as client:
                 await asyncio.gather(*(client.run_rollout(QUICK, model=TOY) for _ in range(2)))  # Warms both workers.
+                await eventually(lambda: not daemon.status()["running"])  # A reply comes before its teardown.
                 for kind in KINDS:
                     (tmp_path / kind).unlink()
                 start = time.monotonic()
                 traces = await asyncio.gather(*(client.run_rollout(QUICK, model=TOY) for _ in range(12)))
+                await eventually(lambda: not daemon.status()["running"])
         assert [trace.reward for trace in traces] == [1] * 12
         spans = {}
         for kind in KINDS:

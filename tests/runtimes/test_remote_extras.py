@@ -6,7 +6,7 @@ import pytest
 WITHOUT = """
 import sys
 sys.modules[sys.argv[2]] = None
-from rolloutd.runtimes.registry import find_runtime
+from rolloutd.runtimes.runtime import find_runtime
 find_runtime(sys.argv[1])
 """
 

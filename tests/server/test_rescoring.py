@@ -10,7 +10,7 @@ from tests.daemon import Daemon
 from tests.endpoint import ScriptedEndpoint
 
 TALKER = Path(__file__).with_name("talker.py")
-BUDGETS = {"max_turns": {"max_turns": 2}, "max_total_tokens": {"max_total_tokens": 6}}
+BUDGETS = {"max_turns_reached": {"max_turns": 2}, "max_total_tokens": {"max_total_tokens": 6}}
 
 
 @pytest.fixture(scope="module")
@@ -43,11 +43,11 @@ async def rescore_after_mending(client, model, mended, env, limit, fault):
 @pytest.mark.parametrize(
     ("env", "limit", "fault"),
     [
-        ("alone", "max_turns", "raises"),
-        ("alone", "max_turns", "gives NaN"),
+        ("alone", "max_turns_reached", "raises"),
+        ("alone", "max_turns_reached", "gives NaN"),
         ("alone", "max_total_tokens", "raises"),
         ("alone", "context_overflow", "raises"),
-        ("grouped", "max_turns", "raises"),
+        ("grouped", "max_turns_reached", "raises"),
     ],
 )
 async def test_a_mended_reward_sees_the_limit_that_stopped_the_rollout(client, model, tmp_path, env, limit, fault):

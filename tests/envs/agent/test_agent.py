@@ -248,7 +248,7 @@ async def test_an_agent_that_keeps_calling_a_dead_engine_is_stopped_with_the_eng
 async def test_a_crash_is_an_error_that_quotes_the_agent_but_not_its_secret():
     trace = await run(agent("ask('a'); sys.exit('broke with ' + os.environ['OPENAI_API_KEY'])"))
     assert (trace.reward, trace.error.code, trace.completion) == (None, "agent_exit", "a")
-    assert trace.error.cause.endswith("broke with [key]")
+    assert trace.error.cause.endswith("broke with [redacted]")
 
 
 async def test_a_crash_is_scored_if_the_environment_says_so():

@@ -66,7 +66,7 @@ async def test_math_compares_values_and_survives_its_checker():
 
         job = served.job(endless)
         cancelled = asyncio.create_task(served.runner.run(job))
-        await eventually(lambda: job.phase == "scoring")
+        await eventually(lambda: job.phases == {0: "scoring"})
         cancelled.cancel()
         assert (await served.one({"problem": "2", "answer": "2"})).reward == 1
 

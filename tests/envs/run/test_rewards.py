@@ -265,7 +265,7 @@ def save_then_stop(body):
 async def test_a_kept_sandbox_serves_rewards_then_closes_and_cannot_be_rescored(env):
     async with serve(env, save_then_stop) as served:
         trace = await served.one()
-        assert (trace.reward, served.runner._worker.sandboxes.count) == (4, 0)
+        assert (trace.reward, served.runner._shared.sandboxes.count) == (4, 0)
         with pytest.raises(BadRequest, match="live sandbox"):
             await served.score([trace])
 

@@ -5,7 +5,6 @@ import pytest
 from aiohttp import web
 
 from rolloutd.envs import Env, Rollout, Task, group_reward, metric, reward
-from rolloutd.envs.scope import scope
 from rolloutd.envs.testing import run_group, run_rollout, tool_call
 from rolloutd.protocol import BadRequest, Budgets
 from tests.envs.harness import Base, eventually, load, serve
@@ -254,7 +253,7 @@ async def test_a_group_cancels_whole():
         job = served.job(n=4)
         group = asyncio.create_task(served.runner.run(job))
         await eventually(lambda: len(served.endpoint.requests) == 8)
-        assert job.phase == "model"
+        assert set(job.phases.values()) == {"model"}
         group.cancel()
         with pytest.raises(asyncio.CancelledError):
             await group
@@ -262,7 +261,7 @@ async def test_a_group_cancels_whole():
 
 
 async def test_a_rollout_that_ignores_the_deadline_is_answered_and_taints_the_worker(monkeypatch):
-    monkeypatch.setattr(scope, "CANCEL_GRACE", (0.01, 0.01))
+    monkeypatch.setattr("rolloutd.envs.scope.shared.CANCEL_GRACE", (0.01, 0.01))
     release = asyncio.Event()
 
     class Stubborn(Scored):

@@ -222,7 +222,7 @@ def test_only_mcp_needs_the_extra():
     script = """
 import sys
 sys.modules["mcp"] = None
-import rolloutd.envs.agent.offer, rolloutd.envs.tools.template
+import rolloutd.envs.agent.offer, rolloutd.envs.tools.child
 from rolloutd.envs import MCPTools, ToolServer
 MCPTools(["true"])
 """

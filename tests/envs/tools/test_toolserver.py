@@ -12,7 +12,7 @@ from structlog.testing import capture_logs
 
 from rolloutd.envs import Env, Task, ToolError, ToolServer, group_reward
 from rolloutd.envs.testing import run_group, tool_call
-from rolloutd.envs.tools.wire import MAX_MESSAGE_BYTES
+from rolloutd.envs.tools.served import MAX_MESSAGE_BYTES
 from rolloutd.protocol.errors import BadRequest, Failure, SetupError
 from tests.daemon import alive, eventually
 from tests.envs.tools import toolserver_samples as samples
@@ -251,8 +251,8 @@ async def test_a_killed_template_fails_its_rollouts_and_the_next_one_gets_anothe
 KILLED = """
 import asyncio, pathlib, sys
 from rolloutd.envs import ToolServer
-from tests.envs.toolserver_samples import Notes
-from tests.envs.toolserver_worker import tool_worker
+from tests.envs.tools.toolserver_samples import Notes
+from tests.envs.tools.toolserver_worker import tool_worker
 
 async def step(r):
     tools = await ToolServer(Notes).open(r)

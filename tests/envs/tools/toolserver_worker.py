@@ -26,11 +26,11 @@ class Scripted(Env[Task]):
         return [Task(prompt="unused")]
 
     async def rollout(self, task, r):
-        await self.steps[r.scope.job.id](r)
+        await self.steps[r.trace.id.rpartition("-")[0]](r)
 
     @reward
     async def scripted(self, task, trace, r):
-        score = self.rewards.get(r.scope.job.id)
+        score = self.rewards.get(r.trace.id.rpartition("-")[0])
         return await score(r) if score else 1.0
 
 

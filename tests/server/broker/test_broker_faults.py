@@ -196,7 +196,7 @@ async def test_a_stream_gives_what_a_draining_daemon_accepted_before_it_raises(s
 
 async def test_a_page_of_tasks_too_large_to_send_is_refused(tmp_path):
     file = tmp_path / "large.py"
-    file.write_text(Path(PUPPET).read_text() + "import rolloutd.server.worker.loop as w\nw.MAX_REPLY_BYTES = 100\n")
+    file.write_text(Path(PUPPET).read_text() + "import rolloutd.server.worker.attempt as w\nw.MAX_REPLY_BYTES = 100\n")
     with Daemon(file, "--workers", "1") as daemon:
         async with AsyncClient(daemon.address) as client:
             with pytest.raises(BadRequest, match="Ask for less"):

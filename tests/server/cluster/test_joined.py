@@ -14,10 +14,11 @@ import psutil
 import pytest
 
 from rolloutd.clients import AsyncClient, Forbidden, Model
+from rolloutd.protocol.keys import ClientKey
 from rolloutd.protocol.messages import Budgets
 from rolloutd.server.access.keys import make_keys, new_pair
 from rolloutd.server.access.zap import Role
-from rolloutd.server.cluster.inquiry import Inquiry
+from rolloutd.server.cluster.joining import ask_for_terms
 from rolloutd.server.cluster.terms import difference, terms_of, under_terms
 from rolloutd.server.config_sources import load_config
 from tests.daemon import CLI, Daemon, alive, eventually, free_port, rolloutd, until
@@ -200,7 +201,7 @@ async def test_a_tunnel_with_no_daemon_behind_it_is_waited_for_and_not_blamed_on
     async with await asyncio.start_server(lambda _, writer: hangups.append(writer.close()), "127.0.0.1") as tunnel:
         address = f"tcp://127.0.0.1:{tunnel.sockets[0].getsockname()[1]}"
         key = new_pair() | {"server_key": new_pair()["public_key"]}
-        asking = asyncio.create_task(Inquiry(address, key, "puppet").terms(90))
+        asking = asyncio.create_task(ask_for_terms(address, ClientKey(**key), "puppet", 90))
         await eventually(lambda: asking.done() or len(hangups) >= 25)
         asking.cancel()
         with pytest.raises(asyncio.CancelledError):

@@ -4,7 +4,7 @@ import sys
 
 PROGRAM = """
 import structlog
-from rolloutd.server.logs import configure_logs
+from rolloutd.server.observe.logs import configure_logs
 configure_logs(style={style!r}, env="sums")
 for _ in range({lines}):
     structlog.get_logger().warning("odd", text={text!r})
