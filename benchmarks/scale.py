@@ -26,10 +26,8 @@ from rolloutd.pool.scheduler import Scheduler
 from rolloutd.pool.state import Limits, Request
 from rolloutd.protocol import link
 from rolloutd.protocol.frames import SIGNATURE, reply_frames
-from rolloutd.server.access.keys import make_keys
-from rolloutd.server.access.zap import Role
+from rolloutd.server.access.keys import Role, make_keys
 from rolloutd.server.daemon import TICK
-from rolloutd.server.worker.spec import new_dealer
 from tests.daemon import Daemon, free_port
 
 RATE = 10_000  # Requests in a simulated second, near the most that a real broker passes.
@@ -126,7 +124,10 @@ def at_scale(**options: int) -> dict[str, list[float]]:
 class StandIns:
     def __init__(self, daemon: Daemon, keys: Path, workers: int, context: zmq.Context) -> None:
         def connect(holder: str) -> zmq.Socket:
-            dealer = new_dealer(context, daemon.address, tomllib.loads((keys / f"{holder}.key").read_text()))
+            key, dealer = tomllib.loads((keys / f"{holder}.key").read_text()), context.socket(zmq.DEALER)
+            dealer.curve_publickey, dealer.curve_secretkey = key["public_key"].encode(), key["secret_key"].encode()
+            dealer.curve_serverkey = key["server_key"].encode()
+            dealer.sndhwm = dealer.rcvhwm = 0
             dealer.rcvtimeo = 60_000
             dealer.connect(daemon.address)
             return dealer

@@ -334,4 +334,4 @@ async def test_an_agent_uses_a_tool_server_through_the_proxy_and_is_stopped_if_i
     assert await worker.value(step) == (["loaded", "by the agent"],) * 2
     trace = await worker.run(lambda r: r.run_agent([sys.executable, "-c", CRASHING_AGENT], tools=[notes]))
     assert (trace.reward, trace.error.code) == (None, "tool_server")
-    assert "exited with code 3" in trace.error.cause
+    assert "exited with status 3" in trace.error.cause
