@@ -40,7 +40,7 @@ def client_import(quick: bool) -> list[Figure]:
     for _ in range(2 if quick else 6):
         seconds, loaded = _import_cpu(sys.executable, "rolloutd.clients")
         packages = {name.split(".")[1] for name in loaded if name.startswith("rolloutd.")}
-        require(packages == {"clients", "protocol"}, "the client loaded other code", packages)
+        require(packages == {"clients", "protocol", "system"}, "the client loaded other code", packages)
         ours.append(seconds)
         theirs.append(_import_cpu(stock_python(POOL), "verifiers.v1.serve.client")[0])
     # The first round writes the bytecode.

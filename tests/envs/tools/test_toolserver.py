@@ -159,7 +159,7 @@ async def test_a_pending_fork_or_load_does_not_stall_a_ready_child(worker, tmp_p
 
 
 async def test_a_crash_fails_the_rollout_even_if_the_environment_catches_it(worker):
-    for how, cause in [("exit", "exited with status 3"), ("signal", "killed by signal 9"), ("raise", "SystemExit: 4")]:
+    for how, cause in [("exit", "exited with status 3"), ("signal", "killed by SIGKILL"), ("raise", "SystemExit: 4")]:
 
         async def step(r, how=how):
             with pytest.raises(Failure):

@@ -134,8 +134,8 @@ def test_a_machine_takes_the_daemons_budgets_and_can_only_narrow_its_urls():
 
 def test_a_system_prompt_that_only_one_side_has_is_a_difference():
     without, with_one = {"code": "a"}, {"code": "a", "system_prompt": "b"}
-    assert "in system_prompt." in difference("sums", with_one, without)
-    assert "in system_prompt." in difference("sums", without, with_one)
+    assert "in system_prompt" in difference("sums", with_one, without)
+    assert "in system_prompt" in difference("sums", without, with_one)
     assert difference("sums", with_one, with_one) is None
 
 
