@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import math
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from numbers import Real
 from typing import Any
 
@@ -72,9 +72,7 @@ class Scoring:
         abandoned = False
         timeout = asyncio.timeout(self.timeout)
         try:
-            with contextlib.ExitStack() as activities:
-                for r in reversed(members):  # The first is innermost, as the processes that start are its own.
-                    activities.enter_context(r.scope.doing(Phase.SCORING))
+            with _all_scoring(members) if len(members) > 1 else scope.doing(Phase.SCORING):
                 async with timeout:
                     if plain := [scorer for scorer in scorers if not scorer.is_async]:
                         await scope.shared.threads.run(call_plain, "a reward", scope)
@@ -114,6 +112,14 @@ class Scoring:
                 )
         except NotANumber as error:
             trace.fail(TraceError(Phase.SCORING, f"a metric or the weighted sum is {error}", False, "bad_reward"))
+
+
+@contextlib.contextmanager
+def _all_scoring(members: list[Rollout]) -> Iterator[None]:
+    with contextlib.ExitStack() as activities:
+        for r in reversed(members):  # The first is innermost, as the processes that start are its own.
+            activities.enter_context(r.scope.doing(Phase.SCORING))
+        yield
 
 
 def _supply(want: str, values: dict[str, Any]) -> Any:

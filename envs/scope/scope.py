@@ -234,7 +234,7 @@ class Scope:
 
     def close(self) -> None:
         """Start the teardown, in a task that no cancel of the rollout reaches."""
-        self._closed_once = True
+        self._closed_once, self._runner = True, None  # The runner's context holds this scope, which would be a cycle.
         self._enter(Phase.TEARDOWN)
         stack, self._stack = self._stack, None
         tasks = self._tasks - {asyncio.current_task()}

@@ -1,5 +1,7 @@
 import asyncio
+import gc
 import sys
+import weakref
 
 import pytest
 from aiohttp import web
@@ -354,3 +356,20 @@ async def test_a_rollout_whose_first_call_fails_shows_what_it_asked():
     for trace in (refused, late):
         assert (trace.reward, trace.turns, trace.completion) == (None, [], "")
         assert trace.messages == [{"role": "user", "content": "What is 2 + 3?"}]
+
+
+async def test_a_finished_rollout_is_freed_without_the_collector():
+    sessions = []
+
+    class Watched(Base):
+        async def rollout(self, task, r):
+            sessions.append(weakref.ref(r.scope.session))
+            await r.chat().send(task.prompt)
+
+    async with serve(Watched) as served:
+        gc.disable()
+        try:
+            await served.group(n=2)
+            await eventually(lambda: [session() for session in sessions] == [None, None])
+        finally:
+            gc.enable()
