@@ -15,7 +15,7 @@ from ..protocol.codec import EncodeError, pack
 from ..protocol.errors import Refused, SetupError
 from ..protocol.job import Job
 from ..protocol.messages import ModelSpec, RunRequest
-from ..protocol.trace import Message, Trace, TraceError
+from ..protocol.trace import Message, Phase, Trace, TraceError
 from ..protocol.wording import clip, format_traceback
 from ..server.config import Config
 from .eval_flags import add_endpoint_arguments, check_model, count, json_object, seconds
@@ -103,7 +103,7 @@ def _check_encoding(trace: Trace) -> None:
     try:
         pack(trace)
     except EncodeError as error:
-        trace.fail(TraceError("encoding", f"a daemon could not send this trace: {error}"))
+        trace.fail(TraceError(Phase.ENCODING, f"a daemon could not send this trace: {error}"))
 
 
 def _print_env(loaded: LoadedEnv) -> None:

@@ -20,8 +20,8 @@ from .eval_flags import add_run_arguments, add_shared_arguments, plan_from_flags
 from .eval_report import (
     CLEAN,
     WITH_ERRORS,
-    Ending,
     Progress,
+    RunEnding,
     disk_fault,
     interrupted,
     note,
@@ -100,7 +100,7 @@ class Evaluation:
             work = run_owed(client, folder, ledger, progress.add, keep_going=self._args.keep_going)
             await watching(client, plan.env, work)
 
-    def conclude(self, ending: Ending) -> int:
+    def conclude(self, ending: RunEnding) -> int:
         folder, plan = self._folder, self._started
         if not (folder and plan):
             note(f"rolloutd eval: {ending.cause}")

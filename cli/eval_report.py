@@ -125,22 +125,22 @@ def print_summary(summary: Summary) -> None:
         say(TOY_NOTICE)
 
 
-class Ending(NamedTuple):
+class RunEnding(NamedTuple):
     status: int
     cause: str | None = None  # Why it ended early.
 
 
-def interrupted(number: signal.Signals = signal.SIGINT) -> Ending:
-    return Ending(128 + number, f"interrupted by {number.name}.")
+def interrupted(number: signal.Signals = signal.SIGINT) -> RunEnding:
+    return RunEnding(128 + number, f"interrupted by {number.name}.")
 
 
-def disk_fault(error: OSError) -> Ending:
+def disk_fault(error: OSError) -> RunEnding:
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return Ending(STOPPED, f"the disk is full, or at a limit ({error.strerror}). Make room, or move the folder.")
-    return Ending(STOPPED, f"a file cannot be used: {error}")
+        return RunEnding(STOPPED, f"the disk is full, or at a limit ({error.strerror}). Make room, or move the folder.")
+    return RunEnding(STOPPED, f"a file cannot be used: {error}")
 
 
-def run_to_end(work: Coroutine[Any, Any, int]) -> Ending:
+def run_to_end(work: Coroutine[Any, Any, int]) -> RunEnding:
     """Ctrl-C, SIGTERM and SIGHUP cancel `work` between two writes. A second one also breaks into a long file scan."""
     received: list[signal.Signals] = []
 
@@ -166,12 +166,12 @@ def run_to_end(work: Coroutine[Any, Any, int]) -> Ending:
             return await task
 
     try:
-        return Ending(asyncio.run(main()))
+        return RunEnding(asyncio.run(main()))
     except (asyncio.CancelledError, KeyboardInterrupt):
         return interrupted(received[0] if received else signal.SIGINT)
     except (SetupError, BadRequest, Forbidden) as error:
-        return Ending(MISUSE, str(error))
+        return RunEnding(MISUSE, str(error))
     except (Stopped, RolloutdError) as error:
-        return Ending(STOPPED, str(error))
+        return RunEnding(STOPPED, str(error))
     except OSError as error:
         return disk_fault(error)

@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     module, class_name = "_".join(words).lower(), "".join(word[0].upper() + word[1:] for word in words)
     if keyword.iskeyword(module) or _is_taken(module, folder):
         module += "_env"
-    if keyword.iskeyword(class_name) or class_name in ("Env", "Task", "Trace", "Rollout", "Question", "BaseModel"):
+    if keyword.iskeyword(class_name) or class_name in ("Env", "Task", "Trace", "Rollout", "Exercise", "BaseModel"):
         class_name += "Env"
     names = {"module": module, "cls": class_name}
     paths = {folder / Template(name).substitute(names): template for name, template in FILES.items()}

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from ..clients import AsyncClient
 from ..protocol.errors import SetupError
-from ..protocol.trace import Trace, TraceError
+from ..protocol.trace import Phase, Trace, TraceError
 from .folder import Folder, replacing
 from .plan import Plan
 from .rows import ResultRow, decode_trace, distinct_lines, encode_row
@@ -71,8 +71,8 @@ async def rescore(
             )
         for (row, _), trace in zip(batch, traces, strict=True):
             if not is_whole:  # Its old reward must not pass for one of today's.
-                trace.fail(TraceError("scoring", "its group is incomplete", True, "incomplete_group"))
-            if is_whole and (row.error is None or row.error.phase == "scoring"):
+                trace.fail(TraceError(Phase.SCORING, "its group is incomplete", True, "incomplete_group"))
+            if is_whole and (row.error is None or row.error.phase == Phase.SCORING):
                 changes.add(row, trace)
             else:
                 changes.not_rescored += 1

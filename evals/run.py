@@ -10,6 +10,7 @@ from ..clients import AsyncClient, Model
 from ..protocol.errors import Refused, SetupError, Unreachable
 from ..protocol.redaction import withhold_text
 from ..protocol.trace import Trace
+from ..system.tasks import run_all
 from .breaker import Breaker, Stopped
 from .folder import Appender, Folder
 from .plan import PlannedEnv, PlannedModel, env_differences
@@ -73,7 +74,8 @@ async def run_owed(
 
     with closing(Appender(folder.results)) as results:
         try:
-            await first_of(for_each(ledger.owed(), settle, plan.concurrent_requests), keep_synced())
+            work = for_each(ledger.owed(), settle, plan.concurrent_requests)
+            await run_all(work, keep_synced(), until=asyncio.FIRST_COMPLETED)
         finally:
             results.sync()
 
@@ -93,7 +95,7 @@ async def watching(client: AsyncClient, env: PlannedEnv, work: Coroutine[Any, An
             if differences := env_differences(env, PlannedEnv.of(info)):
                 raise Stopped(f"{'; '.join(differences)} during the run. The last few rows may come from the change.")
 
-    return await first_of(work, watch())
+    return await run_all(work, watch(), until=asyncio.FIRST_COMPLETED)
 
 
 def redact_error(trace: Trace, key: str | None) -> None:
@@ -112,15 +114,3 @@ async def for_each(items: Iterator[T], handle: Callable[[T], Coroutine[Any, Any,
                 group.create_task(handle(item)).add_done_callback(lambda _: room.release())
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
-
-
-async def first_of(*work: Coroutine[Any, Any, T]) -> T:
-    """Run these until one returns or raises."""
-    tasks = [asyncio.create_task(each) for each in work]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        return done.pop().result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)

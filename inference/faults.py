@@ -8,6 +8,7 @@ from typing import Any
 from ..protocol.codec import DecodeError, from_json
 from ..protocol.errors import Failure
 from ..protocol.redaction import redacted
+from ..protocol.trace import Phase
 from .endpoint import ModelEndpoint
 
 _OVERFLOW = re.compile(
@@ -28,7 +29,7 @@ class ModelFailure(Failure):
     """A fault in a model call. The transport sends a retryable one again, no sooner than `retry_after`."""
 
     def __init__(self, cause: str, code: str, *, retryable: bool = False, retry_after: float = 0.0) -> None:
-        super().__init__(cause, phase="model", code=code, retryable=retryable)
+        super().__init__(cause, phase=Phase.MODEL, code=code, retryable=retryable)
         self.retry_after = retry_after
 
 

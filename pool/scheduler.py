@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from ..protocol.errors import Draining, NotReady, Overloaded, Refused
-from ..protocol.trace import TraceError
+from ..protocol.trace import Phase, TraceError
 from . import events as e
 from .events import Command, Event
 from .fleet import Fleet
@@ -260,7 +260,7 @@ class Scheduler:
 
         if fleet.crashes.count >= GIVE_UP_AFTER and (problem := fleet.problem(now)):
             cannot_start = worker.state is WorkerState.STARTING and not fleet.ready_workers()
-            error = TraceError("worker", problem, retryable=True, code="crash_loop")
+            error = TraceError(Phase.WORKER, problem, retryable=True, code="crash_loop")
             for request in placement.waiting():
                 # If workers still start, fail only the requests that were in two or more crashes.
                 if cannot_start or request.deaths > 1:
@@ -345,7 +345,7 @@ def _reason_not_to_retry(request: Request, limits: Limits, cause: str) -> TraceE
         )
     else:
         return None
-    return TraceError("worker", text, retryable=False, code="worker_died")
+    return TraceError(Phase.WORKER, text, retryable=False, code="worker_died")
 
 
 def _reason_to_kill(worker: Worker, limits: Limits, now: float) -> str | None:

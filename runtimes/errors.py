@@ -1,13 +1,14 @@
 """How a sandbox fails. None of these is the model's doing, so none may be scored as 0."""
 
 from ..protocol.errors import Failure
+from ..protocol.trace import Phase
 
 
 class SandboxError(Failure):
     """The sandbox, or the service behind it, broke."""
 
     def __init__(self, cause: str, *, code: str = "sandbox_failed", retryable: bool = True) -> None:
-        super().__init__(cause, phase="sandbox", code=code, retryable=retryable)
+        super().__init__(cause, phase=Phase.SANDBOX, code=code, retryable=retryable)
 
 
 class SandboxStartError(SandboxError):

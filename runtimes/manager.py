@@ -18,14 +18,10 @@ from .sandbox import Sandbox
 from .settings import RuntimeSettings
 from .spec import SandboxSpec
 
-Gate = Callable[[Limited], AbstractAsyncContextManager[None]]
+Gate = Callable[[Limited], AbstractAsyncContextManager[object]]
 
 log = structlog.get_logger()
 _checked_hosts: set[tuple[str, str]] = set()
-
-
-def no_limit(kind: Limited) -> AbstractAsyncContextManager[None]:
-    return nullcontext()
 
 
 def check_spec(settings: RuntimeSettings, spec: SandboxSpec) -> None:
@@ -38,7 +34,7 @@ def check_spec(settings: RuntimeSettings, spec: SandboxSpec) -> None:
 
 
 class Sandboxes:
-    def __init__(self, settings: RuntimeSettings, owner: Owner, gate: Gate = no_limit) -> None:
+    def __init__(self, settings: RuntimeSettings, owner: Owner, gate: Gate = nullcontext) -> None:
         self._settings = settings
         self._owner = owner
         self._gate = gate

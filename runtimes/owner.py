@@ -27,13 +27,6 @@ class Owner:
         return {DAEMON_LABEL: self.daemon, WORKER_LABEL: self.worker}
 
 
-@dataclass(frozen=True, slots=True)
-class Note:
-    owner: Owner
-    runtime: str
-    data: dict[str, Any]
-
-
 def write_note(owner: Owner, runtime: str, data: dict[str, Any]) -> None:
     folder = owner.run_dir / FOLDER
     folder.mkdir(mode=0o700, exist_ok=True)
@@ -50,6 +43,7 @@ def find_notes(run_dir: Path, worker: str | None) -> list[Path]:
     return sorted(path for path in (run_dir / FOLDER).glob("*.json") if path.name.startswith(prefix))
 
 
-def read_note(path: Path) -> Note:
+def read_note(path: Path) -> tuple[Owner, str, dict[str, Any]]:
+    """What `write_note` was given."""
     fields = json.loads(path.read_bytes())
-    return Note(Owner(fields["daemon"], fields["worker"], path.parent.parent), fields["runtime"], fields["data"])
+    return Owner(fields["daemon"], fields["worker"], path.parent.parent), fields["runtime"], fields["data"]

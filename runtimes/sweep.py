@@ -17,8 +17,8 @@ async def sweep(run_dir: Path, worker: str | None = None) -> int:
     faults: list[str] = []
     for path in find_notes(run_dir, worker):
         try:
-            note = read_note(path)
-            removed += await find_runtime(note.runtime).sweep(note.owner, note.data)
+            owner, runtime, data = read_note(path)
+            removed += await find_runtime(runtime).sweep(owner, data)
         except Exception as error:  # One service being down must not spare the others' sandboxes.
             if path.exists():  # Otherwise another sweep has done the work.
                 faults.append(f"{path.name}: {error}")

@@ -40,7 +40,8 @@ def load_config(
     given = _merge(_normal(_from_variables(variables)), _normal(dict(flags or {})))
     given = _anchored(given, Path.cwd())
     settings = _merge(stored, given)
-    _refuse_unknown(settings, _TOP_LEVEL, "")
+    if unknown := [_unknown(name, _TOP_LEVEL, "") for name in settings if name not in _TOP_LEVEL]:
+        raise SetupError("\n".join(unknown))
 
     tables = _choose_envs(list(envs), settings.pop("envs", {}), settings.pop("env", None))
     defaults = {name: stored[name] for name in _FOR_EVERY_ENV - {"env"} if name in stored}
@@ -172,11 +173,6 @@ def _merge(under: Settings, over: Settings) -> Settings:
         both_tables = isinstance(value, dict) and isinstance(merged.get(name), dict)
         merged[name] = _merge(merged[name], value) if both_tables else value
     return merged
-
-
-def _refuse_unknown(settings: Settings, known: Iterable[str], table: str) -> None:
-    if unknown := [name for name in settings if name not in known]:
-        raise SetupError("\n".join(_unknown(name, known, table) for name in unknown))
 
 
 def _unknown(name: str, known: Iterable[str], table: str) -> str:

@@ -52,12 +52,14 @@ class BackgroundTasks:
             task.exception()
 
 
-async def run_all(*work: Coroutine[Any, Any, Any], until: Any = asyncio.FIRST_EXCEPTION) -> None:
-    """Run coroutines together. The first exception, or with FIRST_COMPLETED the first end, cancels the others."""
+async def run_all(*work: Coroutine[Any, Any, T], until: Any = asyncio.FIRST_EXCEPTION) -> T:
+    """Run coroutines together, and give the result of one that ended.
+
+    The first exception, or with FIRST_COMPLETED the first end, cancels the others.
+    """
     tasks = BackgroundTasks(quiet=True)
     try:
         done, _ = await asyncio.wait([tasks.add(asyncio.create_task(each)) for each in work], return_when=until)
     finally:
         await tasks.aclose()
-    for task in done:
-        task.result()
+    return [task.result() for task in done].pop()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from aiohttp import web
 
 from ...protocol.errors import Failure
+from ...system.http import Handler
 from ..scope.faults import find_failure
 from ..scope.scope import Handle, Scope, current_scope
 from ..tools.mcp import load_sdk
@@ -21,8 +22,6 @@ if TYPE_CHECKING:
     from mcp.server import Server
 
 MAX_REQUEST_BYTES = 16 * 2**20
-
-Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 
 @asynccontextmanager

@@ -3,7 +3,6 @@
 import random
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import cache
 from pathlib import Path
 
 from ...inference.proxy.server import Proxy
@@ -12,6 +11,7 @@ from ...protocol.trace import Phase
 from ...runtimes.sandbox import Sandbox
 
 _SOCKET = "proxy.sock"
+_RELAY = Path(__file__).with_name("relay.py").read_text()
 
 # Arguments: the socket, the relay's source, and a port for socat, which cannot report one that the kernel chose.
 _START_RELAY = """
@@ -26,13 +26,13 @@ socat -u /dev/null "TCP:127.0.0.1:$3,retry=500,interval=0.02" && echo "$3"
 async def proxy_url(proxy: Proxy, box: Sandbox, sockets: Path) -> AsyncIterator[str]:
     """The proxy's base URL as seen inside `box`, which was given the host folder `sockets`."""
     if box.host.route == "loopback":
-        yield f"http://127.0.0.1:{await proxy.port()}"
+        yield await proxy.url()
     elif box.host.route == "tunnel":
         yield await box.tunnel(await proxy.port())
     else:
         await proxy.listen(sockets / _SOCKET)
         port = str(random.randrange(20_000, 30_000))
-        relay = await box.start(["sh", "-c", _START_RELAY, "sh", f"{box.host.sockets}/{_SOCKET}", _relay(), port])
+        relay = await box.start(["sh", "-c", _START_RELAY, "sh", f"{box.host.sockets}/{_SOCKET}", _RELAY, port])
         try:
             started = await relay.wait()
             if not started.stdout.strip().isdecimal():
@@ -41,8 +41,3 @@ async def proxy_url(proxy: Proxy, box: Sandbox, sockets: Path) -> AsyncIterator[
             yield f"http://127.0.0.1:{started.stdout.strip()}"
         finally:
             await relay.kill()
-
-
-@cache
-def _relay() -> str:
-    return Path(__file__).with_name("relay.py").read_text()

@@ -12,6 +12,7 @@ import sys
 from typing import Any
 
 from ...protocol.errors import Failure
+from ...protocol.trace import Phase
 from ...system.helper import Helper, connect_to_parent, module_command
 from ...system.linux import describe_exit
 from ...system.tasks import BackgroundTasks
@@ -37,7 +38,7 @@ class Checkers:
         verdict = await asyncio.shield(check)
         if verdict == "bad_answer":
             raise Failure(
-                f"math-verify cannot read the task's answer, {answer!r:.200}", phase="scoring", code="bad_reward"
+                f"math-verify cannot read the task's answer, {answer!r:.200}", phase=Phase.SCORING, code="bad_reward"
             )
         return verdict
 
@@ -61,7 +62,7 @@ class Checkers:
             if status == -signal.SIGPROF:
                 return "timeout"
         raise Failure(
-            f"math-verify's process {describe_exit(status)}", phase="scoring", code="exception", retryable=True
+            f"math-verify's process {describe_exit(status)}", phase=Phase.SCORING, code="exception", retryable=True
         )
 
 

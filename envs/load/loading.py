@@ -1,13 +1,11 @@
 """Loads an environment and checks all that can be checked before any work starts."""
 
-from __future__ import annotations
-
 import difflib
 import inspect
 import typing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import structlog
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -17,6 +15,7 @@ from ...protocol.messages import Budgets, EnvInfo
 from ...protocol.wording import explain, suggest
 from ...runtimes import SandboxSpec
 from ...runtimes.manager import check_spec
+from ...runtimes.settings import RuntimeSettings
 from ..env import Env, Task
 from ..rewards import Scorer, find_scorers
 from ..tasks.files import read_tasks
@@ -25,11 +24,7 @@ from ..tools.functions import signature_of
 from ..tools.tool import Tool, Toolset
 from . import fingerprints
 from .finding import find_env
-from .fingerprints import source_files
 from .settings import BUDGET_NAMES, EnvSettings
-
-if TYPE_CHECKING:
-    from ...runtimes.settings import RuntimeSettings
 
 log = structlog.get_logger()
 
@@ -86,7 +81,7 @@ def load_env(name: str, settings: EnvSettings, runtime: RuntimeSettings) -> Load
 
 def load_class(name: str, cls: type[Env[Any]], settings: EnvSettings, runtime: RuntimeSettings) -> LoadedEnv:
     declared = _declared_task_type(cls)
-    sources = source_files(cls, declared or Task)
+    sources = fingerprints.source_files(cls, declared or Task)
     env = cls.__new__(cls)
     options = env.options = _make_options(cls, settings.options)
     env.__init__()

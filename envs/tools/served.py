@@ -84,7 +84,7 @@ class OpenTools(Sequence[Tool]):
         return self._link.folder
 
     async def call(self, name: str, /, **arguments: Any) -> Any:
-        """ServerCall a tool as the environment, unseen by the model. Gives its value, or raises ToolError."""
+        """Call a tool as the environment, unseen by the model. Gives its value, or raises ToolError."""
         return await self._send(name, False, arguments)
 
     async def _start(self, seconds: float) -> None:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from aiohttp import web
 
 from ...protocol.errors import Failure
+from ...protocol.trace import Phase
 from ...system.http import Handler
 from ..completion import Completion
 from ..messages import reasoning_of, text_of
@@ -103,7 +104,7 @@ class Link:
             await asyncio.wait(list(self._requests))
 
     def break_down(self, error: Exception) -> None:
-        self.fault = self.fault or Failure(f"the model proxy failed: {error!r}", phase="agent", code="exception")
+        self.fault = self.fault or Failure(f"the model proxy failed: {error!r}", phase=Phase.AGENT, code="exception")
         self.stop.set()
 
     def reject_call(self) -> None:

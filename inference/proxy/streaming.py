@@ -6,6 +6,7 @@ from typing import Any
 
 from aiohttp import web
 
+from ...system.tasks import run_all
 from ..completion import Completion
 from .api import Exchange, Rejected
 
@@ -27,12 +28,7 @@ class AgentStream:
 
     async def relay(self, source: Callable[[Emit], Coroutine[Any, Any, Completion]]) -> web.StreamResponse:
         """Raises Rejected if the call fails while an HTTP status can still say so."""
-        filling = asyncio.create_task(self._fill(source))
-        try:
-            await self._drain()
-        finally:
-            filling.cancel()  # Closes the engine's call, if the agent has gone.
-            await asyncio.wait([filling])
+        await run_all(self._fill(source), self._drain())  # If the agent has gone, this closes the engine's call.
         return self._response
 
     async def _fill(self, source: Callable[[Emit], Coroutine[Any, Any, Completion]]) -> None:

@@ -2,7 +2,6 @@
 
 # pyright: reportMissingImports=false, reportAttributeAccessIssue=false
 
-import asyncio
 import logging
 import re
 from collections.abc import AsyncIterator, Iterator
@@ -99,19 +98,13 @@ class Classic(StockEnv):
             await self._env._teardown()  # verifiers leaves this to atexit, which a forked worker does not reach.
 
     async def run(self, task: Any, n: int, policy: Policy) -> list[Record]:
-        if self.requires_group_scoring:
-            return await self._run_together(task, n, policy)
-        alone = await asyncio.gather(*(self._run_together(task, None, policy) for _ in range(n)))
-        return [episode for (episode,) in alone]
-
-    async def _run_together(self, task: Any, n: int | None, policy: Policy) -> list[Record]:
         named = {key: value for key, value in policy.sampling.items() if key in NAMED_SAMPLING}
         if others := {key: value for key, value in policy.sampling.items() if key not in named}:
             named["extra_body"] = (named.get("extra_body") or {}) | others
         try:
-            outputs, fault = await self._play(task, n, policy, named)
+            outputs, fault = await self._play(task, n if self.requires_group_scoring else None, policy, named)
         except Exception as error:  # Any but its own kinds, such as a rejected key. The group's others go on.
-            return [raised(error)] * (n or 1)
+            return [raised(error)] * n
         return [episode_of(_as_stock_trace(output, fault)) for output in outputs]
 
     async def reply(self, task: Any, n: int | None, policy: Policy, send: SendDelta) -> tuple[bytes, list[Trace]]:

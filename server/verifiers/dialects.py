@@ -13,10 +13,12 @@ from ...protocol.errors import Refused
 from ...protocol.frames import MAX_GROUP, MAX_REQUEST_BYTES, Header, Malformed, too_large
 from ...protocol.messages import CancelRequest, EnvInfo, Failed
 from ...protocol.trace import Timings, Trace
+from ..observe.logs import Throttle
 from .to_stock import stock_error, task_02, trace_02
 from .wire import V02, V03, V04, Record, id_bytes, id_text, pack, reply_frames, request_failed, succeeded
 
 log = structlog.get_logger()
+_throttle = Throttle(lines=1, seconds=60.0)  # It remembers each message, and ours are a few fixed sentences.
 
 METHODS = {
     V02: (b"health", b"info", b"run_rollout", b"run_group"),
@@ -24,7 +26,6 @@ METHODS = {
     V04: (b"health", b"run", b"cancel"),
 }
 MAX_ID_BYTES = 256
-LOG_INTERVAL = 60.0
 # A client that can read our answer to `health` asks once. One that cannot asks every 2 s: four times within this.
 HEALTH_WINDOW = 10.0
 
@@ -76,7 +77,9 @@ class StockDialect:
             known = ", ".join(name.decode() for name in METHODS[self.name])
             raise Malformed(f"unknown method {method[:64]!r}; {self.name} has {known}", request_id)
         if self.name not in senders:
-            raise _Misdirected(_advise(self.name, method, senders), request_id, senders[0])
+            problem = f"a verifiers client sent `{method.decode()}`, but this endpoint speaks {self.name}"
+            _throttle.warning(advice := f"{problem}. Use {_flags(senders)}")
+            raise _Misdirected(advice, request_id, senders[0])
         self._heard = True
         try:
             return _translate(request_id, method, body)
@@ -181,32 +184,16 @@ def _senders(method: bytes, body: bytes) -> list[str]:
     return [name for name, methods in METHODS.items() if method in methods]
 
 
-def _advise(ours: str, method: bytes, senders: list[str]) -> str:
-    advice = f"a verifiers client sent `{method.decode()}`, but this endpoint speaks {ours}. Use {_flags(senders)}"
-    _log_seldom(advice)
-    return advice
-
-
 def _describe_shape(frames: list[bytes]) -> str:
     if len(frames) == 2 and (frames[0] == b"health" or b"request_type" in frames[1][:4096]):
         problem = (
             "a client speaks the classic `verifiers.serve` wire, which has no dialect here. "
             f"Use the client in `verifiers.v1.serve`, with {_flags(list(METHODS))}"
         )
-        _log_seldom(problem)
+        _throttle.warning(problem)
         return problem
     return f"a verifiers request has 3 frames (an id of 1 to {MAX_ID_BYTES} bytes, a method, a body)"
 
 
 def _flags(dialects: list[str]) -> str:
     return " or ".join(f"--dialect {name}" for name in dialects)
-
-
-_logged: dict[str, float] = {}  # Its keys are a few fixed sentences.
-
-
-def _log_seldom(advice: str) -> None:
-    now = monotonic()
-    if now - _logged.get(advice, -LOG_INTERVAL) >= LOG_INTERVAL:
-        _logged[advice] = now
-        log.warning(advice)

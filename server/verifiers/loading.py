@@ -32,12 +32,6 @@ from .wire import V02, V03, V04, Record
 log = structlog.get_logger()
 
 TESTED = ("0.2.0", "0.3.1", "0.4.0")
-# Each keeps a library from starting a thread as it loads, which would rule out forking.
-NO_THREADS = {
-    "OPENBLAS_NUM_THREADS": "1",
-    "JE_ARROW_MALLOC_CONF": "background_thread:false",
-    "TOKENIZERS_PARALLELISM": "false",
-}
 # verifiers' HTTP clients import these at their first call. Each worker would wait for them, and hold its own copy.
 LATE_IMPORTS = ("httpcore", "anyio._backends._asyncio")
 # OpenAI's SDK, with which verifiers calls the URL that a request names, would send these along.
@@ -175,8 +169,7 @@ def _sources(module: ModuleType) -> list[bytes]:
 
 @contextmanager
 def _forkable() -> Iterator[None]:
-    for name, value in NO_THREADS.items():
-        os.environ.setdefault(name, value)
+    os.environ.setdefault("JE_ARROW_MALLOC_CONF", "background_thread:false")  # A thread would rule out forking.
     with suppress(ImportError):
         importlib.import_module("tqdm.std").tqdm.monitor_interval = 0  # A progress bar would leave a thread behind.
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}

@@ -60,7 +60,7 @@ class StockEnv(ABC):
 
     @abstractmethod
     async def run(self, task: Any, n: int, policy: Policy) -> list[Record]:
-        """An episode for each rollout, dumped to plain values."""
+        """An episode for each rollout, dumped to plain values. `n` is 1 unless they are scored together."""
 
     @abstractmethod
     async def reply(self, task: Any, n: int | None, policy: Policy, send: SendDelta) -> tuple[bytes, list[Trace]]:

@@ -2,11 +2,10 @@
 
 # pyright: reportMissingImports=false
 
-import asyncio
 import itertools
 import os
 from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, contextmanager
 from typing import Any
 
 import pydantic
@@ -67,11 +66,8 @@ class Taskset02(_Taskset):
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
-        async with self._env.serving():
-            try:
-                yield
-            finally:
-                await self._clients.aclose()
+        async with self._env.serving(), aclosing(self._clients):
+            yield
 
     async def run(self, task: Any, n: int, policy: Policy) -> list[Record]:
         return [episode_of(record) for record in await self._play(task, n, policy)]
@@ -119,15 +115,9 @@ class Taskset03(_Taskset):
         return self._env.serving()
 
     async def run(self, task: Any, n: int, policy: Policy) -> list[Record]:
+        (slot,) = self._env.slots(task)
         with _context(policy) as context:
-            plays = [asyncio.ensure_future(self._env.run_slot(slot, context)) for slot in self._env.slots(task, n)]
-            try:
-                episodes = await asyncio.gather(*plays)
-            finally:
-                for play in plays:
-                    play.cancel()
-                await asyncio.wait(plays)
-        return [episode.model_dump(serialize_as_any=True) for episode in episodes]
+            return [(await self._env.run_slot(slot, context)).model_dump(serialize_as_any=True)]
 
     async def reply(self, task: Any, n: int | None, policy: Policy, send: SendDelta) -> tuple[bytes, list[Trace]]:
         (slot,) = self._env.slots(task)

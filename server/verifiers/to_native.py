@@ -8,19 +8,19 @@ import traceback
 from ...inference.messages import text_of
 from ...protocol.redaction import redacted
 from ...protocol.tokens import TokenRow, pack_ids, pack_logprobs
-from ...protocol.trace import Branch, Message, Trace, TraceError, Turn
+from ...protocol.trace import Branch, Message, Phase, Trace, TraceError, Turn
 from .to_stock import stock_tool
 from .wire import Record
 
 PHASES = {
-    "ProviderError": "model",
-    "ModelError": "model",
-    "AuthenticationError": "model",
-    "PermissionDeniedError": "model",
-    "EmptyModelResponseError": "model",
-    "SandboxError": "sandbox",
-    "TunnelError": "sandbox",
-    "HarnessError": "agent",
+    "ProviderError": Phase.MODEL,
+    "ModelError": Phase.MODEL,
+    "AuthenticationError": Phase.MODEL,
+    "PermissionDeniedError": Phase.MODEL,
+    "EmptyModelResponseError": Phase.MODEL,
+    "SandboxError": Phase.SANDBOX,
+    "TunnelError": Phase.SANDBOX,
+    "HarnessError": Phase.AGENT,
 }
 STOPS = {
     None: "completed",
@@ -66,7 +66,7 @@ def _from_traces(traces: list[Record]) -> Trace:
         info=dict(main.get("info") or {}),
         metrics={name: value for name, value in main.get("metrics", {}).items() if value is not None},
         stop_condition=STOPS.get(main.get("stop_condition")) or main["stop_condition"],
-        tools=[native_tool(tool) for tool in main.get("tools") or ()],
+        tools=[{"type": "function", "function": stock_tool(tool)} for tool in main.get("tools") or ()],
     )
     for stock in [main, *(other for other in traces if other is not main)]:
         _Paths(trace, stock).add()
@@ -173,7 +173,7 @@ class _Paths:
             bits, sampled = node.get("mask", ()), node.get("logprobs", ())
             if len(bits) != len(node.get("token_ids", ())) or sum(bits) != len(sampled):
                 cause = f"the engine gave {len(sampled)} logprobs for {sum(bits)} sampled tokens"
-                self.trace.fail(TraceError("model", cause, code="model_tokens"))
+                self.trace.fail(TraceError(Phase.MODEL, cause, code="model_tokens"))
                 return TokenRow(b"", b"", b"", parent, shared)
             values = iter(sampled)
             ids += node.get("token_ids", ())
@@ -188,7 +188,7 @@ def _score(trace: Trace, policy: list[Record]) -> None:
         if not stock.get("ok", not stock["errors"]):
             return trace.fail(_error(stock["errors"]))
         if cause := reward_fault(stock):
-            return trace.fail(TraceError("scoring", cause, code="bad_reward"))
+            return trace.fail(TraceError(Phase.SCORING, cause, code="bad_reward"))
     scores = [_rewards(stock) for stock in policy]
     names = dict.fromkeys(name for rewards in scores for name in rewards)
     means = {name: sum(rewards[name][0] for rewards in scores if name in rewards) / len(scores) for name in names}
@@ -228,12 +228,12 @@ def is_trainable(stock: Record) -> bool:
 
 def _error(errors: list[Record]) -> TraceError:
     if not errors:
-        return TraceError("rollout", "the environment marked the rollout as failed, and gave no cause")
+        return TraceError(Phase.ROLLOUT, "the environment marked the rollout as failed, and gave no cause")
     error = errors[-1]
-    phase = PHASES.get(error["type"], "rollout")
+    phase = PHASES.get(error["type"], Phase.ROLLOUT)
     if error["type"] == "TaskError" and "scoring" in error["message"]:
-        phase = "scoring"
-    code, retryable = _model_fault(error) if phase == "model" else ("exception", phase == "sandbox")
+        phase = Phase.SCORING
+    code, retryable = _model_fault(error) if phase is Phase.MODEL else ("exception", phase is Phase.SANDBOX)
     cause, stack = redacted(f"{error['type']}: {error['message']}"), error.get("traceback")
     return TraceError(phase, cause, retryable, code, stack and redacted(stack))
 
@@ -269,7 +269,3 @@ def native_message(message: Record) -> Message:
             for call in calls
         ]
     return native
-
-
-def native_tool(tool: Record) -> Record:
-    return {"type": "function", "function": stock_tool(tool)}

@@ -1,12 +1,12 @@
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 import pydantic
 import pytest
 
 from rolloutd.protocol.errors import SetupError
 from rolloutd.runtimes import Owner, SandboxError, SandboxGone, SandboxSpec, SandboxUnsupported
-from rolloutd.runtimes.manager import Sandboxes, check_spec, no_limit
+from rolloutd.runtimes.manager import Sandboxes, check_spec
 from rolloutd.runtimes.runtime import find_runtime
 from rolloutd.runtimes.settings import RuntimeSettings
 from rolloutd.runtimes.sweep import sweep
@@ -17,7 +17,7 @@ from tests.runtimes.recording import NAME, RecordingRuntime, recorded
 async def make(tmp_path):
     made = []
 
-    def make(worker="w1", gate=no_limit):
+    def make(worker="w1", gate=nullcontext):
         settings = RuntimeSettings(runtime=NAME, options={NAME: {"folder": tmp_path}})
         made.append(Sandboxes(settings, Owner("d1", worker, tmp_path), gate))
         return made[-1]

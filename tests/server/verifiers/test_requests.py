@@ -35,7 +35,7 @@ def test_a_group_weighs_its_n():
     [(V04, "0.2.0", "info", 2), (V03, "0.2.0", "run_group", 2), (V02, "0.4.0", "run", 3), (V03, "0.4.0", "run", 3)],
 )
 def test_another_dialects_request_is_refused_in_frames_that_its_sender_reads(monkeypatch, ours, release, name, frames):
-    monkeypatch.setattr(dialects, "_logged", {})
+    monkeypatch.setattr(dialects, "_throttle", dialects.Throttle(lines=1))
     dialect, sent, flag = StockDialect(ours), request(release, name), f"--dialect verifiers-{release[:3]}"
     with capture_logs() as logs:
         for _ in range(3):
