@@ -43,6 +43,12 @@ def test_settings_must_be_unicode():
         parse_toml("name = 'Сколько'".encode("cp1251"))
 
 
+@pytest.mark.parametrize("encoding", ["shift_jis", "cp1250", "cp1252", "utf-8-sig", "utf-16"])
+def test_a_key_file_may_have_a_comment_in_any_code_page(encoding):
+    data = "# Ťažký kľúč、鍵\nkey = 'abc'\n".encode(encoding, "ignore")
+    assert parse_toml(data, ascii_values=True) == {"key": "abc"}
+
+
 def test_importing_a_client_does_not_load_the_decoder():
     program = "import sys, rolloutd.clients; sys.exit('charset_normalizer' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)
