@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from .spec import SandboxSpec
 Gate = Callable[[Limited], AbstractAsyncContextManager[object]]
 
 log = structlog.get_logger()
+# A gate's numbers for the places under `max_open` that this task has asked for, oldest first.
+asked_permits: ContextVar[tuple[int, ...]] = ContextVar("rolloutd_permits", default=())
 _checked_hosts: set[tuple[str, str]] = set()
 
 

@@ -21,6 +21,7 @@ from ...protocol.messages import Budgets
 from ...protocol.trace import Message, Phase, Trace, TraceError
 from ...protocol.wording import format_stack
 from ...runtimes import Sandbox, SandboxSpec
+from ...runtimes.manager import asked_permits
 from ...system.linux import kill_tree
 from .faults import BudgetSpent, trace_error
 from .shared import Shared
@@ -50,7 +51,7 @@ class Scope:
     __slots__ = (
         *("_activities", "_boxes", "_closed_once", "_failure", "_final", "_interrupted", "_job", "_member", "_opened"),
         *("_processes", "_refusals", "_rescoring", "_runner", "_stack", "_stage", "_tasks", "_teardown", "_to_await"),
-        *("session", "shared", "task", "trace"),
+        *("_kept_permits", "session", "shared", "task", "trace"),
     )
 
     def __init__(
@@ -65,6 +66,7 @@ class Scope:
         self._activities: list[Activity] = []
         self._to_await: list[Coroutine[Any, Any, Any]] = []
         self._boxes: dict[Sandbox, bool] = {}  # Whether each is still open. Oldest first.
+        self._kept_permits: tuple[int, ...] = ()  # Whichever task opens a kept sandbox, the whole rollout holds it.
         self._opened: dict[Hashable, Any] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._processes: list[tuple[Activity | None, ChildProcess]] = []
@@ -132,12 +134,14 @@ class Scope:
         spec = (env.sandbox_for(self.task) or SandboxSpec()).refine(spec)
         async with AsyncExitStack() as block:
             stack = self._exits() if (env.keep_sandbox if keep is None else keep) else block
+            asked_permits.set((*self._kept_permits, *asked_permits.get()))
             try:
                 with self.doing(Phase.SANDBOX):
                     box = await stack.enter_async_context(self.shared.sandboxes.open(spec))
             except Failure as failure:
                 self.fail(failure)
                 raise
+            self._kept_permits += () if stack is block else asked_permits.get()[-1:]
             self._boxes[box] = True  # It stays listed, as its faults count for as long as the rollout lasts.
             stack.callback(self._boxes.__setitem__, box, False)
             yield box

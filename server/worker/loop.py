@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import contextvars
 import itertools
 import os
 import socket
@@ -20,6 +19,7 @@ from ...protocol.keys import ClientKey
 from ...protocol.messages import Failed, Generated
 from ...protocol.trace import Phase, Trace, TraceError
 from ...protocol.wording import format_traceback
+from ...runtimes.manager import asked_permits
 from ...runtimes.owner import Owner
 from ...system.linux import resident_bytes
 from ...system.sockets import Dealer, Frames
@@ -36,7 +36,6 @@ TEARDOWN_TIMEOUT = 60.0  # After a cancel or the deadline.
 OLDEST_SHOWN = 20
 _TIMINGS = ("model", "tools", "sandbox", "scoring", "total")
 # The permits for open sandboxes that the current task, or one that it descends from, has taken.
-_taken: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar("rolloutd_permits", default=())
 
 
 class WorkerLoop:
@@ -143,8 +142,8 @@ class WorkerLoop:
     async def _gate(self, action: link.Limited) -> AsyncIterator[None]:
         permit, holding = next(self._permit_numbers), ()
         if action is link.Limited.OPEN:
-            holding = tuple(each for each in _taken.get() if each in self._permits)
-            _taken.set((*holding, permit))
+            holding = tuple(self._permits.keys() & asked_permits.get())
+            asked_permits.set((*holding, permit))
         granted = self._permits[permit] = self._loop.create_future()
         try:
             self._send(link.Acquire(permit, action, holding))

@@ -11,10 +11,14 @@ class Stay(Task):
     prompt: str = "hello"
     folder: Path  # Holds the gate `go`, and a file for each rollout that has asked for a sandbox or is in one.
     keep: bool = False
+    second: bool = False  # A task of the rollout's opens a kept sandbox, and the reward then opens another.
 
 
 class Boxed(Env[Stay]):
     async def rollout(self, task, r):
+        await asyncio.create_task(self.stay(task, r))
+
+    async def stay(self, task, r):
         name = f"{os.getpid()}.{r.trace.id}"
         (task.folder / f"{name}.asked").touch()
         async with r.sandbox(keep=task.keep):
@@ -25,5 +29,8 @@ class Boxed(Env[Stay]):
             inside.unlink()
 
     @reward
-    async def done(self):
+    async def done(self, task, r):
+        if task.second:
+            async with r.sandbox():
+                pass
         return 1.0

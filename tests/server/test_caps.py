@@ -75,6 +75,18 @@ async def test_the_cap_on_sandboxes_is_also_a_setting(tmp_path):
             await expect_a_cap(daemon, tmp_path, [start(client, tmp_path, 3)], rollouts=3, cap=1)
 
 
+async def test_a_kept_sandbox_counts_as_held_whichever_task_opened_it(tmp_path):
+    with Daemon(BOXED, "--workers", "1", "--runtime", "subprocess", "--max-sandboxes", "2") as daemon:
+        async with AsyncClient(daemon.address) as client:
+            work = start(client, tmp_path, 4, keep=True, second=True)
+            await eventually(lambda: len(files(tmp_path, "inside")) == 2)
+            (tmp_path / "go").touch()
+            traces = await work
+    [error] = [trace.error for trace in traces if trace.error]
+    assert (error.code, error.retryable) == ("sandbox_start", True)
+    assert "Raise --max-sandboxes" in error.cause
+
+
 def test_help_says_which_limits_are_no_caps():
     entries = re.split(r"\n  (?=-)", rolloutd("serve", "--help").stdout)
     helps = {entry.split()[0]: " ".join(entry.split()) for entry in entries}
