@@ -6,7 +6,6 @@ import itertools
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from typing import Any
 
@@ -23,6 +22,7 @@ from ..protocol.messages import Budgets, ModelSpec, RunRequest
 from ..protocol.trace import Message, Trace
 from ..runtimes.settings import RuntimeSettings
 from ..system.http import LoopbackServer
+from ..system.tasks import run_blocking
 from .env import Env, Task
 from .load.finding import find_env
 from .load.loading import LoadedEnv, load_class
@@ -79,18 +79,7 @@ def run_group(
     sandboxes = RuntimeSettings(runtime=runtime or os.environ.get("ROLLOUTD_RUNTIME"))
     loaded = load_class(cls.__name__, cls, EnvSettings(env=cls.__name__, **settings), sandboxes)
     model = _ScriptedModel(replies)
-    run = _run(loaded, task, model, sandboxes, timeout)
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        in_loop = False
-    else:
-        in_loop = True
-    if in_loop:  # An async test, or a notebook.
-        with ThreadPoolExecutor(1) as thread:
-            traces = thread.submit(asyncio.run, run).result()
-    else:
-        traces = asyncio.run(run)
+    traces = run_blocking(_run(loaded, task, model, sandboxes, timeout))
     if model.error:
         raise model.error
     for trace in traces:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
 from typing import Any, TypeVar
 
@@ -50,6 +51,14 @@ class BackgroundTasks:
         self._tasks.discard(task)
         if self._quiet and not task.cancelled():
             task.exception()
+
+
+def run_blocking(work: Coroutine[Any, Any, T]) -> T:
+    """Like `asyncio.run`, but it also works below a running loop, as in an async test or a notebook."""
+    if asyncio._get_running_loop() is None:
+        return asyncio.run(work)
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, work).result()
 
 
 async def run_all(*work: Coroutine[Any, Any, T], until: Any = asyncio.FIRST_EXCEPTION) -> T:

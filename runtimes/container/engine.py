@@ -4,14 +4,15 @@ import asyncio
 import functools
 import os
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 
 from ...protocol.errors import SetupError, missing_extra
+from ...system.tasks import run_blocking
 from ..errors import SandboxError
 
 try:
@@ -88,18 +89,13 @@ async def engine_call(what: str, timeout: float | None) -> AsyncIterator[None]:
 @functools.cache
 def abilities(url: str) -> Abilities:
     """Blocks the first time, which is when the environment loads."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return asyncio.run(_ask(url))
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, _ask(url)).result()
 
-
-async def _ask(url: str) -> Abilities:
-    try:
+    async def ask() -> dict[str, Any]:
         async with connect(url) as docker, engine_call("describe itself", 30):
-            info = await docker.system.info()
+            return await docker.system.info()
+
+    try:
+        info = run_blocking(ask())
     except EngineError as error:
         raise SetupError(f"{url}: {error}. {ADVICE}") from None
     backing = dict(info.get("DriverStatus") or ()).get("Backing Filesystem")

@@ -15,7 +15,7 @@ from ...protocol.messages import CancelRequest, EnvInfo, Failed
 from ...protocol.trace import Timings, Trace
 from ..observe.logs import Throttle
 from .to_stock import stock_error, task_02, trace_02
-from .wire import V02, V03, V04, Record, id_bytes, id_text, pack, reply_frames, request_failed, succeeded
+from .wire import V02, V03, V04, Record, id_text, pack, reply_frames, request_failed, succeeded
 
 log = structlog.get_logger()
 _throttle = Throttle(lines=1, seconds=60.0)  # It remembers each message, and ours are a few fixed sentences.
@@ -101,14 +101,14 @@ class StockDialect:
             return None
         kind = "BadRequest" if isinstance(error, Malformed) else type(error).__name__
         dialect = error.sender if isinstance(error, _Misdirected) else self.name
-        return reply_frames(dialect, id_bytes(request_id), pack(request_failed(kind, str(error))))
+        return reply_frames(dialect, request_id, pack(request_failed(kind, str(error))))
 
     def traces(self, header: Header, parts: list[bytes]) -> list[bytes]:
         body = parts[0]  # From 0.3 on, a request is one episode.
         if self.name == V02:
             fields = {"traces": [*map(Raw, parts)]} if header.method == "run_group" else {"trace": Raw(body)}
             body = codec.pack(succeeded(**fields))
-        return reply_frames(self.name, id_bytes(header.id), body)
+        return reply_frames(self.name, header.id, body)
 
     def failure(self, header: Header, payload: bytes, failed: Failed, parts: Mapping[int, bytes] = {}) -> list[bytes]:
         if self.name != V02:
@@ -128,7 +128,7 @@ class StockDialect:
         return self._frames("probe", succeeded())  # Clients drop a reply to an id that they did not use.
 
     def _frames(self, request_id: str, body: Record) -> list[bytes]:
-        return reply_frames(self.name, id_bytes(request_id), pack(body))
+        return reply_frames(self.name, request_id, pack(body))
 
     def _watch_health(self) -> None:
         """A client that frames replies differently never gets past `health`, which looks the same in all dialects."""

@@ -81,10 +81,9 @@ class StockHost:
         job = attempt.start_job(RunRequest(model, request.sampling, request.task_data))
         task = self._task(job)
         policy = await self._policy(model, request.sampling, request.client)
-        request_id = wire.id_bytes(job.id)
 
         async def send(delta: bytes) -> None:
-            attempt.emit(wire.delta_frames(request_id, delta))
+            attempt.emit(wire.delta_frames(job.id, delta))
 
         job.phases.update(dict.fromkeys(job.phases, Phase.ROLLOUT))
         limit = asyncio.timeout_at(job.deadline)
@@ -97,7 +96,7 @@ class StockHost:
             summaries = [_failed_trace(error, limit.expired())] * job.n
             kind, text = type(error).__name__, DEADLINE_CAUSE if limit.expired() else redacted(str(error))
             body = wire.pack(wire.request_failed(kind, text))
-        attempt.reply(wire.reply_frames(dialect, request_id, body), summaries)
+        attempt.reply(wire.reply_frames(dialect, job.id, body), summaries)
 
     async def _run_job(self, job: Job) -> None:
         """Report a native trace for each member. Members run apart, unless they are scored together."""

@@ -12,7 +12,7 @@ from ..config import WorkerSpec
 from ..host import Attempt
 from .guards import Secrets
 from .to_stock import episode_bodies, prompt_text, task_02, trace_02
-from .wire import Record, delta_frames, id_bytes, pack, read_request, task_hash
+from .wire import Record, delta_frames, pack, read_request, task_hash
 
 PLUGIN_INDEX = "rolloutd_task"  # The field in which the taskset plug-in keeps a task's index.
 USE_PLUGIN = "To run the daemon's own tasks, give the trainer the taskset `rolloutd-taskset`."
@@ -51,7 +51,7 @@ class StockClients:
                 return pack(trace_02(trace, task_02(idx, self._fields_of(idx)), self._info.reward_weights))
             delta, body = episode_bodies(dialect, trace, task, self._info.reward_weights, stock.model)
             if delta is not None:
-                attempt.emit(delta_frames(id_bytes(attempt.header.id), delta))
+                attempt.emit(delta_frames(attempt.header.id, delta))
             return body
 
         try:

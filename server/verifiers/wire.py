@@ -120,13 +120,9 @@ def id_text(request_id: bytes) -> str:
     return quote_from_bytes(request_id)
 
 
-def id_bytes(request_id: str) -> bytes:
-    return unquote_to_bytes(request_id)
+def reply_frames(dialect: str, request_id: str, body: bytes) -> list[bytes]:
+    return [unquote_to_bytes(request_id), *([b"reply"] if dialect == V04 else []), body]
 
 
-def reply_frames(dialect: str, request_id: bytes, body: bytes) -> list[bytes]:
-    return [request_id, b"reply", body] if dialect == V04 else [request_id, body]
-
-
-def delta_frames(request_id: bytes, body: bytes) -> list[bytes]:
-    return [request_id, b"delta", body]
+def delta_frames(request_id: str, body: bytes) -> list[bytes]:
+    return [unquote_to_bytes(request_id), b"delta", body]
