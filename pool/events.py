@@ -101,64 +101,64 @@ class Tick(Event, frozen=True):
     pass
 
 
-class Command(Struct, frozen=True, gc=False):
+class PoolCommand(Struct, frozen=True, gc=False):
     pass
 
 
-class Dispatch(Command, frozen=True):
+class Dispatch(PoolCommand, frozen=True):
     worker: str
     request: Request
     attempt: int
 
 
-class AbortAttempt(Command, frozen=True):
+class AbortAttempt(PoolCommand, frozen=True):
     worker: str
     attempt: int
 
 
-class Deliver(Command, frozen=True):
+class Deliver(PoolCommand, frozen=True):
     """Send a worker's reply to the client. Every request ends with one Deliver, Fail, Refuse or ConfirmCancel."""
 
     request: Request
     reply: Any = None
 
 
-class Fail(Command, frozen=True):
+class Fail(PoolCommand, frozen=True):
     request: Request
     error: TraceError
 
 
-class Refuse(Command, frozen=True):
+class Refuse(PoolCommand, frozen=True):
     request: Request
     error: Refused
 
 
-class ConfirmCancel(Command, frozen=True):
+class ConfirmCancel(PoolCommand, frozen=True):
     request: Request
 
 
-class Spawn(Command, frozen=True):
+class Spawn(PoolCommand, frozen=True):
     worker: str
     env: str
     generation: int
 
 
-class Retire(Command, frozen=True):
+class Retire(PoolCommand, frozen=True):
     """Ask an empty worker to exit."""
 
     worker: str
 
 
-class Kill(Command, frozen=True):
+class Kill(PoolCommand, frozen=True):
     worker: str
     cause: str
 
 
-class Sweep(Command, frozen=True):
+class Sweep(PoolCommand, frozen=True):
     """Remove the sandboxes and files that an exited worker left behind."""
 
     worker: str
 
 
-class Exit(Command, frozen=True):
+class Exit(PoolCommand, frozen=True):
     pass

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from .events import Command, Spawn
+from .events import PoolCommand, Spawn
 from .placement import Placement
 from .scaling import HOLD_SECONDS, STABLE_SECONDS, Crashes, WorkerTarget
 from .state import Limits, Worker, WorkerState
@@ -33,7 +33,7 @@ class Fleet:
             return f"workers of {self.env} are in a crash loop; the last one {self.crashes.cause}"
         return None if ready else f"{self.env} has no ready worker yet"
 
-    def reconcile(self, now: float, out: list[Command]) -> None:
+    def reconcile(self, now: float, out: list[PoolCommand]) -> None:
         """Update the target, start and drain workers to meet it, and dispatch what can then start."""
         placement, wanted_before = self.placement, self.target.workers
         for worker in self.workers.values():
@@ -76,7 +76,7 @@ class Fleet:
         self._await_growth(started[: max(0, wanted - wanted_before)], now)
         placement.place(now, out)
 
-    def _spawn(self, missing: int, own: list[Worker], now: float, out: list[Command]) -> list[Worker]:
+    def _spawn(self, missing: int, own: list[Worker], now: float, out: list[PoolCommand]) -> list[Worker]:
         if not missing or now < self.crashes.retry_at:
             return []
         # Draining workers do not count towards the target, so they need a bound of their own. One worker of each
@@ -90,7 +90,7 @@ class Fleet:
         return started
 
     def _drain_stale(
-        self, stale: list[Worker], current: list[Worker], coming: int, now: float, out: list[Command]
+        self, stale: list[Worker], current: list[Worker], coming: int, now: float, out: list[PoolCommand]
     ) -> None:
         """Drain the stale workers that can be spared. `coming` counts replacements that are not yet in `current`."""
         wanted, failing = self.target.workers, self.crashes.count > 0

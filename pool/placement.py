@@ -7,7 +7,7 @@ A busy worker is reserved for each waiting batch, so that batches and shared wor
 
 from collections.abc import Iterator
 
-from .events import Command, Dispatch, Retire
+from .events import Dispatch, PoolCommand, Retire
 from .queue import FairQueue
 from .scaling import HOLD_SECONDS
 from .state import Limits, Request, Worker, WorkerState
@@ -66,7 +66,7 @@ class Placement:
     def waiting(self) -> list[Request]:
         return [*self._batched, *self.queue]
 
-    def start_at_once(self, request: Request, out: list[Command]) -> bool:
+    def start_at_once(self, request: Request, out: list[PoolCommand]) -> bool:
         """Dispatch a request without queueing it, if the queue is empty and a worker has room."""
         if self.queue.slots or self.awaited:
             return False
@@ -92,7 +92,7 @@ class Placement:
         if not batch:
             self.batches.remove(batch)
 
-    def place(self, now: float, out: list[Command]) -> None:
+    def place(self, now: float, out: list[PoolCommand]) -> None:
         """Dispatch waiting requests until the next one has to wait."""
         if self.batches or self._reserved:
             self._place_batches(out)
@@ -114,7 +114,7 @@ class Placement:
             self.queue.pop(request, now)
             self._dispatch(request, worker, out)
 
-    def release(self, worker: Worker, request: Request, held: int, now: float, out: list[Command]) -> None:
+    def release(self, worker: Worker, request: Request, held: int, now: float, out: list[PoolCommand]) -> None:
         """Free all but `held` of an attempt's slots, and forget the attempt if it holds none."""
         if held > 0 and not request.torn_down:
             held = min(held, request.held)
@@ -143,7 +143,7 @@ class Placement:
         if not worker.exclusive:
             self._open.add(worker)
 
-    def drain(self, worker: Worker, now: float, out: list[Command]) -> None:
+    def drain(self, worker: Worker, now: float, out: list[PoolCommand]) -> None:
         self._close(worker)
         if worker.load:
             worker.state = WorkerState.DRAINING
@@ -166,7 +166,7 @@ class Placement:
         if not self._open.discard(worker) and worker in self._reserved:
             self._reserved.remove(worker)
 
-    def _place_batches(self, out: list[Command]) -> None:
+    def _place_batches(self, out: list[PoolCommand]) -> None:
         for worker in self._reserved:
             self._open.add(worker)
         self._reserved.clear()
@@ -182,7 +182,7 @@ class Placement:
                 self._open.discard(worker)
                 self._reserved.append(worker)
 
-    def _dispatch(self, request: Request, worker: Worker, out: list[Command]) -> None:
+    def _dispatch(self, request: Request, worker: Worker, out: list[PoolCommand]) -> None:
         was_open = self._open.discard(worker)
         request.worker = worker
         request.attempt = attempt = next(self._attempts)

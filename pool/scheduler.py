@@ -7,7 +7,7 @@ from typing import Any
 from ..protocol.errors import Draining, NotReady, Overloaded, Refused
 from ..protocol.trace import Phase, TraceError
 from . import events as e
-from .events import Command, Event
+from .events import Event, PoolCommand
 from .fleet import Fleet
 from .scaling import GIVE_UP_AFTER, STABLE_SECONDS
 from .state import Limits, Request, Worker, WorkerState
@@ -48,7 +48,7 @@ class Scheduler:
         self._stalled: set[Hashable] = set()
         self._drain_ends: float | None = None
         self._exited = False
-        self._handlers: dict[type, Callable[[Any, float, list[Command]], None]] = {
+        self._handlers: dict[type, Callable[[Any, float, list[PoolCommand]], None]] = {
             e.Submitted: self._on_submitted,
             e.Finished: self._on_finished,
             e.SlotsFreed: self._on_slots_freed,
@@ -76,15 +76,15 @@ class Scheduler:
                 return worker
         return None
 
-    def handle(self, event: Event, now: float) -> list[Command]:
-        out: list[Command] = []
+    def handle(self, event: Event, now: float) -> list[PoolCommand]:
+        out: list[PoolCommand] = []
         self._handlers[type(event)](event, now, out)
         if self._drain_ends is not None and not self.requests and not self._exited:
             self._exited = True
             out.append(e.Exit())
         return out
 
-    def _on_submitted(self, event: e.Submitted, now: float, out: list[Command]) -> None:
+    def _on_submitted(self, event: e.Submitted, now: float, out: list[PoolCommand]) -> None:
         request = event.request
         fleet = self.fleets[request.env]
         placement = fleet.placement
@@ -117,7 +117,7 @@ class Scheduler:
             return NotReady(fleet.problem(now) or "", max(0.0, fleet.crashes.retry_at - now))
         return None
 
-    def _make_room(self, request: Request, fleet: Fleet, out: list[Command]) -> Overloaded | None:
+    def _make_room(self, request: Request, fleet: Fleet, out: list[PoolCommand]) -> Overloaded | None:
         queue, limits = fleet.placement.queue, fleet.limits
         while queue.slots:  # An empty queue takes any one request, or a large group could never run.
             too_many_bytes = queue.size + request.size > limits.max_queued_bytes
@@ -145,7 +145,7 @@ class Scheduler:
         head = fleet.placement.queue.peek()
         return min(5.0, max(0.1, (now - head.submitted_at) / 2 if head else 1.0))
 
-    def _on_finished(self, event: e.Finished, now: float, out: list[Command]) -> None:
+    def _on_finished(self, event: e.Finished, now: float, out: list[PoolCommand]) -> None:
         worker = self.worker(event.worker)
         request = worker and worker.running.get(event.attempt)
         if worker is None or request is None:
@@ -160,31 +160,31 @@ class Scheduler:
         fleet.placement.release(worker, request, event.held, now, out)
         fleet.placement.place(now, out)
 
-    def _on_slots_freed(self, event: e.SlotsFreed, now: float, out: list[Command]) -> None:
+    def _on_slots_freed(self, event: e.SlotsFreed, now: float, out: list[PoolCommand]) -> None:
         if (worker := self.worker(event.worker)) and (request := worker.running.get(event.attempt)):
             worker.heard_at = now
             placement = self.fleets[worker.env].placement
             placement.release(worker, request, event.held, now, out)
             placement.place(now, out)
 
-    def _on_cancel_requested(self, event: e.CancelRequested, now: float, out: list[Command]) -> None:
+    def _on_cancel_requested(self, event: e.CancelRequested, now: float, out: list[PoolCommand]) -> None:
         if request := self.requests.get(event.client, {}).get(event.id):
             self._end(e.ConfirmCancel(request), out)
             self.fleets[request.env].placement.place(now, out)
 
-    def _on_client_gone(self, event: e.ClientGone, now: float, out: list[Command]) -> None:
+    def _on_client_gone(self, event: e.ClientGone, now: float, out: list[PoolCommand]) -> None:
         for request in list(self.requests.get(event.client, {}).values()):
             self._end(e.ConfirmCancel(request), out)
         self._on_client_stalled(e.ClientStalled(event.client, False), now, out)
 
-    def _on_client_stalled(self, event: e.ClientStalled, now: float, out: list[Command]) -> None:
+    def _on_client_stalled(self, event: e.ClientStalled, now: float, out: list[PoolCommand]) -> None:
         (self._stalled.add if event.stalled else self._stalled.discard)(event.client)
         for fleet in self.fleets.values():
             queue = fleet.placement.queue
             (queue.pause if event.stalled else queue.resume)(event.client)
             fleet.placement.place(now, out)
 
-    def _on_worker_ready(self, event: e.WorkerReady, now: float, out: list[Command]) -> None:
+    def _on_worker_ready(self, event: e.WorkerReady, now: float, out: list[PoolCommand]) -> None:
         worker = self.worker(event.worker)
         if worker is None or worker.state is not WorkerState.STARTING:
             out.append(e.Retire(event.worker))  # A worker retired while starting missed the first Retire.
@@ -194,11 +194,11 @@ class Scheduler:
         fleet.placement.open(worker)
         fleet.reconcile(now, out)
 
-    def _on_worker_joined(self, event: e.WorkerJoined, now: float, out: list[Command]) -> None:
+    def _on_worker_joined(self, event: e.WorkerJoined, now: float, out: list[PoolCommand]) -> None:
         self.fleets[event.env].workers[event.worker] = Worker(event.worker, event.env, None, since=now)
         self._on_worker_ready(e.WorkerReady(event.worker), now, out)
 
-    def _on_worker_beat(self, event: e.WorkerBeat, now: float, out: list[Command]) -> None:
+    def _on_worker_beat(self, event: e.WorkerBeat, now: float, out: list[PoolCommand]) -> None:
         worker = self.worker(event.worker)
         if worker is None:
             return
@@ -209,22 +209,22 @@ class Scheduler:
         if too_large or event.tainted:
             self._on_recycle_worker(e.RecycleWorker(worker.id), now, out)
 
-    def _on_recycle_worker(self, event: e.RecycleWorker, now: float, out: list[Command]) -> None:
+    def _on_recycle_worker(self, event: e.RecycleWorker, now: float, out: list[PoolCommand]) -> None:
         if (worker := self.worker(event.worker)) and not worker.unfit:
             worker.unfit = True
             self.fleets[worker.env].reconcile(now, out)
 
-    def _on_template_lost(self, event: e.TemplateLost, now: float, out: list[Command]) -> None:
+    def _on_template_lost(self, event: e.TemplateLost, now: float, out: list[PoolCommand]) -> None:
         for worker in filter(None, map(self.worker, event.workers)):
             self.fleets[worker.env].placement.cordon(worker)
 
-    def _on_worker_exited(self, event: e.WorkerExited, now: float, out: list[Command]) -> None:
+    def _on_worker_exited(self, event: e.WorkerExited, now: float, out: list[PoolCommand]) -> None:
         if worker := self.worker(event.worker):
             self._lose(worker, event.cause, now, out)
             self.fleets[worker.env].reconcile(now, out)
         out.append(e.Sweep(event.worker))
 
-    def _lose(self, worker: Worker, cause: str, now: float, out: list[Command]) -> None:
+    def _lose(self, worker: Worker, cause: str, now: float, out: list[PoolCommand]) -> None:
         fleet = self.fleets[worker.env]
         placement = fleet.placement
         placement.remove(worker)
@@ -266,18 +266,18 @@ class Scheduler:
                 if cannot_start or request.deaths > 1:
                     self._end(e.Fail(request, error), out)
 
-    def _on_reload(self, event: e.Reload, now: float, out: list[Command]) -> None:
+    def _on_reload(self, event: e.Reload, now: float, out: list[PoolCommand]) -> None:
         fleet = self.fleets[event.env]
         fleet.generation = event.generation
         fleet.crashes.clear()
         fleet.reconcile(now, out)
 
-    def _on_drain(self, event: e.Drain, now: float, out: list[Command]) -> None:
+    def _on_drain(self, event: e.Drain, now: float, out: list[PoolCommand]) -> None:
         ends = now + event.grace
         self._drain_ends = ends if self._drain_ends is None else min(self._drain_ends, ends)
         self._end_drain_if_due(now, out)
 
-    def _end_drain_if_due(self, now: float, out: list[Command]) -> None:
+    def _end_drain_if_due(self, now: float, out: list[PoolCommand]) -> None:
         if self._drain_ends is None or now < self._drain_ends:
             return
         cause = "the daemon stopped before this finished. Raise drain_timeout to give work longer."
@@ -285,7 +285,7 @@ class Scheduler:
             error = TraceError(_phase(request), cause, retryable=request.repeatable, code="shutdown")
             self._end(e.Fail(request, error), out)
 
-    def _on_tick(self, _: e.Tick, now: float, out: list[Command]) -> None:
+    def _on_tick(self, _: e.Tick, now: float, out: list[PoolCommand]) -> None:
         for request in self._deadlines.expired(now):
             self._expire(request, now, out)
         self._end_drain_if_due(now, out)
@@ -298,7 +298,7 @@ class Scheduler:
             fleet.placement.queue.rescue_starved(now)
             fleet.reconcile(now, out)
 
-    def _expire(self, request: Request, now: float, out: list[Command]) -> None:
+    def _expire(self, request: Request, now: float, out: list[PoolCommand]) -> None:
         if request.worker and not request.overdue:
             self._deadlines.remove(request)
             request.overdue = True
@@ -311,7 +311,7 @@ class Scheduler:
         cause = f"the deadline passed after {now - request.submitted_at:.1f} s, {where}{advice}"
         self._end(e.Fail(request, TraceError(_phase(request), cause, retryable=True, code="deadline")), out)
 
-    def _end(self, outcome: e.Fail | e.Refuse | e.ConfirmCancel, out: list[Command]) -> None:
+    def _end(self, outcome: e.Fail | e.Refuse | e.ConfirmCancel, out: list[PoolCommand]) -> None:
         """End a request that is queued or running. A running request keeps its slots until its worker frees them."""
         request = outcome.request
         if request.worker:
