@@ -90,7 +90,7 @@ async def engine_call(what: str, timeout: float | None) -> AsyncIterator[None]:
 def abilities(url: str) -> Abilities:
     """Blocks the first time, which is when the environment loads."""
 
-    async def ask() -> dict[str, Any]:
+    async def ask() -> Any:
         async with connect(url) as docker, engine_call("describe itself", 30):
             return await docker.system.info()
 
