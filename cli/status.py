@@ -24,49 +24,29 @@ def run(args: argparse.Namespace) -> int:
 
 
 def describe(status: Status) -> list[str]:
-    envs = [
-        (
-            env.name,
-            "yes" if env.ready else "no",
-            env.running,
-            env.queued,
-            env.completed,
-            env.failed,
-            env.cancelled,
-            env.restarts,
-        )
-        for env in status.envs
-    ]
+    counts = ("running", "queued", "completed", "failed", "cancelled", "restarts")
+    envs = [(env.name, "yes" if env.ready else "no", *(getattr(env, name) for name in counts)) for env in status.envs]
     return [
         "ready" if status.ready else f"not ready: {status.problem}",
         f"rolloutd {status.version}, pid {status.pid}, up {duration(status.uptime)}",
         "",
-        *table(("ENV", "READY", "RUNNING", "QUEUED", "COMPLETED", "FAILED", "CANCELLED", "RESTARTS"), envs),
+        *table(("ENV", "READY", *map(str.upper, counts)), envs),
         "",
         *worker_table(status.workers),
     ]
 
 
 def worker_table(workers: list[WorkerStatus]) -> list[str]:
-    rows = [
-        (
-            w.id,
-            w.env,
-            w.state,
-            w.pid or "-",
-            w.slots,
-            w.served,
-            w.sandboxes,
-            f"{w.memory / 2**20:.0f} MiB",
-            f"{w.lag:.2f} s",
-        )
-        for w in workers
-    ]
-    return table(("WORKER", "ENV", "STATE", "PID", "SLOTS", "SERVED", "SANDBOXES", "MEMORY", "LAG"), rows)
+    def row(w: WorkerStatus) -> tuple[object, ...]:
+        memory = f"{w.memory / 2**20:.0f} MiB"
+        return w.id, w.env, w.state, w.pid, w.slots, w.served, w.sandboxes, memory, f"{w.lag:.2f} s"
+
+    titles = "WORKER", "ENV", "STATE", "PID", "SLOTS", "SERVED", "SANDBOXES", "MEMORY", "LAG"
+    return table(titles, map(row, workers))
 
 
 def table(titles: tuple[str, ...], rows: Iterable[tuple[object, ...]]) -> list[str]:
-    cells = [[" ".join(str(cell).split()) for cell in row] for row in (titles, *rows)]
+    cells = [["-" if cell is None else " ".join(str(cell).split()) for cell in row] for row in (titles, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 

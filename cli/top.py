@@ -57,19 +57,7 @@ def render(now: Status, before: Status, address: str, height: int) -> list[str]:
     lines = [f"rolloutd at {address}, up {duration(now.uptime)}, {state} (q quits)"]
     for env, earlier in zip(now.envs, before.envs, strict=True):
         lines += ["", *_env_lines(env, earlier, now.uptime - before.uptime)]
-    oldest = [
-        (
-            duration(r.age),
-            r.phase,
-            r.env,
-            "-" if r.task_idx is None else r.task_idx,
-            r.slots,
-            r.attempts,
-            r.worker,
-            r.id,
-        )
-        for r in now.oldest
-    ]
+    oldest = [(duration(r.age), r.phase, r.env, r.task_idx, r.slots, r.attempts, r.worker, r.id) for r in now.oldest]
     workers = worker_table(sorted(now.workers, key=lambda worker: -worker.slots))
     room = max(4, height - len(lines) - 2)
     shown = max(room // 2, room - len(oldest) - 1)

@@ -93,16 +93,4 @@ class Rollout(Handle):
         """Run an agent program in a sandbox, a new one unless given one. Its model calls become the trace's turns."""
         from .agent.run import run_agent
 
-        return await run_agent(
-            self,
-            argv,
-            sandbox=sandbox,
-            prompt=prompt,
-            env=env,
-            cwd=cwd,
-            timeout=timeout,
-            check=check,
-            tools=tools,
-            hidden_calls=hidden_calls,
-            media_urls=media_urls,
-        )
+        return await run_agent(self, argv, sandbox, prompt, env, cwd, timeout, check, tools, hidden_calls, media_urls)

@@ -1,7 +1,7 @@
 """How a client's frames become a request, and the broker's own replies become frames."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Union
 
 from msgspec import Raw
 
@@ -11,57 +11,32 @@ from ..protocol.frames import Header, parse_payload, parse_request, refusal_fram
 from ..protocol.job import failed_traces
 from ..protocol.messages import Failed, RunRequest
 
-
-class Dialect(Protocol):
-    """Each method but `parse` gives the frames of one message."""
-
-    @property
-    def name(self) -> str | None:
-        """None for the native one. A worker gets it with the payload, and words its reply to match."""
-
-    def parse(self, frames: list[bytes]) -> tuple[Header, bytes]:
-        """A header with a native method, and a payload: for `cancel`, a packed CancelRequest. Raises Malformed."""
-        ...
-
-    def answer(self, header: Header, value: Any) -> list[bytes]:
-        """`value` is a Health, an EnvInfo or a Status; for `cancel`, how many requests it ended."""
-        ...
-
-    def refusal(self, request_id: str, error: Refused) -> list[bytes] | None:
-        """None if there is nobody to answer."""
-        ...
-
-    def traces(self, header: Header, parts: list[bytes]) -> list[bytes]:
-        """The reply to a request that ran. A worker has encoded each member's trace as one of `parts`."""
-        ...
-
-    def failure(self, header: Header, payload: bytes, failed: Failed, parts: Mapping[int, bytes] = {}) -> list[bytes]:
-        """The reply to a request that failed. The members in `parts` had finished, and keep their traces."""
-        ...
-
-    def cancelled(self, header: Header) -> list[bytes]: ...
-
-    def probe(self) -> list[bytes]:
-        """A message that the client ignores. It is sent only after a connection has closed, to see whose it was."""
-        ...
+if TYPE_CHECKING:
+    from .verifiers.dialects import StockDialect
 
 
 class NativeDialect:
-    name = None
+    """Each method but `parse` gives the frames of one message. verifiers' dialects have the same methods."""
+
+    name = None  # A worker gets it with the payload, and words its reply to match.
 
     def parse(self, frames: list[bytes]) -> tuple[Header, bytes]:
+        """A header with a native method, and a payload: for `cancel`, a packed CancelRequest. Raises Malformed."""
         return parse_request(frames), frames[2]
 
     def answer(self, header: Header, value: Any) -> list[bytes]:
+        """`value` is a Health, an EnvInfo or a Status; for `cancel`, how many requests it ended."""
         return reply_frames(header.id, "ok", pack(value))
 
     def refusal(self, request_id: str, error: Refused) -> list[bytes]:
         return refusal_frames(request_id, error)
 
     def traces(self, header: Header, parts: list[bytes]) -> list[bytes]:
+        """The reply to a request that ran. A worker has encoded each member's trace as one of `parts`."""
         return reply_frames(header.id, "ok", pack([Raw(part) for part in parts]))
 
     def failure(self, header: Header, payload: bytes, failed: Failed, parts: Mapping[int, bytes] = {}) -> list[bytes]:
+        """The reply to a request that failed. The members in `parts` had finished, and keep their traces."""
         if not parts:
             return reply_frames(header.id, "failed", pack(failed))
         # The only time that the broker reads a payload. A worker has read it before, so it is well formed.
@@ -72,9 +47,11 @@ class NativeDialect:
         return reply_frames(header.id, "cancelled")
 
     def probe(self) -> list[bytes]:
+        """A message that the client ignores. It is sent only after a connection has closed, to see whose it was."""
         return reply_frames("", "probe")
 
 
+Dialect = Union[NativeDialect, "StockDialect"]
 NATIVE = NativeDialect()
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import structlog
 from msgspec import Struct
 
 from ..protocol.errors import SetupError
@@ -21,6 +22,10 @@ _SINGLE_THREADED = {
     "MKL_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
+_THREADS_WARNING = (
+    "loading started threads, so each process is spawned afresh, which is slower than a fork. "
+    "Start threads in setup(), or in a tool's first call."
+)
 
 
 class LoadOrder(Struct, tag=True):
@@ -67,13 +72,13 @@ class Template:
     """Runs `command`, a program that calls `forkserver.run_template`. It ends with `aclose`, or with this process."""
 
     def __init__(
-        self, command: list[str], spec: bytes, env: Mapping[str, str], mark: int | None = None, **popen: Any
+        self, name: str, command: list[str], spec: bytes, env: Mapping[str, str], mark: int | None = None, **popen: Any
     ) -> None:
         # Called with the children that end with the template, before the exit of any of them is reported.
         self.on_lost: Callable[[list[str]], None] = lambda _: None
         self._helper: Helper[TemplateReport] = Helper(command, TemplateReport, {**_SINGLE_THREADED, **env}, **popen)
         self._helper.messages.post(LoadOrder(spec, mark))
-        self._mark = mark
+        self._name, self._mark = name, mark
         self._outcome: asyncio.Future[Loaded | LoadFailed] = asyncio.get_running_loop().create_future()
         self._exits: dict[str, asyncio.Future[str]] = {}
         self._marks: dict[str, int | None] = {}
@@ -133,6 +138,8 @@ class Template:
                         del self._marks[report.name]
                         self._exits.pop(report.name).set_result(report.cause)
                     case _:
+                        if isinstance(report, Loaded) and report.threads > 1:
+                            structlog.get_logger().warning(_THREADS_WARNING, of=self._name, threads=report.threads)
                         self._outcome.set_result(report)
 
     async def _reap(self) -> None:

@@ -31,7 +31,6 @@ cat >"$ROLLOUTD_PROMPT_FILE" && exec "$@" <"$ROLLOUTD_PROMPT_FILE"
 async def run_agent(
     r: Handle,
     argv: Sequence[str | os.PathLike[str]] | str,
-    *,
     sandbox: Sandbox | None,
     prompt: str | list[Message] | None,
     env: Mapping[str, str] | None,

@@ -10,7 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import structlog
 from msgspec import Struct
 
 from ...protocol import codec
@@ -21,20 +20,8 @@ from ...system.tasks import BackgroundTasks
 from ...system.template import Template
 from .served import MAX_MESSAGE_BYTES, Listed, Result, ServerCall, broken, timed_out
 
-log = structlog.get_logger()
-
-INHERITED = (
-    "HOME",
-    "LANG",
-    "LC_ALL",
-    "LD_LIBRARY_PATH",
-    "LOGNAME",
-    "PATH",
-    "PYTHONHASHSEED",
-    "PYTHONPATH",
-    "TZ",
-    "USER",
-)
+INHERITED = ("HOME", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "LOGNAME", "PATH", "TZ", "USER")
+INHERITED += ("PYTHONHASHSEED", "PYTHONPATH")
 CLEANUP_SECONDS = 30
 
 
@@ -66,22 +53,16 @@ class ServerTemplate:
         parent.mkdir(parents=True, exist_ok=True)
         self.root = Path(tempfile.mkdtemp(prefix="tools-", dir=parent)).absolute()
         self.names = map(str, itertools.count(1))
-        self._warned = False
         env = {name: os.environ[name] for name in INHERITED if name in os.environ} | env
         command = module_command(f"{__package__}.child")
-        self.process = Template(command, codec.pack((spec, self.root)), env, stdout=2)
+        self.process = Template(self.label, command, codec.pack((spec, self.root)), env, stdout=2)
 
     async def wait_loaded(self) -> float:
         """Gives the seconds that a fork needs to end in good order."""
         try:
-            loaded = await self.process.loaded()
+            return (await self.process.loaded()).info
         except SetupError as error:
             raise broken(self.label, f"could not be loaded: {error}", retryable=False) from None
-        if loaded.threads > 1 and not self._warned:
-            self._warned = True
-            warning = "a tool server started threads while it loaded, so it is loaded afresh for each rollout"
-            log.warning(warning, server=self.label, threads=loaded.threads)
-        return loaded.info
 
     async def aclose(self) -> None:
         await self.process.aclose()

@@ -13,7 +13,6 @@ from ..completion import Completion
 
 Json = dict[str, Any]
 
-_REQUIRED: Any = object()
 _KIND_NAMES = {str: "text", list: "a list", dict: "an object", bool: "true or false", int: "a whole number"}
 
 
@@ -65,13 +64,13 @@ class Exchange(ABC):
         """The event that ends a stream as failed."""
 
 
-def get(source: Any, key: str, kind: type | tuple[type, ...], default: Any = _REQUIRED) -> Any:
-    """A field of an object in a request, checked. Null counts as absent."""
+def get(source: Any, key: str, kind: type | tuple[type, ...], default: Any = ...) -> Any:
+    """A field of an object in a request, checked. Null counts as absent, and without a default that is an error."""
     if not isinstance(source, dict):
         raise Rejected(f"expected an object with `{key}`, got {to_json(source)[:60].decode(errors='replace')}")
     value = source.get(key)
     if value is None:
-        if default is _REQUIRED:
+        if default is ...:
             raise Rejected(f"`{key}` is missing")
         return default
     if not isinstance(value, kind):

@@ -49,6 +49,9 @@ class BrokerCollector(Collector):
                     family.add_metric([env.name], value)
             return family
 
+        def worst(field: str) -> Callable[[EnvStatus], float]:
+            return lambda env: max((getattr(worker, field) for worker in workers(env)), default=0)
+
         def states(env: EnvStatus) -> dict[str, int]:
             counts = Counter(worker.state for worker in workers(env))
             return {state.value: counts[state.value] for state in WorkerState}
@@ -69,18 +72,8 @@ class BrokerCollector(Collector):
         yield each_env(gauge, "queue_bytes", "Size of the queue.", lambda env: self._broker.queue_bytes(env.name))
         yield each_env(gauge, "workers", "Workers, by state.", states, "state")
         yield each_env(gauge, "sandboxes", "Open sandboxes.", lambda env: sum(w.sandboxes for w in workers(env)))
-        yield each_env(
-            gauge,
-            "loop_lag_seconds",
-            "How late the latest worker's event loop runs.",
-            lambda env: max((worker.lag for worker in workers(env)), default=0.0),
-        )
-        yield each_env(
-            gauge,
-            "worker_memory_bytes",
-            "Resident memory of the largest worker.",
-            lambda env: max((worker.memory for worker in workers(env)), default=0),
-        )
+        yield each_env(gauge, "loop_lag_seconds", "How late the latest worker's event loop runs.", worst("lag"))
+        yield each_env(gauge, "worker_memory_bytes", "Resident memory of the largest worker.", worst("memory"))
         yield each_env(counter, "worker_restarts", "Workers that died or were killed.", lambda env: env.restarts)
         yield each_env(counter, "rollouts", "Rollouts that ended, by outcome.", outcomes, "outcome")
         yield each_env(counter, "rollout_errors", "Failed rollouts, by cause.", lambda env: env.errors, "cause")

@@ -46,7 +46,7 @@ async def start_template(spec: WorkerSpec, mark: int, command: list[str] | None 
     # systemd's variables are for the main process alone.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("NOTIFY_", "WATCHDOG_"))}
     try:
-        template = Template(command, spec.model_dump_json().encode(), inherited, mark)
+        template = Template(spec.name, command, spec.model_dump_json().encode(), inherited, mark)
     except OSError as error:
         cause = f"cannot run {command[0]}: {error.strerror}. Check the `python` setting."
         raise SetupError(f"cannot load {spec.name}: {cause}") from None
@@ -58,13 +58,6 @@ async def start_template(spec: WorkerSpec, mark: int, command: list[str] | None 
             cause = error if isinstance(error, SetupError) else f"it took over {timeout:g} s (start_timeout)"
             raise SetupError(f"cannot load {spec.name}: {cause}") from None
         raise
-    if loaded.threads > 1:
-        log.warning(
-            "loading the environment started threads, so workers are spawned afresh, which is slower than a fork. "
-            "Start threads in setup() instead.",
-            env=spec.name,
-            threads=loaded.threads,
-        )
     return template, msgspec.convert(loaded.info, EnvInfo)
 
 

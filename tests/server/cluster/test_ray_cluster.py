@@ -75,9 +75,9 @@ def test_code_is_shipped_and_reloaded_and_nothing_outlives_a_killed_daemon(clust
         (project / "scores.py").write_text("SCORE = 2.0")
         assert rolloutd("reload", "--connect", daemon.address).returncode == 0
         assert client.run_rollout(0, model=TOY).reward == 2.0
-        until(lambda: len(node.processes("ray::Seat")) == 1 and len(daemon.descendants()) == 1)
+        until(lambda: len(node.processes("ray::WorkerActor")) == 1 and len(daemon.descendants()) == 1)
 
-        everything = [*daemon.descendants(), *node.processes("ray::Seat"), *node.processes("rolloutd:")]
+        everything = [*daemon.descendants(), *node.processes("ray::WorkerActor"), *node.processes("rolloutd:")]
         assert len(everything) == 4  # The driver, and an actor with its template and worker.
         daemon.kill()
         until(lambda: not any(map(alive, everything)), timeout=30)
@@ -145,4 +145,4 @@ def test_a_killed_node_and_a_cut_link_lose_no_rollout_and_deliver_none_twice(clu
         assert (daemon.status()["completed"], daemon.status()["failed"]) == (16, 0)
         daemon.process.terminate()
         assert daemon.process.wait(60) == 0
-        until(lambda: not cluster.head.processes("rolloutd:") and not cluster.head.processes("ray::Seat"))
+        until(lambda: not cluster.head.processes("rolloutd:") and not cluster.head.processes("ray::WorkerActor"))
