@@ -13,7 +13,7 @@ import msgspec
 
 from ..clients import AsyncClient
 from ..envs.load.settings import BUDGET_NAMES
-from ..evals.plan import Count, Plan
+from ..evals.plan import Count, Plan, Positive
 from ..protocol.errors import SetupError
 from ..protocol.messages import EnvInfo
 from ..protocol.redaction import withheld
@@ -38,7 +38,7 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> None:
 @dataclass
 class EvalDaemon:
     env_name: str | None
-    budgets: dict[str, int]
+    budgets: dict[str, float]
     connect: dict[str, str] | None = None  # How to reach a running daemon, or else
     config: Config | None = None  # the settings for one of the run's own,
     workdir: Path = Path()  # and the folder that it starts in.
@@ -77,10 +77,11 @@ def _running_daemon(args: argparse.Namespace, stored: Plan | None) -> EvalDaemon
     for name, value in given_settings(args).items():
         if name not in BUDGET_NAMES:
             raise SetupError(f"a running daemon's {name} cannot be set from here. Give that to `rolloutd serve`.")
+        kind, words = (Positive, "number") if name == "max_seconds" else (Count, "whole number")
         try:
-            budgets[name] = msgspec.convert(value, Count, strict=False)
+            budgets[name] = msgspec.convert(value, kind, strict=False)
         except msgspec.ValidationError:
-            raise SetupError(f"--{name.replace('_', '-')} needs a whole number above 0, not {value!r}.") from None
+            raise SetupError(f"--{name.replace('_', '-')} needs a {words} above 0, not {value!r}.") from None
     before = (stored and stored.connect) or {}
     options = connect_options(args)
     connect = {"address": args.connect or before.get("address") or options["address"]}

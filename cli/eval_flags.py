@@ -33,6 +33,14 @@ def seconds(text: str) -> float:
     return value
 
 
+def rate(text: str) -> float:
+    amount, _, unit = text.partition("/")
+    per = {"": 1, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600}.get(unit)
+    if not per or (value := number(amount)) <= 0:
+        raise argparse.ArgumentTypeError(f"needs a rate above 0, such as 5 (a second) or 40/min, not {text!r}")
+    return value / per
+
+
 def json_object(text: str) -> dict[str, Any]:
     def refuse(found: str) -> NoReturn:
         raise ValueError(f"found {found}")
@@ -58,6 +66,8 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--timeout", metavar="SECONDS", type=seconds, help="the limit for one rollout, or for one group (default: 3600)"
     )
+    add("--model-concurrency", dest="concurrency", metavar="N", type=count, help="model calls at once (default: any)")
+    add("--model-rate", dest="rate", metavar="N", type=rate, help="model calls a second, or as 40/min (default: any)")
     add("--pass-threshold", metavar="REWARD", type=number, help="the least reward that passes, for pass@k (default: 1)")
 
 
@@ -80,7 +90,7 @@ def plan_from_flags(args: argparse.Namespace, target: EvalDaemon, stored: Plan |
     if stored is None and not args.model:
         raise SetupError("give --model NAME with --base-url URL, or --model toy for a first run.")
     base = stored or Plan(num_tasks=1, rollouts_per_task=1, model=PlannedModel(""), env=PlannedEnv("", False, {}))
-    model = replace(base.model, **given("base_url", "api_key_var", "tokens", "tokenizer"))
+    model = replace(base.model, **given("base_url", "api_key_var", "tokens", "tokenizer", "concurrency", "rate"))
     model.name = given("model").get("model", model.name)
     if tokenizer := given("tokenizer").get("tokenizer"):
         model.tokens = True

@@ -28,6 +28,7 @@ def add_env_arguments(parser: argparse.ArgumentParser) -> None:
     add_setting(env, "--max-turns", "N", "model calls in a rollout")
     for kind in ("input", "output", "total"):
         add_setting(env, f"--max-{kind}-tokens", "N", f"{kind} tokens in a rollout")
+    add_setting(env, "--max-seconds", "SECONDS", "for a rollout, which is then scored as truncated")
     add_setting(env, "--reward-timeout", "SECONDS", "for a reward to return")
 
 

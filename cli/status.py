@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from ..clients import Client
 from ..protocol.codec import to_json
-from ..protocol.status import Status, WorkerStatus
+from ..protocol.status import EnvStatus, Status, WorkerStatus
 from ..protocol.wording import printable
 from .control import add_connect_arguments, connect_options
 
@@ -29,11 +29,25 @@ def describe(status: Status) -> list[str]:
     return [
         "ready" if status.ready else f"not ready: {status.problem}",
         f"rolloutd {status.version}, pid {status.pid}, up {duration(status.uptime)}",
+        *([f"{status.paused_clients} of its clients have paused"] if status.paused_clients else []),
+        *(f"{env.name}: {line}" for env in status.envs for line in model_lines(env)),
         "",
         *table(("ENV", "READY", *map(str.upper, counts)), envs),
         "",
         *worker_table(status.workers),
     ]
+
+
+def model_lines(env: EnvStatus) -> list[str]:
+    """What has gone wrong with model calls, if anything."""
+    lines = [
+        f"OUTAGE of {each.endpoint} for {duration(each.seconds)}, {each.waiting:,} calls waiting: {each.cause}"
+        for each in env.outages
+    ]
+    if env.model_retries or env.replayed_tokens or env.discarded_tokens:
+        tokens = f"{env.replayed_tokens:,} tokens replayed, {env.discarded_tokens:,} discarded"
+        lines.append(f"{env.model_retries:,} retries of model calls; {tokens}")
+    return lines
 
 
 def worker_table(workers: list[WorkerStatus]) -> list[str]:

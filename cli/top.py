@@ -13,7 +13,7 @@ from ..clients import Client, Unreachable
 from ..protocol.status import EnvStatus, Status
 from ..protocol.wording import printable
 from .control import add_connect_arguments, connect_options
-from .status import duration, table, worker_table
+from .status import duration, model_lines, table, worker_table
 
 _PHASES = ("queue", "model", "tools", "sandbox", "scoring")
 _RATE_SECONDS = 10.0
@@ -54,6 +54,7 @@ def run(args: argparse.Namespace) -> int:
 def render(now: Status, before: Status, address: str, height: int) -> list[str]:
     """Rates are since `before`."""
     state = "ready" if now.ready else f"NOT READY: {' '.join((now.problem or '').split())}"
+    state += f", {now.paused_clients} paused clients" if now.paused_clients else ""
     lines = [f"rolloutd at {address}, up {duration(now.uptime)}, {state} (q quits)"]
     for env, earlier in zip(now.envs, before.envs, strict=True):
         lines += ["", *_env_lines(env, earlier, now.uptime - before.uptime)]
@@ -80,6 +81,7 @@ def _env_lines(env: EnvStatus, before: EnvStatus, seconds: float) -> list[str]:
     ]
     if env.errors:
         lines.append(f"  errors   {_counts(env.errors)}")
+    lines += (f"  model    {line}" for line in model_lines(env))
     if env.phases:
         lines.append(f"  now in   {_counts(env.phases)}")
     if total := env.completed + env.failed:

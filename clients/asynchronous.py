@@ -3,6 +3,7 @@
 import asyncio
 import operator
 import os
+import weakref
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, SupportsIndex, TypedDict, Unpack
@@ -15,13 +16,23 @@ from ..protocol.errors import BadRequest, Cancelled, NotReady, SetupError, Unrea
 from ..protocol.frames import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, MAX_GROUP, Header
 from ..protocol.job import failed_traces
 from ..protocol.keys import ClientKey, parse_client_key
-from ..protocol.messages import Budgets, CancelRequest, EnvInfo, Failed, Health, RunRequest, TasksRequest
+from ..protocol.messages import (
+    Budgets,
+    CancelRequest,
+    EnvInfo,
+    Failed,
+    Health,
+    PolicyState,
+    RunRequest,
+    SetPolicy,
+    TasksRequest,
+)
 from ..protocol.status import Status
 from ..protocol.trace import Phase, Trace, TraceError
 from .connection import Connection
 from .generation import Batcher
 from .model import Model
-from .streaming import stream_groups
+from .streaming import Cancels, stream_groups
 
 TaskRef = SupportsIndex | Mapping[str, Any]  # An index, or a task's fields.
 _Traces = list[Trace]
@@ -34,7 +45,8 @@ class RunOptions(TypedDict, total=False):
     priority: int  # Higher goes first, from -1000 to 1000.
     tags: Iterable[str]
     policy_version: int | Callable[[], int] | None  # A function is asked as each request is sent.
-    budgets: Budgets | Mapping[str, int] | None
+    budgets: Budgets | Mapping[str, float] | None
+    spare: int  # For a group: start this many more members, and keep the first `n` that finish.
 
 
 class AsyncClient:
@@ -57,6 +69,7 @@ class AsyncClient:
         self._retry_overloaded = retry_overloaded
         self._open: tuple[Connection, Batcher] | None = None
         self._closed = False
+        self._streams: weakref.WeakSet[Cancels] = weakref.WeakSet()
 
     async def __aenter__(self) -> Self:
         self._closed = False
@@ -142,25 +155,73 @@ class AsyncClient:
         if "tags" in options:
             options["tags"] = _tags(options["tags"])
         run = partial(self.run_group, n=n, model=model, **options)
-        return stream_groups(tasks, run, max(1, max_slots // max(1, n)), lambda: self._closed)
+        self._streams.add(cancels := Cancels())
+        limit = max(1, max_slots // max(1, n + options.get("spare", 0)))
+        return stream_groups(tasks, run, limit, lambda: self._closed, cancels)
 
     async def cancel(self, *, tag: str | None = None, older_than: int | None = None) -> int:
-        """End this client's requests with that tag, or an earlier policy version. Their callers get Cancelled."""
+        """End this client's requests with that tag, or an earlier policy version. Their callers get Cancelled.
+
+        After `resume`, a request's version is that of its oldest sampled token, so one that has none yet is kept.
+        """
         if tag is None and older_than is None:
             raise BadRequest("say what to cancel: give tag, older_than or both")
         if not (isinstance(tag, str | None) and isinstance(older_than, SupportsIndex | None)):
             raise BadRequest("cancel takes one string as tag, and a whole number as older_than")
         connection, _ = self._connect()
         wanted = CancelRequest(tag=tag, older_than=older_than)
+        for cancels in self._streams:
+            cancels.add(wanted)
+        if connection.policy and older_than is not None:  # Only the daemon knows what has been sampled.
+            return await self._ask("cancel", int, 60, payload=pack(wanted))
         connection.notify(Header(connection.new_id(), "cancel"), pack(wanted))
         return connection.cancel_locally(wanted)
+
+    async def pause(self, *, wait: bool = False, timeout: float = 600) -> None:
+        """Let this client's rollouts start no model call until `resume`. Tools go on, and deadlines stand still.
+
+        It returns when every worker has obeyed, and with `wait` when the calls in flight have ended too.
+        """
+        policy = self._connect()[0].policy
+        await self._set_policy(SetPolicy(True, policy and policy.policy_version, wait), timeout)
+
+    async def resume(self, policy_version: SupportsIndex | None = None, *, timeout: float = 600) -> None:
+        """End a pause, if there is one. Calls that begin from now on are labelled with `policy_version`."""
+        if policy_version is None:
+            policy = self._connect()[0].policy
+            version = policy and policy.policy_version
+        elif (
+            not isinstance(policy_version, SupportsIndex)
+            or not 0 <= (version := operator.index(policy_version)) < 2**63
+        ):
+            raise BadRequest(f"policy_version is {policy_version!r}; it must be a whole number, 0 or more")
+        await self._set_policy(SetPolicy(False, version), timeout)
+
+    async def _set_policy(self, wanted: SetPolicy, timeout: float) -> None:
+        connection, _ = self._connect()
+        before = connection.policy
+        connection.set_policy(PolicyState(wanted.paused, wanted.policy_version))
+        try:
+            await self._ask("set_policy", Any, timeout, payload=pack(wanted))
+        except BadRequest as error:
+            connection.set_policy(before)
+            if "unknown method" not in str(error):
+                raise
+            raise BadRequest(
+                f"the daemon at {self.address} cannot pause or resume. Upgrade it to rolloutd 0.2."
+            ) from None
+        except Unreachable:
+            if not (wanted.wait and connection.connected):
+                raise
+            fix = "The client is paused all the same. Abort the engine's calls, or raise timeout."
+            raise Unreachable(f"model calls were still in flight after {timeout:g} s. {fix}") from None
 
     async def _operate(self, method: str, timeout: float) -> None:
         await self._ask(method, Any, timeout)
 
-    async def _ask(self, method: str, kind: Any, timeout: float, env: str | None = None) -> Any:
+    async def _ask(self, method: str, kind: Any, timeout: float, env: str | None = None, payload: bytes = b"") -> Any:
         connection, _ = self._connect()
-        _, reply = await connection.request(Header(connection.new_id(), method, env), b"", timeout)
+        _, reply = await connection.request(Header(connection.new_id(), method, env), payload, timeout)
         return unpack(reply, kind)
 
     async def _run(
@@ -200,12 +261,15 @@ class AsyncClient:
     def _connect(self) -> tuple[Connection, Batcher]:
         if self._closed:
             raise Cancelled("the client was closed")
+        policy = None
         if self._open and self._open[0].loop is not asyncio.get_running_loop():
             if self._open[0].loop.is_running():
                 raise RuntimeError("an AsyncClient belongs to one event loop at a time. From threads, use Client.")
+            policy = self._open[0].policy
             self._disconnect()  # As after each of several calls to asyncio.run.
         if self._open is None:
             connection = Connection(self.address, self._key, self._retry_overloaded)
+            connection.set_policy(policy)
             self._open = connection, Batcher(connection)
         return self._open
 
@@ -243,6 +307,9 @@ def _header(request_id: str, method: str, index: int | None, n: int, grouped: bo
         raise BadRequest(f"timeout is {timeout}; it must be a number of seconds above 0")
     if not isinstance(n, int | SupportsIndex) or not 1 <= operator.index(n) <= MAX_GROUP:
         raise BadRequest(f"n is {n!r}; a group has from 1 to {MAX_GROUP:,} rollouts")
+    spare = options.get("spare", 0)
+    if not isinstance(spare, SupportsIndex) or not 0 <= operator.index(spare) <= MAX_GROUP:
+        raise BadRequest(f"spare is {spare!r}; it must be a whole number from 0 to {MAX_GROUP:,}")
     return Header(
         request_id,
         method,
@@ -254,6 +321,7 @@ def _header(request_id: str, method: str, index: int | None, n: int, grouped: bo
         _tags(options.get("tags", ())),
         version() if callable(version) else version,
         grouped,
+        spare=spare,
     )
 
 
@@ -265,7 +333,7 @@ def _tags(tags: Iterable[str] | None) -> tuple[str, ...]:
 
 def _budgets(options: RunOptions) -> Budgets | None:
     budgets = options.get("budgets")
-    return Budgets(**budgets) if isinstance(budgets, Mapping) else budgets
+    return Budgets(**dict[str, Any](budgets)) if isinstance(budgets, Mapping) else budgets
 
 
 class _Origin(msgspec.Struct):

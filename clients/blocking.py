@@ -1,6 +1,7 @@
 """The client for trainers that do not use asyncio."""
 
 import asyncio
+import atexit
 import functools
 import os
 import queue
@@ -53,6 +54,7 @@ class Client:
         # Also for a client that is dropped unclosed, or a loop that makes one each step would run out of descriptors.
         self._stop = weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
         self._stop.atexit = False
+        _open_clients.add(self)
 
     health = _blocking(AsyncClient.health)
     wait_ready = _blocking(AsyncClient.wait_ready)
@@ -63,6 +65,8 @@ class Client:
     run_group = _blocking(AsyncClient.run_group)
     score = _blocking(AsyncClient.score)
     cancel = _blocking(AsyncClient.cancel)
+    pause = _blocking(AsyncClient.pause)
+    resume = _blocking(AsyncClient.resume)
 
     def stream(
         self, tasks: Iterable[TaskRef], n: int = 8, *, model: Model, max_slots: int = 512, **options: Unpack[RunOptions]
@@ -92,12 +96,15 @@ class Client:
 
     def close(self) -> None:
         """Cancels what is outstanding."""
+        self._stop_and_wait(None)
+
+    def _stop_and_wait(self, timeout: float | None) -> None:
         with self._lock:
             if self._closed or self._pid != os.getpid():
                 return
             self._closed = True
         self._stop()
-        self._thread.join()
+        self._thread.join(timeout)
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         with self._lock:
@@ -111,6 +118,17 @@ class Client:
             return future.result()
         finally:
             future.cancel()  # After Ctrl-C, this cancels the rollout.
+
+
+_open_clients: weakref.WeakSet[Client] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """A daemon cannot tell an exit from a cut connection, and would go on with the work for its `reconnect_timeout`."""
+    for client in list(_open_clients):
+        if client._pid == os.getpid():
+            client._stop_and_wait(1.0)
 
 
 def _serve(loop: asyncio.AbstractEventLoop, client: AsyncClient) -> None:

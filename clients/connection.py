@@ -10,6 +10,7 @@ from typing import Any
 
 import zmq
 
+from ..protocol.clock import Clock
 from ..protocol.codec import DecodeError, pack, unpack
 from ..protocol.errors import REFUSALS, BadRequest, Cancelled, Forbidden, Overloaded, Refused, Unreachable
 from ..protocol.frames import (
@@ -22,12 +23,13 @@ from ..protocol.frames import (
     too_large,
 )
 from ..protocol.keys import ClientKey
-from ..protocol.messages import CancelRequest, Refusal
+from ..protocol.messages import CancelRequest, PolicyState, Refusal
 from ..system.sockets import Dealer
 
 # A live daemon ends a late request itself, and says where the time went. This is how long we wait for that.
 ANSWER_GRACE = 3.0
 MAX_BACKOFF = 5.0
+_WALL_CLOCK = Clock()
 
 
 @dataclass(slots=True, eq=False)
@@ -35,6 +37,7 @@ class Pending:
     header: Header
     payload: bytes
     timeout: float
+    clock: Clock
     deadline: float
     outcome: asyncio.Future[tuple[str, Any]]  # A reply's kind and payload.
     on_generate: Callable[["Pending", Any], None] | None
@@ -56,6 +59,8 @@ class Connection:
         self._retry_overloaded = retry_overloaded
         self._pending: dict[str, Pending] = {}
         self._ids = map(f"{os.urandom(6).hex()}-{{}}".format, itertools.count())
+        self.policy: PolicyState | None = None  # What `pause` and `resume` last said.
+        self.clock = Clock()  # Stands still during a pause. The deadlines of work are on it.
         self._dealer: Dealer | None = None
         self._connect()
 
@@ -74,9 +79,12 @@ class Connection:
             raise BadRequest(too_large(len(payload)))
         if header.tags and len(pack(header)) > MAX_HEADER_BYTES:
             raise BadRequest("the tags are too long: a request takes 16 tags of 256 characters")
-        pending = Pending(header, payload, timeout, self.loop.time() + timeout, self.loop.create_future(), on_generate)
+        clock = self.clock if header.method in WORK_METHODS else _WALL_CLOCK
+        pending = Pending(
+            header, payload, timeout, clock, clock.now() + timeout, self.loop.create_future(), on_generate
+        )
         self._pending[header.id] = pending
-        pending.timer = self.loop.call_later(timeout, self._expire, pending, False)
+        pending.timer = self.loop.call_later(timeout, self._expire, pending)
         try:
             self._connect()
             self._send(pending)
@@ -94,8 +102,19 @@ class Connection:
         if self._dealer:
             self._dealer.send((SIGNATURE, pack(header), payload))
 
+    def set_policy(self, policy: PolicyState | None) -> None:
+        """Take a new state, which every daemon is told from now on."""
+        was_paused, paused = bool(self.policy and self.policy.paused), bool(policy and policy.paused)
+        if paused != was_paused:
+            self.clock.stop() if paused else self.clock.start()
+        self.policy = policy
+        for pending in self._pending.values():
+            if pending.header.method == "set_policy" and policy:  # Sent again, it must not undo a later one.
+                pending.payload = pack(policy)
+
     def cancel_locally(self, wanted: CancelRequest) -> int:
-        chosen = [each for each in self._pending.values() if each.is_work and each.header.matches(wanted)]
+        work = ((each, each.header) for each in self._pending.values() if each.is_work)
+        chosen = [each for each, header in work if wanted.selects(header.id, header.tags, header.policy_version)]
         for pending in chosen:
             self._end(pending, Cancelled("the request was cancelled"))
         return len(chosen)
@@ -103,6 +122,10 @@ class Connection:
     def close(self) -> None:
         if self._pending:
             self.notify(Header(self.new_id(), "cancel"), pack(CancelRequest()))
+        if (
+            self.policy and self.policy.paused
+        ):  # Or `status` would show a paused client until its time to reconnect ends.
+            self.notify(Header(self.new_id(), "set_policy"), pack(PolicyState()))
         self._disconnect(lambda: Cancelled("the client was closed"))
 
     def _connect(self) -> None:
@@ -128,13 +151,15 @@ class Connection:
             return
         header = pending.header
         if pending.is_work:
-            header.timeout = max(0.001, pending.deadline - self.loop.time())
+            header.timeout = max(0.001, pending.deadline - self.clock.now())
         header.resent += pending.sent
         pending.sent = True
         self.notify(header, pending.payload)
 
     def _resend(self) -> None:
         """A new daemon knows nothing of our requests, and the old one ignores those that it has."""
+        if self.policy:
+            self.notify(Header(self.new_id(), "set_policy"), pack(self.policy))
         for pending in self._pending.values():
             if pending.retry is None:
                 self._send(pending)
@@ -166,19 +191,20 @@ class Connection:
             # Backing off and spreading out keeps thousands of refused requests from coming back as one wave.
             delay = random.uniform(hint, 2 * max(hint, min(MAX_BACKOFF, hint * 1.3 ** min(pending.refusals, 50))))
             pending.refusals += 1
-            left = pending.deadline - self.loop.time()
+            left = pending.deadline - pending.clock.now()
             if hint < left / 2:
                 pending.retry = pending.retry or self.loop.call_later(min(delay, left / 2), self._send, pending)
                 return
         self._end(pending, error)
 
-    def _expire(self, pending: Pending, waited: bool) -> None:
+    def _expire(self, pending: Pending) -> None:
         if self._dealer:
             self._dealer.read_all()  # If the caller blocked the loop, the reply may have been here for minutes.
         if pending.outcome.done():
             return
-        if self.connected and pending.is_work and not waited:
-            pending.timer = self.loop.call_later(ANSWER_GRACE, self._expire, pending, True)
+        grace = ANSWER_GRACE if self.connected and pending.is_work else 0.0
+        if wait := pending.clock.wait_for(pending.deadline + grace):  # Also what a pause has put the deadline off by.
+            pending.timer = self.loop.call_later(wait, self._expire, pending)
             return
         advice = "Is `rolloutd serve` running at that address?"
         if self.connected:

@@ -27,10 +27,14 @@ class Batcher:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._waiting: dict[Hashable, list[Call]] = {}
+        self._unanswered: set[str] = set()  # After a reconnect, the daemon asks for these again.
         self._tasks = BackgroundTasks()
 
     def add(self, generate: GenerateFunction, pending: Pending, payload: Any) -> None:
         call, key = (pending, unpack(payload, Generate)), _identity(generate)
+        if call[1].call in self._unanswered:
+            return
+        self._unanswered.add(call[1].call)
         if key not in self._waiting:
             self._waiting[key] = []
             self._tasks.add(asyncio.create_task(self._serve(generate, key)))
@@ -60,9 +64,19 @@ class Batcher:
         del self._waiting[key]
 
     async def _answer(self, generate: GenerateFunction, batch: list[Call]) -> None:
-        batch = [(pending, wanted) for pending, wanted in batch if not pending.outcome.done()]
-        if not batch:
-            return
+        try:
+            if (policy := self._connection.policy) and policy.paused:  # The function must not start during a pause.
+                for pending, wanted in batch:
+                    self._send(pending, Generated(wanted.call, finish_reason="abort"))
+            elif wanted_calls := [call for call in batch if not call[0].outcome.done()]:
+                await self._generate(generate, wanted_calls, policy and policy.policy_version)
+        finally:
+            self._unanswered.difference_update(wanted.call for _, wanted in batch)
+
+    def _send(self, pending: Pending, answer: Generated) -> None:
+        self._connection.notify(Header(pending.header.id, "generated"), pack(answer))
+
+    async def _generate(self, generate: GenerateFunction, batch: list[Call], version: int | None) -> None:
         outcome = await _call(generate, [unpack_ids(wanted.prompt_ids) for _, wanted in batch], batch[0][1].sampling)
         if isinstance(outcome, list) and len(outcome) != len(batch):
             outcome = f"it was given {len(batch)} prompts, and returned {len(outcome)} results"
@@ -70,7 +84,8 @@ class Batcher:
             if not pending.outcome.done():
                 failed = isinstance(outcome, str)
                 answer = Generated(wanted.call, error=outcome) if failed else _read(wanted.call, outcome[index])
-                self._connection.notify(Header(pending.header.id, "generated"), pack(answer))
+                answer.policy_version = version
+                self._send(pending, answer)
 
 
 def _identity(generate: GenerateFunction) -> Hashable:

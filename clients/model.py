@@ -17,7 +17,7 @@ class Model:
     """An OpenAI-compatible endpoint, or with `generate` the trainer's own model. See docs/tokens.md."""
 
     name: str
-    base_url: str | None = None
+    base_url: str | Sequence[str] | None = None  # Or one for each engine.
     api_key: str | None = field(default=None, repr=False)
     _: KW_ONLY
     headers: dict[str, str] | None = field(default=None, repr=False)
@@ -26,13 +26,15 @@ class Model:
     renderer: dict[str, Any] | str | None = None
     engine: str | None = None
     generate: GenerateFunction | None = None
+    concurrency: int | None = None  # Calls in flight at each endpoint, from all workers.
+    rate: float | None = None  # Calls a second, likewise.
 
     @cached_property
     def _spec(self) -> ModelSpec:
         callback = self.generate is not None
         return ModelSpec(
             self.name,
-            self.base_url,
+            self.base_url if isinstance(self.base_url, str | None) else list(self.base_url),
             self.api_key,
             self.headers or {},
             self.tokens or callback,
@@ -40,4 +42,6 @@ class Model:
             self.renderer,
             self.engine,
             callback,
+            self.concurrency,
+            self.rate,
         )

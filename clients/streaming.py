@@ -5,7 +5,25 @@ from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, 
 from typing import Any
 
 from ..protocol.errors import Cancelled, Draining
+from ..protocol.messages import CancelRequest
 from ..protocol.trace import Trace
+
+
+class Cancels:
+    """The cancels that each group of a stream has met since it was sent. A group may have finished before one came."""
+
+    def __init__(self) -> None:
+        self.by_job: dict[asyncio.Future[Any], dict[str | None, int | None]] = {}  # The strictest for each tag.
+
+    def add(self, wanted: CancelRequest) -> None:
+        for met in self.by_job.values():
+            before = met.get(wanted.tag, wanted.older_than)
+            met[wanted.tag] = None if before is None or wanted.older_than is None else max(before, wanted.older_than)
+
+
+def _is_cancelled(group: list[Trace], met: dict[str | None, int | None]) -> bool:
+    version = min((trace.policy_version for trace in group if trace.policy_version is not None), default=None)
+    return any(CancelRequest(None, *wanted).selects("", group[0].tags, version) for wanted in met.items())
 
 
 async def stream_groups(
@@ -13,15 +31,16 @@ async def stream_groups(
     run: Callable[[Any], Awaitable[list[Trace]]],
     limit: int,
     is_closed: Callable[[], bool],
+    cancels: Cancels,
 ) -> AsyncGenerator[list[Trace], None]:
     """A group counts towards `limit` until it is taken, so a slow consumer holds the supply back."""
     room = asyncio.Semaphore(limit)
     finished: asyncio.Queue[asyncio.Future[Any]] = asyncio.Queue()
-    open_jobs: set[asyncio.Future[Any]] = set()
+    open_jobs = cancels.by_job
 
     def start(work: Awaitable[Any]) -> asyncio.Future[Any]:
         job = asyncio.ensure_future(work)
-        open_jobs.add(job)
+        open_jobs[job] = {}
         job.add_done_callback(finished.put_nowait)
         return job
 
@@ -36,7 +55,7 @@ async def stream_groups(
     try:
         while open_jobs:
             job = await finished.get()
-            open_jobs.remove(job)
+            met = open_jobs.pop(job)
             room.release()
             if job is supplier:
                 if not draining:
@@ -44,7 +63,9 @@ async def stream_groups(
             elif isinstance(error := job.exception(), Draining):
                 draining = error  # Raising now would cancel the groups that the daemon is finishing.
                 supplier.cancel()
-            elif not isinstance(error, Cancelled) or is_closed():  # One cancelled by tag or version is skipped.
+            elif isinstance(error, Cancelled) and not is_closed():
+                continue  # By tag or version.
+            elif not _is_cancelled(job.result(), met):
                 yield job.result()
         if draining:
             raise draining

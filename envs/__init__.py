@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .chat import Chat
     from .env import Env, Task
     from .judging import judge
+    from .limits import Limit
     from .rewards import group_reward, metric, reward
     from .rollout import Rollout
     from .tools.functions import ToolError
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Chat",
     "Env",
+    "Limit",
     "MCPTools",
     "Rollout",
     "Sandbox",
@@ -38,6 +40,7 @@ __all__ = [
 _HOMES = {
     "Chat": ".chat",
     "Env": ".env",
+    "Limit": ".limits",
     "MCPTools": ".tools.mcp",
     "Rollout": ".rollout",
     "Sandbox": "..runtimes",

@@ -38,6 +38,7 @@ class Env(Generic[TaskT]):
     max_input_tokens: int | None = None
     max_output_tokens: int | None = None
     max_total_tokens: int | None = None
+    max_seconds: float | None = None
 
     reward_timeout: float = 300.0  # Seconds for all of one rollout's rewards.
     tool_timeout: float | None = None  # Seconds for one tool call. The model is told of a late one.

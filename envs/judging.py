@@ -59,7 +59,7 @@ def judge(
             spec = ModelSpec(model or policy.name, base_url, os.environ[api_key_var] if api_key_var else None)
         elif model:
             r.scope.shared.inference.check(policy)
-            spec = ModelSpec(model, policy.base_url, policy.api_key, policy.headers)
+            spec = policy.sibling(model)
         prompt = PROMPT.format(
             task=task.prompt if isinstance(task.prompt, str) else _transcript(task.prompt),
             reply=re.sub(r"<(?=\s*/?\s*(reply|task)\s*>)", "&lt;", trace.completion, flags=re.IGNORECASE),

@@ -14,6 +14,7 @@ from aiohttp import web
 from ..inference.completion import Completion, completion_of
 from ..inference.engine import Inference
 from ..inference.proxy.chat import chat_refusal, chat_response
+from ..inference.replay import CallLog
 from ..inference.session import Session
 from ..inference.settings import InferenceSettings
 from ..protocol.codec import from_json, pack, unpack
@@ -113,9 +114,11 @@ class _ScriptedInference(Inference):
         self._url = url
         self._members = itertools.count()
 
-    def session(self, job: Job, trace: Trace, budgets: Budgets) -> Session:
+    def session(self, job: Job, trace: Trace, budgets: Budgets, log: CallLog | None = None) -> Session:
         member = ModelSpec("scripted", f"{self._url}/{next(self._members)}/v1")
-        return Session(job, trace, budgets, self.pool, self.sampler, lambda _: self.endpoint(member))
+        return Session(
+            job, trace, budgets, log or CallLog(job), self.pool, self.sampler, lambda _: self.endpoints(member)
+        )
 
 
 class _ScriptedModel:

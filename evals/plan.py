@@ -18,6 +18,7 @@ MAX_ROLLOUTS = 50_000_000  # A resume and a summary each hold 8 bytes for every 
 DEFAULT_CONCURRENCY = 32
 
 Count = Annotated[int, Meta(ge=1)]
+Positive = Annotated[float, Meta(gt=0)]
 
 _HEADER = "# Written by `rolloutd eval`. To change a setting, give its flag with --resume.\n"
 _AS_JSON = "$json"  # The only key of a table that stands for a value that TOML lacks, such as null.
@@ -29,6 +30,8 @@ class PlannedModel(Struct, omit_defaults=True, forbid_unknown_fields=True):
     api_key_var: str | None = None
     tokens: bool = False
     tokenizer: str | None = None
+    concurrency: Count | None = None
+    rate: Positive | None = None
 
     @property
     def is_toy(self) -> bool:
@@ -57,13 +60,13 @@ class Plan(Struct, kw_only=True, forbid_unknown_fields=True):
     num_tasks: Count
     rollouts_per_task: Count
     max_concurrent: Count = DEFAULT_CONCURRENCY
-    timeout: Annotated[float, Meta(gt=0)] | None = None
+    timeout: Positive | None = None
     pass_threshold: float = 1.0
     workdir: str | None = None  # Where relative paths and `module:Class` start from.
     rescored_from: str | None = None
     model: PlannedModel
     sampling: dict[str, Any] = {}
-    budgets: dict[str, Count] = {}
+    budgets: dict[str, Count | Positive] = {}
     env: PlannedEnv
     daemon: dict[str, Any] | None = None  # The settings of the run's own daemon, or else
     connect: dict[str, str] | None = None  # the address and key files of a running one.

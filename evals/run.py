@@ -34,7 +34,8 @@ def read_key(model: PlannedModel, *, required: bool = True) -> str | None:
 
 
 def client_model(model: PlannedModel, key: str | None) -> Model:
-    return Model(model.name, model.base_url, key, tokens=model.tokens, tokenizer=model.tokenizer)
+    limits = {"concurrency": model.concurrency, "rate": model.rate}
+    return Model(model.name, model.base_url, key, tokens=model.tokens, tokenizer=model.tokenizer, **limits)
 
 
 async def run_owed(

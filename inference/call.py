@@ -28,6 +28,7 @@ class ModelCall:
     trained: bool
     counted: bool  # Against the token budgets.
     parallel: bool = False  # An identical call was made beside it, so its caller wants several samples.
+    number: int | None = None  # In the rollout's log of calls.
 
     def body(self) -> dict[str, Any]:
         body = {"model": self.model.name, "messages": self.messages, **self.settings()}

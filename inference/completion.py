@@ -1,7 +1,7 @@
 """A model's answer, and its two forms at a chat endpoint: one reply, or a stream of chunks."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from secrets import token_hex
 from typing import Any
 
@@ -9,11 +9,15 @@ import msgspec
 from msgspec import Struct
 
 from ..protocol.codec import DecodeError, from_json, to_json
+from ..protocol.tokens import VersionSpan
 from ..protocol.trace import Message
 from .faults import ModelFailure
 from .messages import reasoning_of, text_of
 
 Chunk = dict[str, Any]
+
+ABORT = "abort"
+_ABORTS = (ABORT, "aborted")
 
 
 @dataclass(slots=True)
@@ -33,6 +37,11 @@ class Completion:
     output_tokens: int = 0
     refused: str | None = None  # The stop condition, if the call was not made or did not fit.
     tokens: Sampled | str | None = None  # Or why the engine gave none.
+    versions: list[VersionSpan] = field(default_factory=list)  # Over the sampled tokens, where known.
+
+    def with_message(self, message: Message) -> "Completion":
+        counts = self.input_tokens, self.output_tokens
+        return Completion(message, self.finish_reason, *counts, self.refused, self.tokens, self.versions)
 
     @property
     def text(self) -> str:
@@ -66,6 +75,7 @@ class _ChatChoice(Struct):
 class _ChatReply(Struct):
     choices: list[_ChatChoice]
     usage: TokenCounts | None = None
+    metadata: Any = None  # SGLang
 
 
 def read_completion(body: bytes) -> Completion:
@@ -73,11 +83,43 @@ def read_completion(body: bytes) -> Completion:
     if not reply.choices:
         raise DecodeError("it has no choices")
     choice = reply.choices[0]
-    return completion_of(choice.message, choice.finish_reason, reply.usage)
+    completion = completion_of(choice.message, choice.finish_reason, reply.usage)
+    if reply.metadata:
+        completion.versions = reported_versions(None, reply.metadata, completion.output_tokens)
+    return completion
+
+
+def reported_versions(spans: Any, metadata: Any, length: int) -> list[VersionSpan]:
+    """The versions in vLLM's `weight_versions` or SGLang's `metadata`. Their labels are text, "default" until set."""
+    if not spans and isinstance(metadata, dict):
+        spans = metadata.get("weight_versions") or [
+            {"version": metadata.get("weight_version"), "start": 0, "end": length}
+        ]
+    try:
+        found = [(int(span["start"]), int(span["end"]), str(span["version"])) for span in spans or ()]
+    except (KeyError, TypeError, ValueError):
+        return []
+    return sorted((start, end, int(label)) for start, end, label in found if label.isdecimal() and len(label) < 19)
+
+
+def label_tokens(reported: list[VersionSpan], in_force: int | None, length: int) -> list[VersionSpan]:
+    """A version for each sampled token: the engine's own, or else the one in force when the call began."""
+    spans: list[VersionSpan] = []
+    done = 0
+    for start, end, version in [*reported, (length, length, -1)]:
+        start, end = min(max(start, done), length), min(end, length)
+        if start > done and in_force is not None:
+            spans.append((done, start, in_force))
+        if end > start:
+            spans.append((start, end, version))
+        done = max(start, end)
+    if not length and (version := reported[0][2] if reported else in_force) is not None:
+        spans.append((0, 0, version))  # An endpoint that counts no tokens still gave a turn.
+    return spans
 
 
 def completion_of(message: Message, finish_reason: str | None, usage: TokenCounts | None) -> Completion:
-    check_finished(finish_reason)
+    check_finished(finish_reason, usage and usage.completion_tokens)
     # Engines pad a message with empty fields that other engines refuse when they come back.
     tidy = {name: value for name, value in message.items() if value}
     tidy["role"] = "assistant"
@@ -92,12 +134,22 @@ def completion_of(message: Message, finish_reason: str | None, usage: TokenCount
     return Completion(tidy, finish_reason, usage.prompt_tokens or 0, usage.completion_tokens or 0)
 
 
-def check_finished(finish_reason: str | None) -> None:
-    """An engine aborts calls when it loads new weights. Half an answer must not be scored as the model's."""
-    if finish_reason in ("abort", "error"):
-        raise ModelFailure(
-            f"the engine ended the call early, with {finish_reason!r}", "model_unavailable", retryable=True
-        )
+class Unfinished(ModelFailure):
+    """The engine ended a call early, as it does to load new weights. Half an answer must not be scored."""
+
+    def __init__(self, finish_reason: str, tokens: int) -> None:
+        cause = f"the engine ended the call early, with {finish_reason!r}"
+        super().__init__(cause, "model_unavailable", retryable=True, outage=is_abort(finish_reason))
+        self.tokens = tokens  # Sampled, and now lost.
+
+
+def is_abort(finish_reason: str | None) -> bool:
+    return finish_reason in _ABORTS
+
+
+def check_finished(finish_reason: str | None, tokens: int | None = None) -> None:
+    if finish_reason in _ABORTS or finish_reason == "error":
+        raise Unfinished(str(finish_reason), tokens or 0)
 
 
 def refusal(stop_condition: str) -> Completion:
@@ -141,6 +193,7 @@ class Assembler:
 
     def __init__(self) -> None:
         self.finish_reason: str | None = None
+        self.pieces = 0  # Chunks that added to the answer. Engines send about one for each token.
         self._texts: dict[str, list[str]] = {}
         self._fields: dict[str, Any] = {}
         self._calls: dict[Any, dict[str, Any]] = {}
@@ -153,7 +206,7 @@ class Assembler:
             for choice in (chunk.get("choices") or ())[:1]:
                 self._add_delta(choice.get("delta") or {})
                 if reason := choice.get("finish_reason"):
-                    check_finished(reason)
+                    check_finished(reason, self.pieces)
                     self.finish_reason = str(reason)
         except (AttributeError, TypeError, KeyError, msgspec.ValidationError):
             raise DecodeError("it is not a chat completion chunk") from None
@@ -167,6 +220,7 @@ class Assembler:
         return completion_of(message, self.finish_reason, self._usage)
 
     def _add_delta(self, delta: dict[str, Any]) -> None:
+        self.pieces += any(value for name, value in delta.items() if name != "role")
         for name, value in delta.items():
             if name == "tool_calls":
                 for part in value or ():

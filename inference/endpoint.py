@@ -8,6 +8,8 @@ from yarl import URL
 
 from ..protocol.messages import ModelSpec
 
+MAX_ENGINES = 256
+
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
 _SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|pass|sig|cred", re.IGNORECASE)
@@ -22,7 +24,7 @@ class ModelEndpoint:
         self.url = parse_url(base_url)
         self._path = self.url.path.rstrip("/").removesuffix("/chat/completions")
         self.chat_url = self.api("chat/completions")
-        self.has_answered = False
+        self.name = str(self.url.with_query(None).with_fragment(None))  # It holds no secret.
         self.headers = {"content-type": "application/json"}
         # A key read from a file often ends in a newline.
         api_key = (api_key or "").strip()
@@ -38,7 +40,7 @@ class ModelEndpoint:
         self.secrets = {api_key, *(value.rpartition(" ")[2] for name, value in named if _SECRET_NAME.search(name))}
 
     def __str__(self) -> str:
-        return str(self.url.with_query(None).with_fragment(None))
+        return self.name
 
     def api(self, route: str) -> URL:
         return self.url.with_path(f"{self._path}/{route}", keep_query=True)
@@ -48,17 +50,22 @@ class ModelEndpoint:
         return self.url.with_path(f"{self._path.removesuffix('/v1')}/{route}", keep_query=True)
 
 
-def endpoint_of(model: ModelSpec) -> ModelEndpoint:
+def endpoints_of(model: ModelSpec) -> list[ModelEndpoint]:
     """Raises ValueError, with the fix."""
     if not model.base_url:
         raise ValueError(
             f"model {model.name!r} has no base_url, and there is no default endpoint. "
             "Give one, such as http://127.0.0.1:8000/v1, or use the model 'toy'"
         )
-    return _cached(model.base_url, model.api_key, tuple(model.headers.items()))
+    headers = tuple(model.headers.items())
+    if isinstance(model.base_url, str):
+        return [_cached(model.base_url, model.api_key, headers)]
+    if len(model.base_url) > MAX_ENGINES:
+        raise ValueError(f"base_url lists {len(model.base_url)} engines; the limit is {MAX_ENGINES}. Use a router")
+    return [_cached(url, model.api_key, headers) for url in model.base_url]
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=4 * MAX_ENGINES)
 def _cached(base_url: str, api_key: str | None, headers: tuple[tuple[str, str], ...]) -> ModelEndpoint:
     return ModelEndpoint(base_url, api_key, dict(headers))
 

@@ -7,8 +7,9 @@ from ..protocol.errors import BadRequest, Forbidden
 from ..protocol.job import Job
 from ..protocol.messages import Budgets, ModelSpec
 from ..protocol.trace import Trace
-from .endpoint import ModelEndpoint, endpoint_of, lies_under, parse_url
+from .endpoint import ModelEndpoint, endpoints_of, lies_under, parse_url
 from .faults import ModelFailure
+from .replay import CallLog
 from .session import Session
 from .settings import InferenceSettings
 from .tokens.routes import ENGINES, tokenizer_of
@@ -22,8 +23,8 @@ TOY = "toy"
 
 
 class Inference:
-    def __init__(self, settings: InferenceSettings) -> None:
-        self.pool = Pool(settings)
+    def __init__(self, settings: InferenceSettings, pool: Pool | None = None) -> None:
+        self.pool = pool or Pool(settings)
         self.sampler = Sampler()
         self._settings = settings
         self._allowed = None if settings.allowed_urls is None else [parse_url(url) for url in settings.allowed_urls]
@@ -38,20 +39,24 @@ class Inference:
         if not model.base_url and (model.callback or model.name == TOY):
             return
         try:
-            endpoint = endpoint_of(model)
+            endpoints = endpoints_of(model)
         except ValueError as error:
             raise BadRequest(str(error)) from None
-        if self._allowed is not None and not any(lies_under(endpoint.url, url) for url in self._allowed):
-            raise Forbidden(f"{endpoint} is not under any of this daemon's model.allowed_urls. Ask its operator")
+        for endpoint in endpoints if self._allowed is not None else ():
+            if not any(lies_under(endpoint.url, url) for url in self._allowed or ()):
+                raise Forbidden(f"{endpoint} is not under any of this daemon's model.allowed_urls. Ask its operator")
 
-    def session(self, job: Job, trace: Trace, budgets: Budgets) -> Session:
-        return Session(job, trace, budgets, self.pool, self.sampler, self.endpoint)
+    def session(self, job: Job, trace: Trace, budgets: Budgets, log: CallLog | None = None) -> Session:
+        return Session(job, trace, budgets, log or CallLog(job), self.pool, self.sampler, self.endpoints)
 
-    async def endpoint(self, model: ModelSpec) -> ModelEndpoint:
+    async def endpoints(self, model: ModelSpec) -> list[ModelEndpoint]:
+        """One for each engine, and none if the client generates."""
+        if model.callback:
+            return []
         if not model.base_url and model.name == TOY:
             model = ModelSpec(TOY, f"{await self._toy.url()}/v1")
         try:
-            return endpoint_of(model)
+            return endpoints_of(model)
         except ValueError as error:
             raise ModelFailure(str(error), "model_url") from None
 

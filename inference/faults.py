@@ -22,15 +22,24 @@ _OVERFLOW = re.compile(
 _UNKNOWN_MODEL = re.compile(
     r"model_not_found|\b(unknown|invalid|no such) model\b|\bmodel\b.{0,200}(does not exist|not found)", re.IGNORECASE
 )
+_OUTAGE_STATUSES = (429, 502, 503, 504, 529)  # A 500 can be one prompt's doing, and then comes every time.
 _QUOTED_CHARACTERS = 600
 
 
 class ModelFailure(Failure):
-    """A fault in a model call. The transport sends a retryable one again, no sooner than `retry_after`."""
+    """A fault in a model call. A retryable one is sent again, no sooner than `retry_after`."""
 
-    def __init__(self, cause: str, code: str, *, retryable: bool = False, retry_after: float = 0.0) -> None:
-        super().__init__(cause, phase=Phase.MODEL, code=code, retryable=retryable)
+    rate_limited = False
+    slow = False  # It took a time-out to find.
+    progressed = False  # The call was aborted, and its tokens are kept.
+
+    def __init__(
+        self, cause: str, code: str, *, retryable: bool = False, retry_after: float = 0.0, outage: bool = False
+    ) -> None:
+        """With `outage`, the fault says that the endpoint takes no calls for now, and nothing about this one."""
+        super().__init__(cause, phase=Phase.MODEL, code=code, retryable=retryable or outage)
         self.retry_after = retry_after
+        self.outage = outage
 
 
 class ContextOverflow(Exception):
@@ -95,7 +104,10 @@ def _fault(endpoint: ModelEndpoint, status: int, error: Any, retry_after: str | 
     if status in (400, 413, 422, 500) and _OVERFLOW.search(f"{kind} {said}"):
         return ContextOverflow(cause)
     if status in (408, 429) or status >= 500:
-        return ModelFailure(cause, "model_unavailable", retryable=True, retry_after=_seconds(retry_after))
+        wait, outage = _seconds(retry_after), status in _OUTAGE_STATUSES
+        fault = ModelFailure(cause, "model_unavailable", retryable=True, retry_after=wait, outage=outage)
+        fault.rate_limited = status == 429
+        return fault
     if status in (401, 403):
         return ModelFailure(f"{cause}. Check the model's API key", "model_key")
     if status < 400:

@@ -9,6 +9,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from ..protocol.errors import Failure
+from ..protocol.tokens import VersionSpan
 from ..protocol.trace import Branch, Message, Trace, Turn, Usage
 from .call import ModelCall, Tools
 from .completion import Completion, Sampled
@@ -37,6 +38,7 @@ class RecordedTurn:
     finish_reason: str | None
     input_tokens: int
     output_tokens: int
+    versions: list[VersionSpan]
     span: Span | None = None
 
 
@@ -60,15 +62,20 @@ class Recorder:
             self._children.setdefault(node, []).append(child)
             node.continued = True
             node = child
-        answer = self._answers[node] = RecordedTurn(
-            node, call.tools, call.trained, completion.finish_reason, completion.input_tokens, completion.output_tokens
-        )
+        counts = completion.input_tokens, completion.output_tokens
+        answer = RecordedTurn(node, call.tools, call.trained, completion.finish_reason, *counts, completion.versions)
+        self._answers[node] = answer
         if call.trained and not self._no_tokens:
             if isinstance(completion.tokens, Sampled):
-                answer.span = self._rows.add(completion.tokens)
+                answer.span = self._rows.add(completion.tokens, completion.versions)
             else:  # Rows that lack a turn would train on a part of the rollout as if it were the whole.
                 self._no_tokens = completion.tokens or "a turn had no token data"
         return answer
+
+    @property
+    def oldest_version(self) -> int | None:
+        trained = (answer for answer in self._answers.values() if answer.trained)
+        return min((version for answer in trained for _, _, version in answer.versions), default=None)
 
     def earlier(self, call: ModelCall) -> Earlier | None:
         node: MessageNode | None = self._deepest(call.messages)
@@ -107,6 +114,8 @@ class Recorder:
         for node, answer in self._answers.items():
             turn = Turn(placed[node], node.depth - 1, answer.finish_reason, answer.input_tokens, answer.output_tokens)
             turn.trained = answer.trained
+            if answer.versions and answer.versions[0][0] == 0:
+                turn.policy_version = answer.versions[0][2]
             if answer.span is not None and not self._no_tokens:
                 turn.row, turn.start, turn.end = answer.span
             turns.append(turn)

@@ -3,25 +3,32 @@
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
 from time import monotonic
-from urllib.parse import quote
 
+from ..protocol.clock import Clock
 from ..protocol.errors import Failure
 from ..protocol.job import Job
 from ..protocol.messages import Budgets, ModelSpec
 from ..protocol.trace import Message, Trace
 from .call import BudgetLedger, ModelCall, Settings, Tools, flatten
-from .completion import Chunk, Completion, chunks_of, read_completion, refusal
+from .completion import ABORT, Chunk, Completion, chunks_of, label_tokens, read_completion, refusal
 from .endpoint import ModelEndpoint
 from .faults import ContextOverflow, ModelFailure
 from .messages import snapshot
 from .recorder import Recorder, Repeats
-from .tokens.routes import VLLM_NATIVE
+from .replay import CallLog
+from .tokens.routes import VLLM_NATIVE, chat_with_ids, tokenizer_of
 from .tokens.sampler import Sampler
-from .transport import ModelLink, Pool, Upstream
+from .transport import Pool, Upstream
+from .tries import Tries
 
 CONTEXT_OVERFLOW = "context_overflow"
+MAX_SECONDS = "max_seconds"
 
-FindEndpoint = Callable[[ModelSpec], Awaitable[ModelEndpoint]]
+FindEndpoints = Callable[[ModelSpec], Awaitable[list[ModelEndpoint]]]
+
+
+class _OutOfTime(Exception):
+    """The `max_seconds` budget ran out during a call."""
 
 
 class ChunkStream:
@@ -42,20 +49,25 @@ class ChunkStream:
 
 class Session:
     def __init__(
-        self, job: Job, trace: Trace, budgets: Budgets, pool: Pool, sampler: Sampler, find_endpoint: FindEndpoint
+        self, job: Job, trace: Trace, budgets: Budgets, log: CallLog, pool: Pool, sampler: Sampler, find: FindEndpoints
     ) -> None:
         self.stop_condition: str | None = None  # Set by the first refusal.
+        self.on_stop: Callable[[], None] | None = None  # Called when the rollout is told that its time is up.
         self.settings = pool.settings
         self._pool = pool
         self._sampler = sampler
-        self._find_endpoint = find_endpoint
+        self._find_endpoints = find
+        self._log = log
+        # Time limits that judge the policy are on this clock. It stands still in a pause, an outage or a limit's queue.
+        self.clock = Clock(job.trainer.clock)
+        self.playtime = Clock(self.clock)  # The same, but a replayed call takes as long as it first took.
+        self._began = self.playtime.now()
+        self.ends_at = budgets.max_seconds and self._began + budgets.max_seconds  # On `playtime`.
+        self._replayed = self._discarded = 0
         self._job = job
         self._trace = trace
         self.model = policy = job.request.model
         self._sampling = flatten(job.request.sampling)
-        if job.policy_version is not None:
-            # The engine must not reuse a prefix cache that older weights computed.
-            self._sampling.setdefault("cache_salt", str(job.policy_version))
         self._ledger = BudgetLedger(budgets)
         self._repeats = Repeats()
         self._recorder = Recorder(trace, None if _wants_tokens(policy) else "not asked for with tokens=True")
@@ -113,10 +125,17 @@ class Session:
     def finish(self) -> None:
         """Write the calls so far to the trace. Later calls are taken to be a reward's."""
         trace = self._trace
-        self._scoring = True
+        scoring, self._scoring = self._scoring, True
         if self._unwritten:
             self._unwritten = False
             self._recorder.write()
+        if not scoring:
+            self._discard(self._log.unused_tokens() if self._job.attempts > 1 else 0)
+            if self._job.trainer.policy:
+                oldest = self._recorder.oldest_version
+                trace.policy_version = self._job.version_in_force if oldest is None else oldest
+        if self._replayed or self._discarded:
+            trace.usage.replayed_tokens, trace.usage.discarded_tokens = self._replayed, self._discarded
         for flight in self._flights:
             flight.note_no_answer()
         if self._unanswered and not trace.messages:
@@ -127,6 +146,26 @@ class Session:
             trace.truncated = True
             if trace.stop_condition == "completed":
                 trace.stop_condition = self.stop_condition
+
+    def stop(self, stop_condition: str) -> None:
+        """Note that a limit has cut the rollout short."""
+        self.stop_condition = self.stop_condition or stop_condition
+        if self.on_stop and stop_condition == MAX_SECONDS:
+            self.on_stop()
+
+    def close(self) -> None:
+        """Call when the trace is final, so that no rerun will need its calls."""
+        self._log.close()
+
+    def drop(self) -> None:
+        """Count the tokens of a rollout whose trace will not be returned."""
+        self.finish()
+        self._pool.counts["discarded"] += self._trace.usage.output_tokens
+
+    def _discard(self, tokens: int) -> None:
+        if tokens:
+            self._discarded += tokens
+            self._pool.counts["discarded"] += tokens
 
     def _call(
         self,
@@ -151,46 +190,80 @@ class Session:
         if ready := await self._answer_without_model(call, retry):
             return ready
         with _Flight(self, call) as flight:
-            if self._goes_by_tokens(call):
-                link = None if call.model.callback else await self._link(call.model)
-                earlier = self._recorder.earlier(call)
-                flight.completion = await self._sampler.sample(call, link, self._job, earlier)
-            else:
-                link = await self._link(call.model)
-                flight.completion = await link.fetch(link.endpoint.chat_url, call.body(), read_completion)
+            if not flight.replay():
+                answer = self._sample(call, flight)
+                flight.completion = await (self._in_time(answer) if self.ends_at and not self._scoring else answer)
         return flight.completion
 
+    async def _sample(self, call: ModelCall, flight: "_Flight") -> Completion:
+        tries, by_tokens = await flight.tries(), self._goes_by_tokens(call)
+        if by_tokens and tokenizer_of(call.model):
+            return await self._sampler.sample(call, tries, self._job, self._recorder.earlier(call), flight)
+        while True:
+            async with tries as link:
+                if by_tokens:
+                    answer = await chat_with_ids(link, call)
+                else:
+                    answer = await link.fetch(link.endpoint.chat_url, link.salted(call.body()), read_completion)
+                if answer.versions or link.version is not None:
+                    reported = answer.versions if call.model is self.model else []
+                    answer.versions = label_tokens(reported, link.version, answer.output_tokens)
+                return answer
+
+    async def _in_time(self, answer: Awaitable[Completion]) -> Completion:
+        limit = self.playtime.timeout_at(self.ends_at)
+        try:
+            async with limit:
+                return await answer
+        except TimeoutError as error:
+            raise _OutOfTime if limit.expired() else error from None
+
     async def _chunks(self, call: ModelCall, retry: bool | None, stream: ChunkStream) -> AsyncGenerator[Chunk]:
-        if self._goes_by_tokens(call):  # Engines lose or refuse token ids when they stream.
+        # Engines lose or refuse token ids when they stream. And an answer that a reader has begun to see cannot start
+        # again, which it must after each weight update of a trainer that pauses, nor end at `max_seconds`.
+        if self._goes_by_tokens(call) or self._job.trainer.policy or self.ends_at:
             ready = await self._complete(call, retry)
         elif not (ready := await self._answer_without_model(call, retry)):
             with _Flight(self, call) as flight:
-                upstream = Upstream(await self._link(call.model), call.body())
-                try:
-                    async with aclosing(upstream.chunks()) as chunks:
+                if not flight.replay():
+                    async with aclosing(self._relay(call, flight, stream)) as chunks:
                         async for chunk in chunks:
                             yield chunk
-                finally:
-                    # A reader that has the finish reason has the whole answer, and may leave before the usage.
-                    if upstream.assembler.finish_reason:
-                        stream.completion = flight.completion = upstream.completion()
-                    elif upstream.started:
-                        self._ledger.charge(call, upstream.completion())
-                return
+                    return
             ready = flight.completion
         stream.completion = ready
         for chunk in chunks_of(ready, call.model.name):
             yield chunk
 
+    async def _relay(self, call: ModelCall, flight: "_Flight", stream: ChunkStream) -> AsyncGenerator[Chunk]:
+        tries = await flight.tries()
+        while True:
+            async with tries as link:
+                upstream = Upstream(link, link.salted(call.body()))
+                try:
+                    async with aclosing(upstream.chunks()) as chunks:
+                        async for chunk in chunks:
+                            yield chunk
+                    return
+                finally:
+                    # A reader that has the finish reason has the whole answer, and may leave before the usage.
+                    if upstream.assembler.finish_reason:
+                        answer = stream.completion = flight.completion = upstream.completion()
+                        answer.versions = label_tokens([], link.version, answer.output_tokens)
+                    elif link.committed:
+                        self._ledger.charge(call, upstream.completion())
+                        flight.discard(upstream.assembler.pieces)
+
     async def _answer_without_model(self, call: ModelCall, retry: bool | None) -> Completion | None:
         """A replay or a refusal. If there is neither, the call's turn is now reserved."""
         if retry is not False and (replay := await self._repeats.replay(call, certain=bool(retry))):
             return replay
-        stop_condition = self._ledger.reserve(call)
+        late = self.ends_at and not self._scoring and not self.playtime.wait_for(self.ends_at)
+        stop_condition = MAX_SECONDS if late else self._ledger.reserve(call)
         return self._refuse(stop_condition) if stop_condition else None
 
     def _refuse(self, stop_condition: str) -> Completion:
-        self.stop_condition = self.stop_condition or stop_condition
+        self.stop(stop_condition)
         return refusal(stop_condition)
 
     def _goes_by_tokens(self, call: ModelCall) -> bool:
@@ -198,25 +271,19 @@ class Session:
         has_no_chat_route = model.callback or model.engine == VLLM_NATIVE
         return model is self.model and (has_no_chat_route or (call.trained and model.tokens))
 
-    async def _link(self, model: ModelSpec) -> ModelLink:
-        endpoint = await self._find_endpoint(model)
-        headers = endpoint.headers
-        if model is self.model:
-            # Headers, because strict endpoints refuse unknown fields in a body. SGLang's router reads the second.
-            session_id = quote(self._trace.id or self._job.id, errors="replace")  # A client chose it.
-            headers = {**headers, "x-session-id": session_id, "x-sgl-routing-key": session_id}
-        return ModelLink(self._pool, endpoint, headers, self._job.deadline)
-
 
 class _Flight:
     """A call with a reserved turn. However it ends, the turn is either recorded or given back."""
 
-    __slots__ = ("_call", "_resolves", "_session", "_started", "completion")
+    __slots__ = ("_call", "_replayed", "_resolves", "_session", "_started", "_tries", "completion", "partial")
     completion: Completion
 
     def __init__(self, session: Session, call: ModelCall) -> None:
         self._session = session
         self._call = call
+        self._replayed = False
+        self._tries: Tries | None = None
+        self.partial: Completion | None = None
 
     def __enter__(self) -> "_Flight":
         repeats = self._session._repeats
@@ -225,6 +292,42 @@ class _Flight:
         repeats.began(self._call)
         self._session._flights.add(self)
         return self
+
+    def replay(self) -> bool:
+        """Take what an earlier attempt had for this call. Says whether that is the whole answer."""
+        session = self._session
+        if not (saved := session._log.take(self._call)):
+            return False
+        answer, elapsed = saved
+        session.playtime.skip_to(session._began + elapsed)
+        if self._call.trained:
+            session._replayed += answer.output_tokens
+            session._pool.counts["replayed"] += answer.output_tokens
+        if answer.finish_reason == ABORT:
+            self.partial = answer
+        else:
+            self.completion, self._replayed = answer, True
+        return self._replayed
+
+    async def tries(self) -> Tries:
+        session, model = self._session, self._call.model
+        self._tries = Tries(session._pool, session._job, session.clock, model, await session._find_endpoints(model))
+        return self._tries
+
+    def keep(self, partial: Completion) -> None:
+        self.partial = partial
+        self._write_log(partial)
+
+    def drop_partial(self) -> None:
+        partial, self.partial = self.partial, None
+        self.discard(partial.output_tokens if partial else 0)
+
+    def discard(self, tokens: int) -> None:
+        self._session._discard(tokens if self._call.trained else 0)
+
+    def _write_log(self, answer: Completion) -> None:
+        session = self._session
+        session._log.add(self._call, answer, session.playtime.now() - session._began)
 
     def note_no_answer(self) -> None:
         self._charge_time()
@@ -241,13 +344,21 @@ class _Flight:
         self._charge_time()
         session._flights.remove(self)
         session._repeats.ended(call)
+        if self._tries and self._tries.discarded:
+            self.discard(self._tries.discarded)
         if hasattr(self, "completion"):
             session._unwritten = True
             session._ledger.charge(call, self.completion)
-            session._repeats.answered(call, session._recorder.add(call, self.completion))
+            session._repeats.answered(call, turn := session._recorder.add(call, self.completion))
+            if not self._replayed:
+                self._write_log(self.completion.with_message(turn.node.message))  # The caller may edit its own.
             session._repeats.resolve(self._resolves)
             return False
         session._ledger.release(call)
+        self.drop_partial()
+        if isinstance(error, _OutOfTime):
+            self.completion = session._refuse(MAX_SECONDS)
+            return True
         if isinstance(error, ContextOverflow):
             if call.model is session.model and not session._scoring:
                 session._repeats.resolve(self._resolves)

@@ -6,7 +6,10 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 class InferenceSettings(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    retries: int = Field(default=4, ge=0, description="How often a call is sent again after a passing fault.")
+    retries: int | None = Field(default=None, ge=0, description="How often a call is sent again after a passing fault.")
+    outage_timeout: float | None = Field(
+        default=None, ge=0, description="Seconds that a call waits for an endpoint that has answered before."
+    )
     backoff: float = Field(
         default=0.25, ge=0, description="Seconds before the first retry, at most. It doubles each time."
     )
@@ -19,6 +22,17 @@ class InferenceSettings(BaseModel):
     max_agent_body_bytes: int = Field(default=1 << 30, gt=0, description="The largest request that an agent may send.")
     allowed_urls: list[str] | None = Field(default=None, description="URLs that a request's base_url must lie under.")
     allowed_tokenizers: list[str] | None = Field(default=None, description="Tokenizers that a request may name.")
+
+    @property
+    def retry_limit(self) -> int:
+        return 4 if self.retries is None else self.retries
+
+    @property
+    def patience(self) -> float:
+        """The `outage_timeout` in force. An operator who sets only `retries` gets that many, and no more."""
+        if self.outage_timeout is None:
+            return 600.0 if self.retries is None else 0.0
+        return self.outage_timeout
 
     @field_validator("allowed_urls")
     @classmethod

@@ -1,20 +1,23 @@
-"""HTTP to model endpoints: one pool for a worker, retries, streams and bounded reads."""
+"""HTTP to model endpoints: one pool for a worker, streams and bounded reads."""
 
-import asyncio
-import random
-from collections.abc import AsyncGenerator, Awaitable, Callable
+import socket
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
-from dataclasses import dataclass
+from time import monotonic
 from typing import Any, TypeVar
 
 import aiohttp
 from yarl import URL
 
 from ..protocol.codec import DecodeError, EncodeError, from_json, to_json
+from ..protocol.link import MAX_KNOWN_ENDPOINTS, Gate, no_limit
 from ..protocol.redaction import redacted, reply_redacted
+from ..protocol.status import OutageStatus
 from .completion import Assembler, Chunk, Completion, chunks_of, read_completion
 from .endpoint import ModelEndpoint
 from .faults import ModelFailure, inline_fault, is_error, status_fault, unreadable_reply
+from .outage import Outage
 from .settings import InferenceSettings
 
 T = TypeVar("T")
@@ -24,15 +27,25 @@ NETWORK_FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError
 _ERROR_BYTES = 1 << 16
 # uvicorn, which serves vLLM and SGLang, closes a connection after 5 idle seconds. Leaving first avoids the race.
 _KEEPALIVE = 4.0
-# Jitter must not draw from the global generator, which an environment may have seeded.
-_jitter = random.SystemRandom()
+_ACCEPTED_AFTER = 0.5  # Seconds without a refusal, after which a call counts as accepted.
 
 
 class Pool:
-    """A worker's connections."""
+    """A worker's connections, and what it knows of its endpoints."""
 
-    def __init__(self, settings: InferenceSettings) -> None:
+    def __init__(
+        self,
+        settings: InferenceSettings,
+        gate: Gate = no_limit,
+        on_first_answer: Callable[[str], None] = lambda _: None,
+    ) -> None:
         self.settings = settings
+        self.gate = gate
+        self.answered: dict[str, None] = {}  # The names of endpoints, in any worker of the daemon. Oldest first.
+        self.outages: dict[ModelEndpoint, Outage] = {}
+        self.counts: Counter[str] = Counter()  # Of retries, and of replayed and discarded tokens.
+        self.unproven: dict[ModelLink, float] = {}  # Tries at endpoints that have never answered, and their starts.
+        self._on_first_answer = on_first_answer
         self._http: aiohttp.ClientSession | None = None
 
     @property
@@ -40,7 +53,7 @@ class Pool:
         if self._http is None:
             self._http = aiohttp.ClientSession(
                 # The scheduler bounds the calls in flight. A second bound here would be a hidden queue.
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE),
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE, socket_factory=_watched_socket),
                 # Rollouts of different clients share this pool, so nothing may carry over between calls.
                 cookie_jar=aiohttp.DummyCookieJar(),
                 trust_env=False,
@@ -51,61 +64,84 @@ class Pool:
             )
         return self._http
 
+    def note_first_answer(self, name: str) -> None:
+        self.learn([name])
+        self._on_first_answer(name)
+
+    def learn(self, names: Iterable[str]) -> None:
+        self.answered.update(dict.fromkeys(names))
+        while len(self.answered) > MAX_KNOWN_ENDPOINTS:
+            del self.answered[next(iter(self.answered))]
+
+    def outage_of(self, endpoint: ModelEndpoint) -> Outage:
+        if endpoint not in self.outages:
+            self.outages[endpoint] = Outage(endpoint.name)
+        return self.outages[endpoint]
+
+    def review_outages(self) -> list[OutageStatus]:
+        """Forget the outages that are over, and describe the rest."""
+        self.outages = {endpoint: outage for endpoint, outage in self.outages.items() if not outage.over}
+        return [status for outage in self.outages.values() if (status := outage.status())]
+
     async def aclose(self) -> None:
         if self._http is not None:
             await self._http.close()
             self._http = None
 
 
-@dataclass(slots=True)
-class ModelLink:
-    """One rollout's way to one endpoint."""
+def _watched_socket(address: Any) -> socket.socket:
+    """A socket on which TCP finds a dead machine within a minute. A long generation is just as silent."""
+    watched = socket.socket(*address[:3])
+    watched.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in ((socket.TCP_KEEPIDLE, 30), (socket.TCP_KEEPINTVL, 10), (socket.TCP_KEEPCNT, 3)):
+        watched.setsockopt(socket.IPPROTO_TCP, option, value)
+    return watched
 
-    pool: Pool
-    endpoint: ModelEndpoint
-    headers: dict[str, str]
-    deadline: float | None
+
+class ModelLink:
+    """One try's way to an endpoint. `version` is the policy version in force as it began."""
+
+    __slots__ = ("_endpoint", "committed", "headers", "pool", "version")
+
+    def __init__(
+        self, pool: Pool, endpoint: ModelEndpoint | None, headers: dict[str, str], version: int | None = None
+    ) -> None:
+        self.pool, self._endpoint, self.headers, self.version = pool, endpoint, headers, version
+        self.committed = False  # A reader has seen a part of the answer, which a second answer would not continue.
+        if endpoint and endpoint.name not in pool.answered:
+            pool.unproven[self] = monotonic()
+
+    @property
+    def endpoint(self) -> ModelEndpoint:
+        assert self._endpoint is not None, "a model whose client generates has no endpoint"
+        return self._endpoint
+
+    @property
+    def others_were_accepted(self) -> bool:
+        """Whether the endpoint is working on another call, though it has yet to answer any."""
+        starts = (start for link, start in self.pool.unproven.items() if link._endpoint is self._endpoint)
+        return monotonic() - next(starts, monotonic()) > _ACCEPTED_AFTER
+
+    def close(self) -> None:
+        self.pool.unproven.pop(self, None)
+
+    def salted(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """The engine must not reuse a prefix cache that older weights computed."""
+        return settings if self.version is None else {"cache_salt": str(self.version), **settings}
 
     async def fetch(self, url: URL, body: dict[str, Any] | None, parse: Callable[[bytes], T]) -> T:
         """POST the body, or GET without one, and parse the reply. `parse` raises DecodeError at a bad one."""
-        data = None if body is None else encode(body)
-
-        async def attempt() -> T:
-            return await self.read(await self.open(url, data), parse)
-
-        return await self.retrying(attempt)
-
-    async def retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        settings = self.pool.settings
-        tries, retries = 0, settings.retries
-        while True:
-            try:
-                return await attempt()
-            except NETWORK_FAULTS as error:
-                fault = self.network_fault(error)
-                if isinstance(error, aiohttp.ConnectionTimeoutError) and not self.endpoint.has_answered:
-                    retries = min(retries, 1)  # Most likely a wrong address, and each try is slow.
-            except ModelFailure as error:
-                fault = error
-            if not fault.retryable:
-                raise fault
-            backoff = min(settings.backoff * 2 ** min(tries, 30), settings.max_backoff)
-            wait = fault.retry_after + backoff * _jitter.uniform(0.5, 1)
-            tries += 1
-            late = self.deadline is not None and asyncio.get_running_loop().time() + wait >= self.deadline
-            if late or tries > retries:
-                why = f"a retry in {wait:.1f} s would miss the deadline" if late else "see model.retries"
-                raise ModelFailure(f"{fault} (attempt {tries}; {why})", fault.code, retryable=True)
-            await asyncio.sleep(wait)
+        return await self.read(await self.open(url, None if body is None else encode(body)), parse)
 
     async def open(self, url: URL, data: bytes | None) -> aiohttp.ClientResponse:
         """Send once, and return a successful response whose body the caller must read or close."""
-        method = "GET" if data is None else "POST"
-        response = await self.pool.http.request(method, url, data=data, headers=self.headers, allow_redirects=False)
-        self.endpoint.has_answered = True
+        method, pool, endpoint = "GET" if data is None else "POST", self.pool, self.endpoint
+        response = await pool.http.request(method, url, data=data, headers=self.headers, allow_redirects=False)
         if response.status >= 300:
             body = await _read_at_most(response, _ERROR_BYTES)
-            raise status_fault(self.endpoint, response.status, body, response.headers.get("retry-after"))
+            raise status_fault(endpoint, response.status, body, response.headers.get("retry-after"))
+        if endpoint.name not in pool.answered:
+            pool.note_first_answer(endpoint.name)
         return response
 
     async def read(self, response: aiohttp.ClientResponse, parse: Callable[[bytes], T]) -> T:
@@ -138,12 +174,14 @@ class ModelLink:
         if b"".join([*data, *partial]).strip().endswith(b"[DONE]"):  # Some servers leave out the last blank line.
             yield b"[DONE]"
 
-    def network_fault(self, error: Exception) -> ModelFailure:
+    def network_fault(self, error: BaseException) -> ModelFailure:
         endpoint = self.endpoint
         if isinstance(error, aiohttp.ConnectionTimeoutError):
             seconds = self.pool.settings.connect_timeout
             cause = f"cannot connect to {endpoint} within {seconds:g} s, the model.connect_timeout"
-            return ModelFailure(cause, "model_unreachable", retryable=True)
+            fault = ModelFailure(cause, "model_unreachable", outage=True)
+            fault.slow = True
+            return fault
         if isinstance(error, aiohttp.SocketTimeoutError):
             cause = f"{endpoint} was silent for {self.pool.settings.read_timeout:g} s, the model.read_timeout"
             return ModelFailure(cause, "model_timeout", retryable=True)
@@ -152,8 +190,8 @@ class ModelLink:
             return ModelFailure(f"cannot use {endpoint} ({detail}). Check base_url, and its certificate", "model_url")
         if isinstance(error, aiohttp.ClientConnectorError):
             cause = f"cannot connect to {endpoint} ({error.os_error}). Check base_url, and that the server is running"
-            return ModelFailure(cause, "model_unreachable", retryable=True)
-        return ModelFailure(f"the connection to {endpoint} broke ({detail})", "model_unavailable", retryable=True)
+            return ModelFailure(cause, "model_unreachable", outage=True)
+        return ModelFailure(f"the connection to {endpoint} broke ({detail})", "model_unavailable", outage=True)
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self.pool.settings.max_reply_bytes):
@@ -183,35 +221,31 @@ async def _read_at_most(response: aiohttp.ClientResponse, limit: int) -> bytes:
 
 
 class Upstream:
-    """Retries end with the first chunk: after it, the reader has seen text that a second answer would not continue."""
+    """One try at a streamed call. The first chunk commits it."""
 
     def __init__(self, link: ModelLink, body: dict[str, Any]) -> None:
         self.assembler = Assembler()
-        self.started = False
         self._link = link
         self._body = body
 
     async def chunks(self) -> AsyncGenerator[Chunk]:
         """Ends only if the answer is whole. Closing it closes the connection."""
+        link = self._link
         data = encode({**self._body, "stream": True, "stream_options": {"include_usage": True}})
-
-        async def start() -> tuple[Chunk, AsyncGenerator[Chunk]]:
-            self.assembler = Assembler()
-            rest = self._attempt(data)
-            return await anext(rest), rest
-
-        first, rest = await self._link.retrying(start)
-        async with aclosing(rest):
-            self.started = True
-            yield first
-            try:
-                async for chunk in rest:
+        response = await link.open(link.endpoint.chat_url, data)
+        try:
+            async with aclosing(self._read(response)) as chunks:
+                async for chunk in chunks:
+                    link.committed = True
                     yield chunk
-            except (ModelFailure, *NETWORK_FAULTS) as error:
-                if self.assembler.finish_reason:  # Only the usage is lost.
-                    return
-                fault = error if isinstance(error, ModelFailure) else self._link.network_fault(error)
+        except (ModelFailure, *NETWORK_FAULTS) as error:
+            if not link.committed:
+                raise
+            if not self.assembler.finish_reason:  # Otherwise only the usage is lost.
+                fault = error if isinstance(error, ModelFailure) else link.network_fault(error)
                 raise ModelFailure(f"a stream was cut midway: {fault}", "model_stream_cut", retryable=True) from None
+        finally:
+            response.release()  # This closes the connection unless the body has ended.
 
     def completion(self) -> Completion:
         """The answer so far."""
@@ -220,16 +254,6 @@ class Upstream:
             whole = reply_redacted(text.encode(errors="surrogatepass"), self._link.endpoint.secrets)
             completion.message["content"] = whole.decode(errors="surrogatepass")
         return completion
-
-    async def _attempt(self, data: bytes) -> AsyncGenerator[Chunk]:
-        link = self._link
-        response = await link.open(link.endpoint.chat_url, data)
-        try:
-            async with aclosing(self._read(response)) as chunks:
-                async for chunk in chunks:
-                    yield chunk
-        finally:
-            response.release()  # This closes the connection unless the body has ended.
 
     async def _read(self, response: aiohttp.ClientResponse) -> AsyncGenerator[Chunk]:
         link = self._link

@@ -34,6 +34,13 @@ class ClientStalled(Event, frozen=True):
     stalled: bool
 
 
+class ClientPaused(Event, frozen=True):
+    """A client has paused, which stops the deadlines of its requests, or has resumed."""
+
+    client: Hashable
+    paused: bool
+
+
 class WorkerReady(Event, frozen=True):
     worker: str
 

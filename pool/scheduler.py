@@ -46,6 +46,7 @@ class Scheduler:
         self.requests: dict[Hashable, dict[str, Request]] = {}  # Accepted and not ended, by client and id.
         self._deadlines = _ByDeadline()
         self._stalled: set[Hashable] = set()
+        self.paused_since: dict[Hashable, float] = {}  # A paused client's deadlines count from this time.
         self._drain_ends: float | None = None
         self._exited = False
         self._handlers: dict[type, Callable[[Any, float, list[PoolCommand]], None]] = {
@@ -55,6 +56,7 @@ class Scheduler:
             e.CancelRequested: self._on_cancel_requested,
             e.ClientGone: self._on_client_gone,
             e.ClientStalled: self._on_client_stalled,
+            e.ClientPaused: self._on_client_paused,
             e.WorkerReady: self._on_worker_ready,
             e.WorkerJoined: self._on_worker_joined,
             e.WorkerBeat: self._on_worker_beat,
@@ -89,6 +91,8 @@ class Scheduler:
         fleet = self.fleets[request.env]
         placement = fleet.placement
         request.submitted_at = now
+        if self.paused_since:
+            request.deadline -= now - self.paused_since.get(request.client, now)
         refusal = self._refusal(request, fleet, now)
         grows = placement.running + placement.queued + request.slots >= fleet.target.grows_at
         must_queue = grows or request.client in self._stalled
@@ -104,7 +108,8 @@ class Scheduler:
             out.append(e.Refuse(request, refusal))
             return
         self.requests.setdefault(request.client, {})[request.id] = request
-        self._deadlines.add(request)
+        if request.client not in self.paused_since:
+            self._deadlines.add(request)
 
     def _refusal(self, request: Request, fleet: Fleet, now: float) -> Refused | None:
         if self._drain_ends is not None:
@@ -175,7 +180,20 @@ class Scheduler:
     def _on_client_gone(self, event: e.ClientGone, now: float, out: list[PoolCommand]) -> None:
         for request in list(self.requests.get(event.client, {}).values()):
             self._end(e.ConfirmCancel(request), out)
+        self.paused_since.pop(event.client, None)
         self._on_client_stalled(e.ClientStalled(event.client, False), now, out)
+
+    def _on_client_paused(self, event: e.ClientPaused, now: float, out: list[PoolCommand]) -> None:
+        requests = self.requests.get(event.client, {}).values()
+        if event.paused and event.client not in self.paused_since:
+            self.paused_since[event.client] = now
+            for request in requests:
+                self._deadlines.remove(request)
+        elif not event.paused and event.client in self.paused_since:
+            pause = now - self.paused_since.pop(event.client)
+            for request in requests:
+                request.deadline += pause
+                self._deadlines.add(request)
 
     def _on_client_stalled(self, event: e.ClientStalled, now: float, out: list[PoolCommand]) -> None:
         (self._stalled.add if event.stalled else self._stalled.discard)(event.client)
@@ -324,7 +342,8 @@ class Scheduler:
     def _forget(self, request: Request) -> None:
         request.ended = True
         request.worker = None
-        self._deadlines.remove(request)
+        if request.client not in self.paused_since:
+            self._deadlines.remove(request)
         requests = self.requests[request.client]
         del requests[request.id]
         if not requests:

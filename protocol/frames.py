@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from .codec import DecodeError, pack, unpack
 from .errors import BadRequest, Refused
-from .messages import CancelRequest, Refusal
+from .messages import Refusal
 
 SIGNATURE = b"rolloutd/1"
 SIGNATURE_PREFIX = b"rolloutd/"
@@ -39,14 +39,7 @@ class Header(Struct, omit_defaults=True, gc=False):
     policy_version: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     grouped: bool = False  # For score: the traces are one group.
     resent: Annotated[int, Meta(ge=0, le=2**31)] = 0  # How often it was sent before, on connections that were lost.
-
-    def matches(self, wanted: CancelRequest) -> bool:
-        version = self.policy_version
-        return (
-            wanted.id in (None, self.id)
-            and (wanted.tag is None or wanted.tag in self.tags)
-            and (wanted.older_than is None or (version is not None and version < wanted.older_than))
-        )
+    spare: Annotated[int, Meta(ge=0, le=MAX_GROUP)] = 0  # Members to start beyond `n`. The slowest are dropped.
 
 
 class ReplyHeader(Struct, gc=False):

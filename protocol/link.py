@@ -3,14 +3,19 @@
 A worker sends [LINK, report, *frames for the client]. The broker sends [order, payload].
 """
 
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from enum import StrEnum
 
 import msgspec
 from msgspec import Struct
 
 from .frames import Header
+from .messages import PolicyState
+from .status import OutageStatus
 
 LINK = b"rolloutd-worker/2"
+MAX_KNOWN_ENDPOINTS = 4096
 
 
 class Limited(StrEnum):
@@ -23,6 +28,28 @@ class Limited(StrEnum):
 
 class _LinkMessage(Struct, tag=True, array_like=True, gc=False):
     pass
+
+
+class Quota(_LinkMessage):
+    """A limit that an environment or a request declares. All that use its name share it."""
+
+    name: str
+    concurrency: int | None
+    rate: float | None  # A second.
+
+
+class EngineChoice(_LinkMessage):
+    """Asks which engine has the fewest slots. The permit adds `slots` to that one until it is released."""
+
+    engines: tuple[str, ...]
+    slots: int
+
+
+Gate = Callable[[Limited | Quota], AbstractAsyncContextManager[None]]  # Holds a permit.
+
+
+def no_limit(action: Limited | Quota) -> AbstractAsyncContextManager[None]:
+    return nullcontext()
 
 
 class Inquire(_LinkMessage):
@@ -59,6 +86,8 @@ class Beat(_LinkMessage):
     input_tokens: int
     output_tokens: int
     sent_at: float = 0.0  # On the worker's clock.
+    model_counts: dict[str, int] = {}  # Of retries, and of replayed and discarded tokens.
+    outages: list[OutageStatus] = []
 
 
 class Done(_LinkMessage):
@@ -93,9 +122,27 @@ class Emit(_LinkMessage):
     attempt: int
 
 
+class CallAnswered(_LinkMessage):
+    """The frame after this message is an entry of a member's log of calls, or is empty."""
+
+    attempt: int
+    member: int
+    version: int | None  # The oldest in the answer.
+
+
+class EndpointsKnown(_LinkMessage):
+    """These model endpoints have answered. A worker tells the broker, and the broker every worker."""
+
+    names: list[str]
+
+
+class PolicyApplied(_LinkMessage):
+    serial: int
+
+
 class Acquire(_LinkMessage):
     permit: int
-    action: Limited
+    action: Limited | Quota | EngineChoice
     holding: tuple[int, ...] = ()  # Permits of this kind that the asker keeps until it has been granted this one.
 
 
@@ -105,10 +152,25 @@ class Release(_LinkMessage):
     permit: int
 
 
-Report = Inquire | Hello | Beat | Done | MemberDone | Freed | Emit | Acquire | Release
+Report = (
+    Inquire
+    | Hello
+    | Beat
+    | Done
+    | MemberDone
+    | Freed
+    | Emit
+    | Acquire
+    | Release
+    | CallAnswered
+    | EndpointsKnown
+    | PolicyApplied
+)
 
 
 class Run(_LinkMessage):
+    """Then come the request's payload and, on a rerun, the members' logs of calls."""
+
     attempt: int
     header: Header
     dialect: str | None
@@ -116,6 +178,18 @@ class Run(_LinkMessage):
     attempts: int
     queued: float
     finished: tuple[int, ...] = ()  # Members whose traces the broker has from an earlier attempt.
+    client: int = 0
+    policy: PolicyState | None = None
+    logs_calls: bool = False
+
+
+class ApplyPolicy(_LinkMessage):
+    """A client has paused or resumed. The answer is PolicyApplied."""
+
+    client: int
+    policy: PolicyState
+    serial: int
+    wait: bool  # For the client's calls in flight.
 
 
 class Abort(_LinkMessage):
@@ -137,6 +211,7 @@ class Repeat(_LinkMessage):
 class Grant(_LinkMessage):
     permit: int
     refusal: str | None = None  # Why the permit can never be granted.
+    engine: str = ""  # For an EngineChoice.
 
 
 class Probe(_LinkMessage):
@@ -158,7 +233,7 @@ class Stop(_LinkMessage):
     refusal: str | None = None  # Why the worker may not join.
 
 
-Order = Run | Abort | Answer | Repeat | Grant | Probe | RenewLease | Terms | Stop
+Order = Run | Abort | Answer | Repeat | Grant | Probe | RenewLease | Terms | Stop | ApplyPolicy | EndpointsKnown
 
 encode = msgspec.msgpack.Encoder().encode
 decode_order = msgspec.msgpack.Decoder(Order).decode

@@ -7,11 +7,13 @@ from msgspec import Meta, Struct
 from .trace import Trace, TraceError
 
 Limit = Annotated[int, Meta(ge=1)] | None
+PositiveNumber = Annotated[float, Meta(gt=0, le=1e9)] | None
+PolicyVersion = Annotated[int, Meta(ge=0, le=2**63 - 1)] | None
 
 
 class ModelSpec(Struct, omit_defaults=True):
     name: str
-    base_url: str | None = None  # None only for the toy model, and with `callback`.
+    base_url: str | list[str] | None = None  # One for each engine. None only for the toy model, and with `callback`.
     api_key: str | None = None
     headers: dict[str, str] = {}
     tokens: bool = False  # Record token ids and logprobs.
@@ -19,6 +21,12 @@ class ModelSpec(Struct, omit_defaults=True):
     renderer: dict[str, Any] | str | None = None  # A `renderers` name or config, when detection is not enough.
     engine: str | None = None  # Which engine's token routes to use, when detection is not enough.
     callback: bool = False  # The client generates.
+    concurrency: Limit = None  # Calls in flight at each endpoint, from all workers.
+    rate: PositiveNumber = None  # Calls a second, likewise.
+
+    def sibling(self, name: str) -> "ModelSpec":
+        """Another model at the same endpoints, under the same limits."""
+        return ModelSpec(name, self.base_url, self.api_key, self.headers, concurrency=self.concurrency, rate=self.rate)
 
     def __repr__(self) -> str:  # Keeps keys out of logs and tracebacks.
         return f"ModelSpec({self.name!r})"
@@ -29,6 +37,7 @@ class Budgets(Struct, omit_defaults=True, frozen=True):
     max_input_tokens: Limit = None
     max_output_tokens: Limit = None
     max_total_tokens: Limit = None
+    max_seconds: PositiveNumber = None
 
 
 class RunRequest(Struct, omit_defaults=True):
@@ -52,6 +61,24 @@ class CancelRequest(Struct, omit_defaults=True):
     id: str | None = None
     tag: str | None = None
     older_than: int | None = None  # A request with no policy version is never older.
+
+    def selects(self, request_id: str, tags: tuple[str, ...], version: int | None) -> bool:
+        return (
+            self.id in (None, request_id)
+            and (self.tag is None or self.tag in tags)
+            and (self.older_than is None or (version is not None and version < self.older_than))
+        )
+
+
+class PolicyState(Struct, frozen=True):
+    """All that a client has said with `pause` and `resume`."""
+
+    paused: bool = False
+    policy_version: PolicyVersion = None
+
+
+class SetPolicy(PolicyState, frozen=True):
+    wait: bool = False  # Answer only when the client's calls in flight have ended.
 
 
 class Refusal(Struct):
@@ -82,6 +109,7 @@ class Generated(Struct):
     logprobs: bytes = b""  # f32
     finish_reason: str | None = None
     error: str | None = None
+    policy_version: PolicyVersion = None  # The version in force when the function was called.
 
 
 class Health(Struct):

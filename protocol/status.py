@@ -27,6 +27,15 @@ class RunningRequest(Struct, kw_only=True):
     phase: str
 
 
+class OutageStatus(Struct):
+    """A model endpoint that fails every call."""
+
+    endpoint: str
+    seconds: float  # So far.
+    waiting: int  # Calls.
+    cause: str
+
+
 class EnvStatus(Struct, kw_only=True):
     """Counts are of rollouts, since the broker started."""
 
@@ -47,6 +56,11 @@ class EnvStatus(Struct, kw_only=True):
     seconds: dict[str, float]  # Spent so far, by phase.
     input_tokens: int
     output_tokens: int
+    replayed_tokens: int = 0
+    discarded_tokens: int = 0
+    dropped: int = 0  # Spare members.
+    model_retries: int = 0  # Model calls that were sent again.
+    outages: list[OutageStatus] = []
 
 
 class Status(Struct, kw_only=True):
@@ -68,3 +82,4 @@ class Status(Struct, kw_only=True):
     control: str  # The local socket, which only the daemon's user can open.
     uptime: float
     version: str
+    paused_clients: int = 0

@@ -8,6 +8,8 @@ from msgspec import Struct
 
 from .errors import SetupError
 
+VersionSpan = tuple[int, int, int]  # Tokens [start:end], and the policy version that sampled them.
+
 
 class TokenRow(Struct, omit_defaults=True):
     """A sequence as it travels. The three arrays have one entry for each token."""
@@ -18,14 +20,20 @@ class TokenRow(Struct, omit_defaults=True):
     # The sequence opens with the first `shared` ids of sequence `parent`, which comes before it and trains them.
     parent: int = 0
     shared: int = 0
+    versions: list[VersionSpan] = []  # Positions count from the sequence's start, shared ids included.
 
 
 class Sequence(Struct):
-    """One training row: three equally long lists, or numpy arrays."""
+    """One training row: four equally long lists, or numpy arrays."""
 
     token_ids: Any
     mask: Any
     logprobs: Any
+    versions: Any = None  # The policy version that sampled each token; -1 where not sampled or not known.
+
+    def __post_init__(self) -> None:
+        if self.versions is None:
+            self.versions = [-1] * len(self.token_ids)
 
 
 def pack_ids(ids: Collection[int]) -> bytes:
@@ -51,13 +59,21 @@ def expand_rows(rows: list[TokenRow], arrays: bool) -> list[Sequence]:
             prefix = whole[row.parent].token_ids[: 4 * shared]
             row = TokenRow(prefix + row.token_ids, bytes(shared) + row.mask, bytes(4 * shared) + row.logprobs)
         whole.append(row)
-    if not arrays:
-        return [Sequence(unpack_ids(row.token_ids), list(row.mask), unpack_logprobs(row.logprobs)) for row in whole]
+    sequences = list(map(_as_arrays if arrays else _as_lists, whole))
+    for sequence, row in zip(sequences, rows, strict=True):
+        for start, end, version in row.versions:
+            sequence.versions[start:end] = version if arrays else [version] * (end - start)
+    return sequences
+
+
+def _as_lists(row: TokenRow) -> Sequence:
+    return Sequence(unpack_ids(row.token_ids), list(row.mask), unpack_logprobs(row.logprobs))
+
+
+def _as_arrays(row: TokenRow) -> Sequence:
     try:
-        from numpy import frombuffer
+        from numpy import frombuffer, full
     except ImportError:
         raise SetupError("sequences(arrays=True) needs numpy. Run: pip install numpy") from None
-    return [
-        Sequence(frombuffer(row.token_ids, "<u4"), frombuffer(row.mask, "u1"), frombuffer(row.logprobs, "<f4"))
-        for row in whole
-    ]
+    ids, mask, logprobs = frombuffer(row.token_ids, "<u4"), frombuffer(row.mask, "u1"), frombuffer(row.logprobs, "<f4")
+    return Sequence(ids, mask, logprobs, full(len(mask), -1, "i8"))

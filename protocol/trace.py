@@ -43,6 +43,8 @@ class Usage(Struct):
 
     input_tokens: int = 0
     output_tokens: int = 0
+    replayed_tokens: int = 0  # Those of `output_tokens` that an attempt on a worker that died had sampled.
+    discarded_tokens: int = 0  # Sampled, but in no turn: a call started again, or its answer could not be replayed.
 
 
 class Timings(Struct):
@@ -79,6 +81,7 @@ class Turn(Struct, omit_defaults=True):
     row: int | None = None
     start: int = 0
     end: int = 0
+    policy_version: int | None = None  # Of its first token.
 
 
 class Trace(Struct, kw_only=True):
@@ -98,7 +101,8 @@ class Trace(Struct, kw_only=True):
     attempts: int = 1
     usage: Usage = msgspec.field(default_factory=Usage)
     timings: Timings = msgspec.field(default_factory=Timings)
-    policy_version: int | None = None
+    policy_version: int | None = None  # The request's. For a client that uses `resume`, that of its oldest token.
+    dropped: int = 0  # Spare members of its group that were started, and are not returned.
     tags: tuple[str, ...] = ()
     tools: list[dict[str, Any]] = []  # The schemas offered in the main conversation.
     turns: list[Turn] = []

@@ -2,8 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
@@ -11,15 +11,13 @@ from pathlib import Path
 import structlog
 
 from ..protocol.errors import Failure, SetupError
-from ..protocol.link import Limited
+from ..protocol.link import Gate, Limited, no_limit
 from .errors import SandboxGone, SandboxStartError, SandboxUnsupported
 from .owner import Owner
 from .runtime import Runtime, chosen_runtime
 from .sandbox import Sandbox
 from .settings import RuntimeSettings
 from .spec import SandboxSpec
-
-Gate = Callable[[Limited], AbstractAsyncContextManager[object]]
 
 log = structlog.get_logger()
 # A gate's numbers for the places under `max_open` that this task has asked for, oldest first.
@@ -37,7 +35,7 @@ def check_spec(settings: RuntimeSettings, spec: SandboxSpec) -> None:
 
 
 class Sandboxes:
-    def __init__(self, settings: RuntimeSettings, owner: Owner, gate: Gate = nullcontext) -> None:
+    def __init__(self, settings: RuntimeSettings, owner: Owner, gate: Gate = no_limit) -> None:
         self._settings = settings
         self._owner = owner
         self._gate = gate

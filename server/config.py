@@ -142,6 +142,8 @@ class Config(BaseModel):
     ray: RaySettings = Field(default_factory=RaySettings)
     state_dir: str | None = None
     drain_timeout: NonNegativeFloat = 60.0
+    reconnect_timeout: NonNegativeFloat = 30.0
+    max_replay_bytes: Annotated[ByteSize, Field(ge=0)] = ByteSize(2**30)
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower)] = "info"
     log_format: Literal["auto", "console", "json"] = "auto"
     model: InferenceSettings = InferenceSettings.model_validate({})

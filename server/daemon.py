@@ -74,13 +74,14 @@ class Daemon:
         launch = RayLauncher(config, access).start if config.launcher == "ray" else start_template
         self._broker = broker = Broker(config, run_dir, launch)
         self._frontend = Frontend(
-            config.envs,
+            config,
             broker.supervisor.infos,
             broker.scheduler,
             broker.feed,
             broker.workers,
             broker.monitor,
             broker.counters,
+            broker.kept,
             self._reload,
             self._drain,
         )
@@ -142,6 +143,7 @@ class Daemon:
             self._broker.feed(e.Tick())
             for router in self._endpoints.routers:
                 router.check_peers(now)
+            self._broker.kept.expire(now)
             self._systemd.feed_watchdog(now)
 
     def _on_stop_signal(self) -> None:

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
+from ..inference.engine import Inference
 from ..protocol.codec import EncodeError, pack
 from ..protocol.errors import BadRequest
 from ..protocol.frames import Header, check_nesting, parse_payload, reply_frames
 from ..protocol.job import Job
+from ..protocol.link import Gate
 from ..protocol.messages import EnvInfo, RunRequest, TasksRequest
 from ..protocol.trace import Phase, Trace, TraceError
-from ..runtimes.manager import Gate
 from ..runtimes.owner import Owner
 
 Encode = Callable[[Trace], bytes]
@@ -50,7 +51,7 @@ class Host(Protocol):
         """Why this worker should be replaced once it has finished its work."""
         ...
 
-    def serving(self, owner: Owner, gate: Gate) -> AbstractAsyncContextManager[None]:
+    def serving(self, owner: Owner, gate: Gate, inference: Inference) -> AbstractAsyncContextManager[None]:
         """Entered once in each worker, around all of its attempts."""
         ...
 
@@ -87,7 +88,7 @@ def encode_within(trace: Trace, encode: Encode, limit: int) -> tuple[Trace, byte
         cause = f"the trace has {len(data):,} bytes, more than is left of the 512 MiB that a reply may hold"
     except EncodeError as error:
         cause = f"the trace cannot be encoded: {error}"
-    kept = ("id", "env", "task_idx", "attempts", "usage", "timings", "policy_version", "tags")
+    kept = ("id", "env", "task_idx", "attempts", "usage", "timings", "policy_version", "tags", "dropped")
     bare = Trace(**{name: getattr(trace, name) for name in kept})
     bare.fail(TraceError(Phase.ENCODING, cause, code="unencodable"))
     return bare, encode(bare)

@@ -3,13 +3,13 @@
 import asyncio
 import os
 import secrets
-import time
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 
 from ...inference.proxy.link import Link
 from ...inference.proxy.server import Proxy
+from ...inference.session import MAX_SECONDS, Session
 from ...protocol.codec import to_json
 from ...protocol.errors import Failure
 from ...protocol.redaction import redacted
@@ -69,10 +69,10 @@ async def run_agent(
                 cwd=cwd,
                 stdin=prompt if isinstance(prompt, str) else to_json(prompt),
             )
-            started = time.monotonic()
-            result = await _wait(process, link, timeout)
+            started = scope.session.clock.now()
+            result = await _wait(process, link, scope.session, timeout)
             if link.stalled and not link.refused:  # It may have given up on its calls, and exited as if it were done.
-                _check_engine(link, time.monotonic() - started)
+                _check_engine(link, scope.session.clock.now() - started)
         _conclude(scope, link, result, words[0], check=check, tunnelled=box.host.route == "tunnel")
     except Failure as failure:
         scope.fail(failure)  # Catching it must not turn it into a 0.
@@ -90,14 +90,22 @@ def _variables(url: str, secret: str) -> dict[str, str]:
     }
 
 
-async def _wait(process: Process, link: Link, timeout: float | None) -> RunResult:
+async def _wait(process: Process, link: Link, session: Session, timeout: float | None) -> RunResult:
+    """Wait for the agent to end, and kill it at its own time-out or at the rollout's `max_seconds`."""
+    own_end = None if timeout is None else session.playtime.now() + timeout
+    ends_at = min(filter(None, (own_end, session.ends_at)), default=None)
     ended, stop = asyncio.create_task(process.wait()), asyncio.create_task(link.stop.wait())
     try:
-        await asyncio.wait([ended, stop], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        with suppress(TimeoutError):
+            async with session.playtime.timeout_at(ends_at):
+                await asyncio.wait([ended, stop], return_when=asyncio.FIRST_COMPLETED)
         if ended.done():
             return ended.result()
         timed_out = not stop.done()
-        if timed_out and timeout:
+        if timed_out and ends_at != own_end:
+            session.stop(MAX_SECONDS)
+            link.refused = True
+        elif timed_out and timeout:
             _check_engine(link, timeout)
         link.revoked = True  # Before the kill, so that the streams it breaks are not taken for faults.
         await process.kill()

@@ -168,9 +168,15 @@ def _check_attributes(env: Env[Any]) -> None:
     except TypeError:
         raise SetupError(f"{name}.rollout must take (self, task, r)") from None
     for budget in BUDGET_NAMES:
-        if (value := getattr(env, budget)) is not None and (type(value) is not int or value < 1):
+        value = getattr(env, budget)
+        if budget != "max_seconds" and value is not None and (type(value) is not int or value < 1):
             raise SetupError(f"{name}.{budget} must be a positive integer or None, not {value!r}")
-    for limit, value in (("reward_timeout", env.reward_timeout or 0), ("tool_timeout", env.tool_timeout)):
+    seconds = {
+        "reward_timeout": env.reward_timeout or 0,
+        "tool_timeout": env.tool_timeout,
+        "max_seconds": env.max_seconds,
+    }
+    for limit, value in seconds.items():
         if value is not None and not (isinstance(value, int | float) and value > 0):
             raise SetupError(f"{name}.{limit} must be a positive number of seconds, not {getattr(env, limit)!r}")
     if not isinstance(env.system_prompt, str | None):

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 
-BUDGET_NAMES = ("max_turns", "max_input_tokens", "max_output_tokens", "max_total_tokens")
+BUDGET_NAMES = ("max_turns", "max_input_tokens", "max_output_tokens", "max_total_tokens", "max_seconds")
 
 
 class EnvSettings(BaseModel):
@@ -20,5 +20,6 @@ class EnvSettings(BaseModel):
     max_input_tokens: PositiveInt | None = None
     max_output_tokens: PositiveInt | None = None
     max_total_tokens: PositiveInt | None = None
+    max_seconds: PositiveFloat | None = None
 
     reward_timeout: PositiveFloat | None = None  # Seconds. It overrides the environment's value.

@@ -8,6 +8,7 @@ from typing import Any, Self
 import structlog
 
 from ...inference.engine import Inference
+from ...inference.session import MAX_SECONDS
 from ...protocol.errors import BadRequest
 from ...protocol.job import Job
 from ...protocol.messages import Budgets
@@ -28,6 +29,7 @@ from .scoring import Scoring
 log = structlog.get_logger()
 
 GROUP_GRACE = 1.0  # Seconds that a group reward gets at least.
+NOTICE_TIME = 0.25  # Seconds after `max_seconds` for a model call, a tool or an agent to end in its own way.
 
 Step = Callable[[Rollout], Coroutine[Any, Any, None]]
 
@@ -48,6 +50,7 @@ class Runner:
 
     async def __aenter__(self) -> Self:
         install_adoption()
+        self._shared.threads.attach()
         await self._loaded.env.setup()
         return self
 
@@ -81,6 +84,7 @@ class Runner:
                 timings=Timings(started=time.time(), queue=job.queued),
                 policy_version=job.policy_version,
                 tags=job.tags,
+                dropped=job.spare,
             )
             members.append(Rollout(task, trace, Scope(self._shared, job, member, task, trace, budgets)))
         await self._complete(job, members, self._attempt, timed=True)
@@ -122,21 +126,35 @@ class Runner:
 
     async def _complete(self, job: Job, members: list[Rollout], step: Step, timed: bool) -> None:
         started = time.monotonic()
+        spare, kept = job.spare, []  # A member that fails uses up a spare, so that an error displaces no score.
+        wanted = len(members) - spare
 
         def settle(r: Rollout) -> None:
+            nonlocal spare
             if timed and not r.trace.timings.total:
                 r.trace.timings.total = time.monotonic() - started
             r.scope.close()
+            if spare and (r.trace.error or len(kept) == wanted):
+                spare -= 1
+                r.scope.session.drop()
+                r.scope.deliver(None)
+                return
+            kept.append(r)
             if r.trace.error or not self._scoring.group:
                 self._deliver(r)
 
         try:
-            await _supervise([r.scope.start(_run_member(r, step, settle)) for r in members], job.deadline)
+            tasks = [r.scope.start(_run_member(r, step, settle)) for r in members]
+            await _supervise(tasks, job, job.deadline, (lambda: len(kept) == wanted) if spare else None)
             late = [r for r in members if r.scope.stage is not Phase.TEARDOWN]
             for r in late:
-                r.scope.expire()
-            if self._scoring.group and (healthy := [r for r in members if r.trace.error is None]):
-                await self._complete_group(healthy, job.deadline)
+                r.scope.interrupt() if len(kept) == wanted else r.scope.expire()
+            if self._scoring.group:
+                for r in late if len(kept) == wanted else ():
+                    settle(r)
+                late = [r for r in late if r.scope.stage is not Phase.TEARDOWN]
+                if healthy := [r for r in members if r in kept and r.trace.error is None]:
+                    await self._complete_group(healthy, job)
             for r in late:  # Last, as code that is being cancelled can block the event loop.
                 settle(r)
         except BaseException:
@@ -150,12 +168,12 @@ class Runner:
             for r in members:
                 await r.scope.wait_closed()
 
-    async def _complete_group(self, members: list[Rollout], deadline: float | None) -> None:
+    async def _complete_group(self, members: list[Rollout], job: Job) -> None:
         for r in members:
             r.scope.begin_scoring()
         scoring = members[0].scope.start(self._scoring.score_group(members))
         # One member that hung until the deadline must not cost the others their group reward.
-        await _supervise([scoring], deadline and max(deadline, asyncio.get_running_loop().time() + GROUP_GRACE))
+        await _supervise([scoring], job, job.deadline and max(job.deadline, job.trainer.clock.now() + GROUP_GRACE))
         for r in members:
             r.scope.record_turns() if scoring.done() else r.scope.expire()
             r.scope.close()
@@ -167,7 +185,8 @@ class Runner:
 
     async def _attempt(self, r: Rollout) -> None:
         try:
-            await self._loaded.env.rollout(r.task, r)
+            rollout = self._loaded.env.rollout(r.task, r)
+            await (_within_max_seconds(rollout, r.scope) if r.scope.session.ends_at else rollout)
         except BaseException as error:
             if not all(isinstance(leaf, BudgetSpent) for leaf in leaves(error)):
                 r.scope.blame(error)
@@ -193,12 +212,35 @@ async def _run_member(r: Rollout, step: Step, settle: Callable[[Rollout], None])
     r.scope.close() if r.scope.interrupted else settle(r)
 
 
-async def _supervise(tasks: list[asyncio.Task[None]], deadline: float | None) -> None:
-    """Wait for the tasks until the deadline. Raises what one of them raises."""
-    timeout = None if deadline is None else deadline - asyncio.get_running_loop().time()
-    done, _ = await asyncio.wait(tasks, timeout=timeout, return_when=asyncio.FIRST_EXCEPTION)
-    if errors := [error for task in done if not task.cancelled() and (error := task.exception())]:
-        raise errors[0]
+async def _within_max_seconds(rollout: Coroutine[Any, Any, None], scope: Scope) -> None:
+    """Cancel a rollout that is in its own code when its time is up. One that was told of the end may wrap up."""
+    session = scope.session
+    limit = session.playtime.timeout_at((session.ends_at or 0) + NOTICE_TIME)
+    try:
+        async with limit:
+            session.on_stop = limit.disarm
+            await rollout
+    except TimeoutError:
+        if not limit.expired():
+            raise
+    finally:
+        session.on_stop = None
+    if limit.expired():
+        session.stop(MAX_SECONDS)
+
+
+async def _supervise(
+    tasks: list[asyncio.Task[None]], job: Job, deadline: float | None, enough: Callable[[], bool] | None = None
+) -> None:
+    """Wait until the tasks have ended, or `enough` of them, or the deadline. Raises what one of them raises."""
+    until, waiting = asyncio.FIRST_COMPLETED if enough else asyncio.FIRST_EXCEPTION, set(tasks)
+    while waiting and not (enough and enough()):
+        timeout = None if deadline is None else job.trainer.clock.wait_for(deadline)
+        done, waiting = await asyncio.wait(waiting, timeout=timeout, return_when=until)
+        if errors := [error for task in done if not task.cancelled() and (error := task.exception())]:
+            raise errors[0]
+        if timeout == 0:
+            return
 
 
 def _infer_stop_condition(trace: Trace, budgets: Budgets) -> str:

@@ -1,6 +1,5 @@
 """Runs rewards and metrics, and lets nothing but a finite number through."""
 
-import asyncio
 import contextlib
 import inspect
 import math
@@ -70,7 +69,7 @@ class Scoring:
                     results.append((scorer, call(scorer)))
 
         abandoned = False
-        timeout = asyncio.timeout(self.timeout)
+        timeout = scope.session.clock.timeout(self.timeout)
         try:
             with _all_scoring(members) if len(members) > 1 else scope.doing(Phase.SCORING):
                 async with timeout:

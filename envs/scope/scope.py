@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 import structlog
 
 from ...inference.completion import Completion
+from ...inference.replay import CallLog
 from ...inference.session import Session
 from ...protocol.errors import BadRequest, Failure, Refused
 from ...protocol.job import Job
@@ -58,7 +59,7 @@ class Scope:
         self, shared: Shared, job: Job, member: int, task: Any, trace: Trace, budgets: Budgets, rescoring: bool = False
     ) -> None:
         self.shared, self.task, self.trace = shared, task, trace
-        self.session: Session = shared.inference.session(job, trace, budgets)
+        self.session: Session = shared.inference.session(job, trace, budgets, CallLog(job, member))
         self._job, self._member, self._rescoring = job, member, rescoring
         self._interrupted = self._closed_once = self._final = False
         self._failure: Failure | None = None
@@ -110,6 +111,13 @@ class Scope:
 
     def doing(self, phase: Phase) -> "Activity":
         return Activity(self, phase)
+
+    def seconds_for(self, limit: float | None) -> float | None:
+        """The time that a tool may take: its own limit, or what is left of `max_seconds` if that is less."""
+        if (ends_at := self.session.ends_at) and self._stage is Phase.ROLLOUT:
+            left = round(max(0.0, ends_at - self.session.playtime.now()) + 0.01, 2)
+            return left if limit is None else min(limit, left)
+        return limit
 
     async def complete(self, messages: list[Message], *, trained: bool, **options: Any) -> Completion:
         """One model call, with the options of `Session.complete`."""
@@ -191,7 +199,7 @@ class Scope:
         for coroutine in self._to_await:
             if inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED:
                 coroutine.close()
-                if not self._refusals:  # A budget may have ended it before it got that far.
+                if not self.session.stop_condition:  # A budget may have ended it before it got that far.
                     cause = f"{coroutine.__qualname__}() was never awaited. Put `await` before it."
                     self.trace.fail(TraceError(Phase.ROLLOUT, cause, False, "exception"))
         self._to_await.clear()
@@ -252,6 +260,7 @@ class Scope:
         """After `close`: hand over the final trace, or None after a cancel. The slot is freed after the teardown."""
         if not self._final:
             self._final = True
+            self.session.close()
             self._job.report(self._member, trace, freed=self._teardown is None)
 
     async def wait_closed(self) -> None:

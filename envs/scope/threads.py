@@ -12,7 +12,7 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -70,6 +70,7 @@ class Threads:
         self._summoned = False
         self._awaited: dict[_ThreadCall, object] = {}  # With the owner of each.
         self._abandoned: list[_ThreadCall] = []
+        self._loop: asyncio.AbstractEventLoop | None = None  # Set by `attach`.
 
     async def run(self, function: Callable[[], T], label: str, owner: object = None) -> T:
         call = _ThreadCall(function, label)
@@ -89,6 +90,17 @@ class Threads:
         if call.error is not None:
             raise call.error
         return call.value
+
+    def attach(self) -> None:
+        self._loop = asyncio.get_running_loop()
+
+    def on_event_loop(self) -> bool:
+        return asyncio._get_running_loop() is not None
+
+    def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
+        """From a plain function's thread: run a coroutine on the event loop."""
+        assert self._loop is not None
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     def frames(self, owner: object) -> list[FrameType]:
         """Where the functions that run for `owner` are now."""
@@ -145,3 +157,14 @@ class Inline(Threads):
 
     async def run(self, function: Callable[[], T], label: str, owner: object = None) -> T:
         return function()
+
+    def on_event_loop(self) -> bool:
+        return False
+
+    def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
+        """With no daemon there is no permit to wait for, so the coroutine ends in its first step."""
+        try:
+            work.send(None)
+        except StopIteration as ended:
+            return ended.value
+        raise RuntimeError("a plain function cannot wait while it runs on the event loop")

@@ -103,8 +103,8 @@ async def run_tool(tools: dict[str, Tool], name: Any, arguments: Any, scope: Sco
     """The text for the model, and whether it tells of an error. A fault that is not the model's doing raises."""
     if not (isinstance(name, str) and name in tools):
         return f"Error: there is no tool named {name!r:.200}. The tools are: {', '.join(tools)}.", True
-    seconds = scope.shared.env.tool_timeout
-    timeout = asyncio.timeout(seconds)
+    seconds = scope.seconds_for(scope.shared.env.tool_timeout)
+    timeout = scope.session.clock.timeout(seconds)
     try:
         with scope.doing(Phase.TOOL):
             async with timeout:

@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -154,14 +153,14 @@ class Link:
 
     def _tally(self) -> float:
         """Bring `_waited` up to now, which is returned. Done before `_calls` changes."""
-        now = time.monotonic()
+        now = self._session.clock.now()
         if self._calls:
             self._waited += now - self._tallied
         self._tallied = now
         return now
 
     def _count(self, answer: Completion | None, hidden: bool) -> None:
-        now = time.monotonic()
+        now = self._session.clock.now()
         if answer is None or answer.refused:
             self.refused |= answer is not None
             self._unanswered += 1

@@ -5,15 +5,15 @@ rest without building it, and `gc=False` keeps one object for each token from wa
 """
 
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import isfinite
 from typing import Any
 
 from msgspec import Struct
 
 from ...protocol.codec import DecodeError, from_json
-from ...protocol.tokens import pack_ids, pack_logprobs
-from ..completion import Completion, Sampled, TokenCounts, check_finished, completion_of
+from ...protocol.tokens import VersionSpan, pack_ids, pack_logprobs
+from ..completion import Completion, Sampled, TokenCounts, check_finished, completion_of, is_abort, reported_versions
 from ..faults import ModelFailure
 
 _NO_LOGPROB = -9999.0  # What vLLM sends in place of NaN and infinity.
@@ -37,12 +37,14 @@ class _TokenChoice(Struct):
     token_ids: list[int] | None = None
     response_token_ids: list[int] | None = None  # SGLang's chat route
     prompt_token_ids: list[int] | None = None
+    weight_versions: Any = None  # vLLM
 
 
 class _TokenReply(Struct):
     choices: list[_TokenChoice]
     usage: TokenCounts | None = None
     prompt_token_ids: list[int] | None = None  # vLLM's chat route
+    metadata: Any = None  # SGLang
 
 
 class _LlamaReply(Struct):
@@ -63,6 +65,12 @@ class RawGeneration:
     finish_reason: str | None
     usage: TokenCounts | None = None
     hint: str = ""  # Why this engine's counts may disagree.
+    versions: list[VersionSpan] = field(default_factory=list)  # As the engine reported them.
+
+    @property
+    def count(self) -> int:
+        """How many tokens were sampled."""
+        return len(self.token_ids or ()) or (self.usage and self.usage.completion_tokens) or 0
 
     def checked(self, prompt_ids: list[int]) -> Sampled:
         """Raises unless every count agrees. Padding or cutting would train on tokens that were never sampled."""
@@ -94,11 +102,18 @@ def read_chat(body: bytes) -> tuple[Completion, RawGeneration]:
     choice, generation = _read(body)
     if choice.message is None:
         raise DecodeError("it has no message")
-    return completion_of(choice.message, choice.finish_reason, generation.usage), generation
+    check_finished(choice.finish_reason, generation.count)
+    completion = completion_of(choice.message, choice.finish_reason, generation.usage)
+    completion.versions = generation.versions
+    return completion, generation
 
 
 def read_generation(body: bytes) -> RawGeneration:
-    return _read(body)[1]
+    """An aborted generation is no fault here, as a call can go on from its tokens."""
+    generation = _read(body)[1]
+    if not is_abort(generation.finish_reason):
+        check_finished(generation.finish_reason, generation.count)
+    return generation
 
 
 def read_llama_generation(body: bytes) -> RawGeneration:
@@ -114,7 +129,6 @@ def _read(body: bytes) -> tuple[_TokenChoice, RawGeneration]:
     if not reply.choices:
         raise DecodeError("it has no choices")
     choice = reply.choices[0]
-    check_finished(choice.finish_reason)
     ids = choice.response_token_ids if choice.token_ids is None else choice.token_ids
     logprobs = choice.logprobs.token_logprobs if choice.logprobs else None
     hint = ""
@@ -124,7 +138,9 @@ def _read(body: bytes) -> tuple[_TokenChoice, RawGeneration]:
             ids = [-1 if entry.id is None else entry.id for entry in entries]
             hint = _LLAMA_HINT
     prompt_ids = reply.prompt_token_ids or choice.prompt_token_ids
-    return choice, RawGeneration(prompt_ids, ids, logprobs, choice.finish_reason, reply.usage, hint)
+    generation = RawGeneration(prompt_ids, ids, logprobs, choice.finish_reason, reply.usage, hint)
+    generation.versions = reported_versions(choice.weight_versions, reply.metadata, generation.count)
+    return choice, generation
 
 
 def _wrong(what: str) -> ModelFailure:

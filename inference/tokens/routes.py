@@ -1,21 +1,27 @@
 """How each engine is asked for tokens."""
 
+import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
 from secrets import token_hex
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import Struct
+from yarl import URL
 
 from ...protocol.codec import from_json
 from ...protocol.job import Job
 from ...protocol.messages import Generate, ModelSpec
 from ...protocol.tokens import pack_ids, unpack_ids, unpack_logprobs
 from ..call import LENGTH_LIMITS, ModelCall, Settings
-from ..completion import Completion, check_finished, read_completion
+from ..completion import Completion, check_finished, is_abort, read_completion
 from ..faults import ContextOverflow, ModelFailure
 from ..transport import ModelLink
 from .replies import RawGeneration, read_chat, read_generation, read_llama_generation
 
+T = TypeVar("T")
+
+PROBE_TIMEOUT = 10.0  # Seconds, for a request that samples nothing.
 VLLM, VLLM_NATIVE, SGLANG, LLAMA_CPP = ENGINES = ("vllm", "vllm-native", "sglang", "llama.cpp")
 
 _OWNERS = {"vllm": VLLM, "sglang": SGLANG, "llamacpp": LLAMA_CPP}
@@ -58,9 +64,24 @@ def tokenizer_of(model: ModelSpec) -> str | None:
     return model.tokenizer if model.tokens else None
 
 
+async def _ask(link: ModelLink, url: URL, body: dict[str, Any] | None, parse: Callable[[bytes], T]) -> T:
+    """A request that samples nothing, and so has no reason to take long."""
+    limit = asyncio.timeout(PROBE_TIMEOUT)
+    try:
+        async with limit:
+            return await link.fetch(url, body, parse)
+    except TimeoutError:
+        if not limit.expired():
+            raise
+    cause = f"{link.endpoint} did not answer {url.path} within {PROBE_TIMEOUT:g} s"
+    fault = ModelFailure(cause, "model_timeout", outage=True)
+    fault.slow = True
+    raise fault
+
+
 async def probe(link: ModelLink, model: ModelSpec) -> EngineInfo:
     try:
-        cards = await link.fetch(link.endpoint.api("models"), None, lambda body: from_json(body, _Cards).data)
+        cards = await _ask(link, link.endpoint.api("models"), None, lambda body: from_json(body, _Cards).data)
     except ModelFailure as fault:
         if fault.retryable or fault.code == "model_key":
             raise
@@ -75,16 +96,18 @@ async def probe(link: ModelLink, model: ModelSpec) -> EngineInfo:
 async def chat_with_ids(link: ModelLink, call: ModelCall) -> Completion:
     """The engine renders the prompt, and tells its ids."""
     url = link.endpoint.chat_url
-    body = {name: value for name, value in call.body().items() if name not in _NOT_AN_AGENTS}
+    plain = link.salted(call.body())
+    body = {name: value for name, value in plain.items() if name not in _NOT_AN_AGENTS}
     body |= _PLAIN_SAMPLING | call.sampling
     body |= {"logprobs": True, "top_logprobs": 0, "return_token_ids": True}  # llama.cpp would list the top 20.
+    body["return_weight_versions"] = True
     try:
         completion, generation = await link.fetch(url, body, read_chat)
     except ModelFailure as fault:
-        added = body.keys() - call.body().keys()
+        added = body.keys() - plain.keys()
         if fault.code != "model_rejected" or not any(name in str(fault) for name in added):
             raise
-        completion = await link.fetch(url, call.body(), read_completion)
+        completion = await link.fetch(url, plain, read_completion)
         completion.tokens = f"the endpoint refused the request for token ids: {fault}"
         return completion
     prompt_ids = generation.prompt_ids
@@ -104,9 +127,9 @@ async def _llama_prompt_ids(link: ModelLink, body: dict[str, Any]) -> list[int] 
     """llama.cpp's chat route leaves them out, but it offers both of the steps by which it makes them."""
     endpoint = link.endpoint
     try:
-        prompt = await link.fetch(endpoint.native("apply-template"), body, lambda data: from_json(data, _Prompt).prompt)
+        prompt = await _ask(link, endpoint.native("apply-template"), body, lambda data: from_json(data, _Prompt).prompt)
         text = {"model": body["model"], "content": prompt, "add_special": True, "parse_special": True}
-        return await link.fetch(endpoint.native("tokenize"), text, lambda data: from_json(data, _Tokens).tokens)
+        return await _ask(link, endpoint.native("tokenize"), text, lambda data: from_json(data, _Tokens).tokens)
     except ModelFailure as fault:
         if fault.retryable:
             raise
@@ -129,7 +152,7 @@ async def generate(
     link: ModelLink, engine: EngineInfo, model: str, prompt_ids: list[int], settings: Settings
 ) -> RawGeneration:
     endpoint = link.endpoint
-    settings = {**_PLAIN_SAMPLING, **settings}
+    settings = link.salted({**_PLAIN_SAMPLING, **settings})
     if engine.kind == LLAMA_CPP:
         settings.setdefault("n_predict", settings.pop("max_tokens", -1))
         settings.setdefault("repeat_penalty", settings.pop("repetition_penalty"))
@@ -145,6 +168,8 @@ async def generate(
         body = {**outer, "model": model, "token_ids": prompt_ids, "sampling_params": settings}
         return await link.fetch(endpoint.native("inference/v1/generate"), body, read_generation)
     body = {**settings, "model": model, "prompt": prompt_ids, "return_token_ids": True}
+    if engine.kind != SGLANG:  # SGLang tells its versions unasked.
+        body["return_weight_versions"] = True
     return await link.fetch(endpoint.api("completions"), body, read_generation)
 
 
@@ -163,13 +188,17 @@ def _max_tokens(engine: EngineInfo, prompt_length: int, wanted: Any) -> Any:
 async def generate_by_callback(job: Job, prompt_ids: list[int], settings: Settings) -> RawGeneration:
     if job.generate is None:
         raise ModelFailure("this request's client cannot generate. Give the model a base_url", "model_callback")
-    settings.pop("cache_salt", None)  # The trainer knows its own weights.
+    settings = {name: value for name, value in settings.items() if name != "cache_salt"}  # It knows its own weights.
     reply = await job.generate(Generate(token_hex(16), pack_ids(prompt_ids), settings))
     if reply.error is not None:
         raise ModelFailure(f"the client's generate function failed: {reply.error}", "model_callback")
     if reply.finish_reason == "context_overflow":
         raise ContextOverflow(f"the client has no room for a prompt of {len(prompt_ids)} tokens")
-    check_finished(reply.finish_reason)
+    if not is_abort(reply.finish_reason):
+        check_finished(reply.finish_reason, len(reply.token_ids) // 4)
     if len(reply.token_ids) % 4 or len(reply.logprobs) % 4:
         raise ModelFailure("the client's ids and logprobs are not arrays of 4-byte values", "model_tokens")
-    return RawGeneration(None, unpack_ids(reply.token_ids), unpack_logprobs(reply.logprobs), reply.finish_reason)
+    generation = RawGeneration(None, unpack_ids(reply.token_ids), unpack_logprobs(reply.logprobs), reply.finish_reason)
+    if reply.policy_version is not None:
+        generation.versions = [(0, generation.count, reply.policy_version)]
+    return generation

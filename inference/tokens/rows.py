@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...protocol.tokens import TokenRow
+from ...protocol.tokens import TokenRow, VersionSpan
 from ...protocol.trace import Message
 from ..completion import Sampled
 
@@ -35,6 +35,7 @@ class _GrowingRow:
     ids: bytearray = field(default_factory=bytearray)  # All of them. The other two arrays begin after `shared`.
     mask: bytearray = field(default_factory=bytearray)
     logprobs: bytearray = field(default_factory=bytearray)
+    versions: list[VersionSpan] = field(default_factory=list)
 
 
 class Rows:
@@ -45,14 +46,16 @@ class Rows:
     def breaks(self) -> int:
         return max(len(self._rows) - 1, 0)
 
-    def add(self, turn: Sampled) -> Span:
+    def add(self, turn: Sampled, versions: list[VersionSpan]) -> Span:
         index = self._row_for(turn.prompt_ids)
         row = self._rows[index]
         context = turn.prompt_ids[len(row.ids) :]
         row.ids += context + turn.token_ids
         row.mask += bytes(len(context) // WIDTH) + b"\1" * (len(turn.token_ids) // WIDTH)
         row.logprobs += bytes(len(context)) + turn.logprobs
-        return Span(index, len(turn.prompt_ids) // WIDTH, len(row.ids) // WIDTH)
+        first = len(turn.prompt_ids) // WIDTH
+        row.versions += [(first + start, first + end, version) for start, end, version in versions]
+        return Span(index, first, len(row.ids) // WIDTH)
 
     def read(self, span: Span) -> tuple[bytes, bytes]:
         """A turn's prompt ids and sampled ids."""
@@ -61,7 +64,14 @@ class Rows:
 
     def packed(self) -> list[TokenRow]:
         return [
-            TokenRow(bytes(row.ids[row.shared * WIDTH :]), bytes(row.mask), bytes(row.logprobs), row.parent, row.shared)
+            TokenRow(
+                bytes(row.ids[row.shared * WIDTH :]),
+                bytes(row.mask),
+                bytes(row.logprobs),
+                row.parent,
+                row.shared,
+                row.versions.copy(),
+            )
             for row in self._rows
         ]
 
@@ -71,13 +81,15 @@ class Rows:
         if extended := [(len(row.ids), index) for index, row in enumerate(rows) if prompt.startswith(row.ids)]:
             return max(extended)[1]
         # Sharing the opening keeps a trace linear even if every turn breaks, as when reasoning is dropped.
-        shared, parent = max(((_common(prompt, row.ids), index) for index, row in enumerate(rows)), default=(0, 0))
+        shared, parent = max(((common_ids(prompt, row.ids), index) for index, row in enumerate(rows)), default=(0, 0))
         rows.append(_GrowingRow(parent if shared else 0, shared, bytearray(prompt[: shared * WIDTH])))
         return len(rows) - 1
 
 
-def _common(prompt: bytes, ids: bytearray) -> int:
+def common_ids(prompt: bytes, ids: bytes | bytearray) -> int:
     """How many ids both open with. Halving leaves the comparing to C."""
+    if prompt.startswith(ids):
+        return len(ids) // WIDTH
     low, high = 0, min(len(prompt), len(ids)) // WIDTH
     while low < high:
         middle = (low + high + 1) // 2

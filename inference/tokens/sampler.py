@@ -3,22 +3,28 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from contextlib import closing, suppress
 from time import monotonic
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from ...protocol.codec import to_json
 from ...protocol.job import Job
-from ..call import ModelCall
-from ..completion import Completion, completion_of
+from ...protocol.messages import ModelSpec
+from ..call import ModelCall, Settings
+from ..completion import ABORT, Completion, Unfinished, completion_of, is_abort, label_tokens
+from ..faults import ContextOverflow, ModelFailure
 from ..transport import ModelLink
+from ..tries import Tries
 from . import routes
+from .continuation import PartialTurn, can_continue
+from .replies import RawGeneration
 from .rows import Earlier
 from .template import ChatTemplate, load_template
 
 T = TypeVar("T")
 
 _PROBE_SECONDS = 60  # An engine may be restarted with another context window.
+_ENGINES_KEPT = 1024
 _FAULT_SECONDS = 5  # So that a misspelt tokenizer is not looked up for every rollout.
 
 
@@ -32,6 +38,10 @@ class _Once(Generic[T]):
         self._tasks: dict[Hashable, tuple[asyncio.Future[T], float]] = {}
 
     async def get(self, key: Hashable, make: Callable[[], Awaitable[T]]) -> T:
+        task = self.start(key, make)
+        return task.result() if task.done() else await asyncio.shield(task)
+
+    def start(self, key: Hashable, make: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
         task, started = self._tasks.pop(key, (None, 0.0))
         if task is None or (task.done() and monotonic() - started > self._lifetime(task)):
             task, started = asyncio.ensure_future(make()), monotonic()
@@ -39,7 +49,7 @@ class _Once(Generic[T]):
         self._tasks[key] = task, started
         if len(self._tasks) > self._size:
             del self._tasks[next(iter(self._tasks))]
-        return task.result() if task.done() else await asyncio.shield(task)
+        return task
 
     def cancel(self) -> None:
         for task, _ in self._tasks.values():
@@ -50,43 +60,99 @@ class _Once(Generic[T]):
         return self._keep_fault if task.cancelled() or task.exception() else self._keep_result
 
 
+class Progress(Protocol):
+    """Where a call reports the tokens that it has before its answer is whole."""
+
+    partial: Completion | None  # What it has so far, perhaps from an earlier attempt.
+
+    def keep(self, partial: Completion) -> None: ...
+
+    def drop_partial(self) -> None: ...
+
+    def discard(self, tokens: int) -> None: ...
+
+
 class Sampler:
     """Holds a worker's tokenizers, and what it has learnt of its engines."""
 
     def __init__(self) -> None:
         self._templates = _Once[ChatTemplate](8, float("inf"), _FAULT_SECONDS)
-        self._engines = _Once[routes.EngineInfo](256, _PROBE_SECONDS, 0)
+        self._engines = _Once[routes.EngineInfo](_ENGINES_KEPT, _PROBE_SECONDS, 0)
+        self._last_good: dict[Hashable, routes.EngineInfo] = {}
         # Off the loop, since a long prompt takes a while. One thread, since a tokenizer cannot be shared by several.
         self._thread = ThreadPoolExecutor(1, "tokenizer")
 
-    async def sample(self, call: ModelCall, link: ModelLink | None, job: Job, earlier: Earlier | None) -> Completion:
-        """Without a link, the client generates."""
-        model = call.model
-        tokenizer = routes.tokenizer_of(model)
-        if tokenizer is None:
-            assert link is not None
-            return await routes.chat_with_ids(link, call)
+    async def sample(
+        self, call: ModelCall, tries: Tries, job: Job, earlier: Earlier | None, progress: Progress
+    ) -> Completion:
+        """A token-in call. If the engine aborts it, it goes on from its tokens wherever that is exact."""
+        model, tokenizer = call.model, routes.tokenizer_of(call.model)
+        assert tokenizer is not None
         options = (model.renderer, call.sampling.get("chat_template_kwargs"))
         key = (tokenizer, to_json(options))
         template = await self._templates.get(key, lambda: asyncio.to_thread(load_template, tokenizer, *options))
-        prompt_ids = await self._run(template.prompt, call.messages, call.tools, earlier)
+        turn = PartialTurn(await self._run(template.prompt, call.messages, call.tools, earlier))
+        if progress.partial and not turn.restore(progress.partial):
+            progress.drop_partial()
         settings = routes.token_in_settings(call, template.stop_ids)
-        if link is None:
-            generation = await routes.generate_by_callback(job, prompt_ids, settings)
-        else:
-            # The probe serves other rollouts too, so this one's deadline must not end it.
-            probe = partial(routes.probe, ModelLink(link.pool, link.endpoint, link.endpoint.headers, None), model)
-            engine = await self._engines.get((link.endpoint, model.name, model.engine), probe)
-            generation = await routes.generate(link, engine, model.name, prompt_ids, settings)
-        tokens = generation.checked(prompt_ids)
-        ids = generation.token_ids or []
-        message = await self._run(template.parse, prompt_ids, ids, call.tools, settings.get("stop", ()))
-        finish_reason = generation.finish_reason or ("stop" if ids and ids[-1] in template.stop_ids else "length")
+        finish_reason, stops = (
+            await self._finish_turn(turn, model, settings, tries, job, progress),
+            settings.get("stop"),
+        )
+        if turn.parts > 1 and stops:
+            sampled = len(turn.ids)
+            finish_reason = "stop" if await self._run(turn.cut_at_stop, stops, template.decode) else finish_reason
+            progress.discard(sampled - len(turn.ids))
+        message = await self._run(template.parse, turn.prompt_ids, turn.ids, call.tools, stops or ())
+        finish_reason = finish_reason or ("stop" if turn.ids and turn.ids[-1] in template.stop_ids else "length")
         if finish_reason == "stop" and message.get("tool_calls"):
             finish_reason = "tool_calls"
-        completion = completion_of(message, finish_reason, None)
-        completion.input_tokens, completion.output_tokens, completion.tokens = len(prompt_ids), len(ids), tokens
-        return completion
+        return turn.fill(completion_of(message, finish_reason, None))
+
+    async def _finish_turn(
+        self, turn: PartialTurn, model: ModelSpec, settings: Settings, tries: Tries, job: Job, progress: Progress
+    ) -> str | None:
+        """Sample until the turn has ended, and give its finish reason."""
+        while True:
+            prompt_ids, rest = turn.next_call(settings)
+            if turn.ids and turn.ids[-1] in settings["stop_token_ids"] and not settings.get("ignore_eos"):
+                return "stop"
+            if turn.ids and rest.get("max_tokens") == 0:
+                return "length"
+            try:
+                async with tries as link:
+                    if model.callback:
+                        generation, exact = await routes.generate_by_callback(job, prompt_ids, rest), True
+                    else:
+                        engine = await self._engine(link, model)
+                        tries.check_current()
+                        generation = await routes.generate(link, engine, model.name, prompt_ids, rest)
+                        exact = engine.kind in (routes.VLLM, routes.VLLM_NATIVE)
+                    if is_abort(generation.finish_reason):
+                        raise _keep_aborted(turn, generation, prompt_ids, link, can_continue(rest, exact), progress)
+                    _add(turn, generation, prompt_ids, link)
+                    return generation.finish_reason
+            except ContextOverflow:
+                if not turn.ids:
+                    raise
+                return "length"  # The turn's own tokens have filled the window.
+
+    async def _engine(self, link: ModelLink, model: ModelSpec) -> routes.EngineInfo:
+        """What the engine last said of itself. Only the first probe is waited for, so a later one holds up nothing."""
+        key = link.endpoint, model.name, model.engine
+
+        async def probe() -> routes.EngineInfo:
+            with closing(ModelLink(link.pool, link.endpoint, link.endpoint.headers)) as own:
+                info = await routes.probe(own, model)
+            self._last_good[key] = info
+            if len(self._last_good) > _ENGINES_KEPT:
+                del self._last_good[next(iter(self._last_good))]
+            return info
+
+        if key in self._last_good:
+            self._engines.start(key, probe)
+            return self._last_good[key]
+        return await self._engines.get(key, probe)
 
     def close(self) -> None:
         self._templates.cancel()
@@ -95,3 +161,21 @@ class Sampler:
 
     def _run(self, function: Callable[..., T], *args: Any) -> Awaitable[T]:
         return asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
+
+
+def _add(turn: PartialTurn, generation: RawGeneration, prompt_ids: list[int], link: ModelLink) -> None:
+    logprobs, ids = generation.checked(prompt_ids).logprobs, generation.token_ids or []
+    turn.add(ids, logprobs, label_tokens(generation.versions, link.version, len(ids)))
+
+
+def _keep_aborted(
+    turn: PartialTurn, generation: RawGeneration, prompt_ids: list[int], link: ModelLink, exact: bool, to: Progress
+) -> Unfinished:
+    """Keep an aborted call's tokens if the turn can go on from them. Gives the fault that ends the try."""
+    fault = Unfinished(ABORT, generation.count)
+    if exact and generation.token_ids:
+        with suppress(ModelFailure):  # An abort can leave ids and logprobs out of step.
+            _add(turn, generation, prompt_ids, link)
+            to.keep(turn.fill())
+            fault.tokens, fault.progressed = 0, True
+    return fault

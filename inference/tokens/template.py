@@ -68,6 +68,9 @@ class ChatTemplate:
             content = content.partition(text)[0]
         return {"content": content, "reasoning_content": parsed.reasoning_content, "tool_calls": calls}
 
+    def decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=True)
+
     @cached_property
     def _keeping(self) -> Any:
         """The same renderer, but keeping all reasoning, if it can."""

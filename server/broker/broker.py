@@ -12,6 +12,8 @@ from ...pool.scheduler import Scheduler
 from ..config import Config
 from ..observe.counters import Counters
 from ..rundir import RunDir
+from .call_logs import CallLogs
+from .kept import KeptReplies
 from .replies import Replies
 from .status import Monitor
 from .supervisor import Launch, Supervisor
@@ -25,10 +27,13 @@ class Broker:
         self.scheduler = scheduler = Scheduler({name: env.limits() for name, env in config.envs.items()})
         self.counters = {name: Counters() for name in config.envs}
         self.supervisor = Supervisor(config, run_dir, launch, scheduler.fleets, self.feed)
-        self.workers = workers = Workers(config, run_dir, scheduler, self.supervisor, self.counters, self.feed)
+        self.kept, call_logs = KeptReplies(), CallLogs(config.max_replay_bytes)
+        self.workers = workers = Workers(
+            config, run_dir, scheduler, self.supervisor, self.counters, call_logs, self.feed
+        )
         self.monitor = Monitor(run_dir, scheduler, self.supervisor.infos, workers.records, self.counters)
         self.drained = asyncio.Event()
-        replies = Replies(self.counters)
+        replies = Replies(self.counters, call_logs, self.kept)
         self._executors: dict[type, Callable[[Any, float], None]] = {
             e.Deliver: replies.deliver,
             e.Fail: replies.fail,

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-import msgspec
-
 from ...pool import events as e
 from ...pool.scheduler import Scheduler
 from ...pool.state import Request
@@ -19,17 +17,17 @@ from ...protocol.frames import (
     SIGNATURE,
     SIGNATURE_PREFIX,
     WORK_METHODS,
-    Header,
     Malformed,
     parse_payload,
 )
-from ...protocol.messages import CancelRequest, EnvInfo, Failed
+from ...protocol.messages import CancelRequest, EnvInfo, Failed, SetPolicy
 from ...protocol.trace import Phase, TraceError
 from ..access.keys import Role
-from ..config import EnvConfig
+from ..config import Config
 from ..dialect import NATIVE, Dialect
 from ..observe.counters import Counters
 from ..observe.logs import Throttle
+from .kept import KeptReplies, lasting
 from .replies import ClientRequest
 from .router import MESSAGE_OVERHEAD, STALLED_BYTES, Peer
 from .status import Monitor
@@ -52,17 +50,20 @@ class Endpoint:
 class Frontend:
     def __init__(
         self,
-        envs: Mapping[str, EnvConfig],
+        config: Config,
         infos: Mapping[str, EnvInfo],
         scheduler: Scheduler,
         feed: Feed,
         workers: Workers,
         monitor: Monitor,
         counters: Mapping[str, Counters],
+        kept: KeptReplies,
         reload: Callable[[], "asyncio.Future[None]"],
         drain: Callable[[], None],
     ) -> None:
         self.health_was_asked = False
+        envs, self._reconnect_timeout = config.envs, config.reconnect_timeout
+        self._kept, self._trainers = kept, workers.trainers
         self._envs, self._infos, self._requests, self._feed = envs, infos, scheduler.requests, feed
         self._workers, self._monitor, self._counters = workers, monitor, counters
         self._reload, self._drain = reload, drain
@@ -81,6 +82,7 @@ class Frontend:
             "info": self._info,
             "status": self._status,
             "cancel": self._cancel,
+            "set_policy": self._set_policy,
             "generated": self._generated,
             "drain": self._drain_daemon,
             "reload": self._reload_daemon,
@@ -94,7 +96,8 @@ class Frontend:
             self.on_message(endpoint, peer, frames)
 
     def is_busy(self, peer: Peer) -> bool:
-        return peer in self._requests or peer in self._owed or self._workers.is_linked(peer)
+        is_client = peer in self._requests or peer in self._owed or peer in self._trainers.policies
+        return is_client or self._workers.is_linked(peer)
 
     def on_stalled(self, peer: Peer, stalled: bool) -> None:
         if stalled and peer in self._requests:
@@ -108,6 +111,7 @@ class Frontend:
             self._held = [each for each in self._held if each[1] is not peer]
             self._held_bytes = sum(_held_size(frames) for *_, frames in self._held)
         self._feed(e.ClientGone(peer))
+        self._trainers.forget(peer)
         self._workers.on_link_lost(peer)
 
     def on_message(self, endpoint: Endpoint, peer: Peer, frames: list[Any]) -> None:
@@ -126,12 +130,12 @@ class Frontend:
             if peer.user and endpoint.role_of(peer.user) is None:
                 raise Forbidden("this key is no longer listed. Ask the operator for a new one.")
             if self._held is not None and header.method not in ("health", "status", "drain"):
-                peer.probe = peer.probe or dialect.probe()
+                self._watch(peer, dialect)
                 self._hold(endpoint, peer, frames)
             elif header.method in WORK_METHODS:
                 self._submit(endpoint, ClientRequest(peer, dialect, header, payload))
             elif method := self._methods.get(header.method):
-                if _can_answer(peer) or header.method in ("cancel", "generated"):
+                if _can_answer(peer) or header.method in ("cancel", "generated", "set_policy"):
                     method(endpoint, ClientRequest(peer, dialect, header, payload))
             else:
                 known = ", ".join(sorted({*WORK_METHODS, *self._methods}))
@@ -194,10 +198,15 @@ class Frontend:
             if header.resent and earlier.worker:
                 self._workers.send(earlier.worker.id, link.Repeat(earlier.attempt))
             return
+        if header.resent and (reply := self._kept.find(peer, header, message.payload)):
+            peer.send(reply)
+            return
         if header.task is not None and header.task >= info.num_tasks:
             raise BadRequest(f"task {header.task} is out of range: {env} has {info.num_tasks} tasks, counted from 0")
         if header.n != 1 and header.method in ("run_rollout", "tasks"):
             raise BadRequest(f"{header.method} takes no n. Use run_group.")
+        if header.spare and header.method != "run_group":
+            raise BadRequest(f"{header.method} takes no spare. Use run_group.")
         if peer.stalled and not _can_answer(peer):
             return
         if header.resent and not info.repeatable and header.method.startswith("run"):
@@ -207,14 +216,25 @@ class Frontend:
             peer.send(dialect.failure(header, message.payload, failed))
             return
         if peer.probe is None:
-            peer.probe = dialect.probe()
+            self._watch(peer, dialect)
         deadline = monotonic() + (header.timeout or self._envs[env].timeout)
         size = len(message.payload) + MESSAGE_OVERHEAD
-        cannot_retry = dialect is not NATIVE
+        slots, cannot_retry = header.n + header.spare, dialect is not NATIVE
         request = Request(
-            peer, header.id, env, header.n, deadline, header.priority, size, info.repeatable, cannot_retry, message
+            peer, header.id, env, slots, deadline, header.priority, size, info.repeatable, cannot_retry, message
         )
         self._feed(e.Submitted(request))
+
+    def _watch(self, peer: Peer, dialect: Dialect) -> None:
+        """Have the router find out when this client's connection closes."""
+        peer.probe = dialect.probe()
+        if dialect is NATIVE and peer.route[0]:  # An id that libzmq made up starts with 0, and never comes again.
+            peer.grace = self._reconnect_timeout
+
+    def _set_policy(self, endpoint: Endpoint, message: ClientRequest) -> None:
+        wanted: SetPolicy = parse_payload(message.payload, SetPolicy)
+        self._watch(message.peer, message.dialect)
+        self._trainers.set_policy(message.peer, wanted, lambda: _answer(message, None))
 
     def _health(self, endpoint: Endpoint, message: ClientRequest) -> None:
         stock = message.dialect is not NATIVE
@@ -236,7 +256,8 @@ class Frontend:
         wanted: CancelRequest = parse_payload(message.payload, CancelRequest)
         own = self._requests.get(message.peer, {})
         candidates = own.values() if wanted.id is None else filter(None, [own.get(wanted.id)])
-        chosen = [request for request in candidates if request.message.header.matches(wanted)]
+        by_tokens = message.peer in self._trainers.policies
+        chosen = [r for r in candidates if wanted.selects(r.id, r.message.header.tags, _version(r.message, by_tokens))]
         # The queued first, or they would start in the slots of the others.
         for request in sorted(chosen, key=lambda request: (request.worker is not None, -request.submitted_at)):
             self._feed(e.CancelRequested(message.peer, request.id))
@@ -273,6 +294,13 @@ def _answer(message: ClientRequest, value: Any) -> None:
     message.peer.send(message.dialect.answer(message.header, value))
 
 
+def _version(message: ClientRequest, by_tokens: bool) -> int | None:
+    """The policy version by which a request is judged stale."""
+    if by_tokens:
+        return message.calls.oldest_version if message.calls else None
+    return message.header.policy_version
+
+
 def _held_size(frames: list[Any]) -> int:
     return 8 * MESSAGE_OVERHEAD + sum(map(len, frames))
 
@@ -291,7 +319,4 @@ def _require_operator(endpoint: Endpoint, message: ClientRequest) -> None:
 
 
 def _same_content(a: ClientRequest, b: ClientRequest) -> bool:
-    def lasting(header: Header) -> Header:
-        return msgspec.structs.replace(header, timeout=None, resent=0)
-
     return a.payload == b.payload and lasting(a.header) == lasting(b.header)

@@ -1,7 +1,7 @@
-"""Limits on sandboxes that hold across all workers: how many are open, and how fast they are created and deleted."""
+"""Limits that hold across all workers, on sandboxes and on declared quotas, and the load of each engine."""
 
 import asyncio
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 
 from ...protocol import link
@@ -10,25 +10,56 @@ from ...runtimes.settings import RuntimeSettings
 Permit = tuple[str, int]  # A worker, and its number for the permit.
 SendOrder = Callable[[str, link.Grant], None]
 
+_UNLIMITED = 2**62
 
-class SandboxPermits:
+
+class PermitDesk:
     def __init__(self, limits: RuntimeSettings, send: SendOrder) -> None:
-        self._kinds = {
+        self._send = send
+        self._sandboxes = {
             link.Limited.CREATE: Permits(limits.create_concurrency, limits.create_rate, send),
             link.Limited.DELETE: Permits(limits.delete_concurrency, limits.delete_rate, send),
-            link.Limited.OPEN: Permits(limits.max_open or 2**62, None, send),
+            link.Limited.OPEN: Permits(limits.max_open or _UNLIMITED, None, send),
         }
+        self._quotas: dict[str, Permits] = {}
+        self._engine_slots: Counter[str] = Counter()
+        self._asked: dict[Permit, Permits | tuple[str, int]] = {}  # Where each counts: for an engine, with its slots.
 
     def acquire(self, worker: str, wish: link.Acquire) -> None:
-        self._kinds[wish.action].acquire((worker, wish.permit), {(worker, number) for number in wish.holding})
+        permit, action = (worker, wish.permit), wish.action
+        if isinstance(action, link.EngineChoice):
+            engine = min(action.engines, key=self._engine_slots.__getitem__)
+            self._engine_slots[engine] += action.slots
+            self._asked[permit] = engine, action.slots
+            self._send(worker, link.Grant(wish.permit, engine=engine))
+        else:
+            permits = self._quota(action) if isinstance(action, link.Quota) else self._sandboxes[action]
+            self._asked[permit] = permits
+            permits.acquire(permit, {(worker, number) for number in wish.holding})
 
     def release(self, worker: str, number: int) -> None:
-        for permits in self._kinds.values():
-            permits.release([(worker, number)])
+        self._release([(worker, number)])
 
     def release_all(self, worker: str) -> None:
-        for permits in self._kinds.values():
-            permits.release([permit for permit in permits.known() if permit[0] == worker])
+        self._release([permit for permit in self._asked if permit[0] == worker])
+
+    def _release(self, released: list[Permit]) -> None:
+        by_limit: dict[Permits, list[Permit]] = {}  # Together, so that none is granted to a worker that has died.
+        for permit in released:
+            if isinstance(counted := self._asked.pop(permit, None), tuple):
+                self._engine_slots -= Counter({counted[0]: counted[1]})
+            elif counted:
+                by_limit.setdefault(counted, []).append(permit)
+        for permits, each in by_limit.items():
+            permits.release(each)
+
+    def _quota(self, quota: link.Quota) -> "Permits":
+        if quota.name not in self._quotas:
+            self._quotas = {name: permits for name, permits in self._quotas.items() if permits.in_use}
+            self._quotas[quota.name] = Permits(_UNLIMITED, None, self._send)
+        # The newest numbers hold, so that a reload or a new request can change them.
+        self._quotas[quota.name].set_limits(quota.concurrency or _UNLIMITED, quota.rate)
+        return self._quotas[quota.name]
 
 
 class Permits:
@@ -39,8 +70,7 @@ class Permits:
     """
 
     def __init__(self, concurrency: int, rate: float | None, send: SendOrder) -> None:
-        self._concurrency = concurrency
-        self._spacing = 1 / rate if rate else 0.0
+        self.set_limits(concurrency, rate)
         self._send = send
         self._waiting: OrderedDict[Permit, None] = OrderedDict()
         self._nested: dict[Permit, set[Permit]] = {}  # With the permits that each asker holds.
@@ -48,8 +78,13 @@ class Permits:
         self._held: set[Permit] = set()
         self._resting = False
 
-    def known(self) -> list[Permit]:
-        return [*self._waiting, *self._nested, *self._held]
+    @property
+    def in_use(self) -> bool:
+        return bool(self._held or self._waiting or self._resting)
+
+    def set_limits(self, concurrency: int, rate: float | None) -> None:
+        self._concurrency = concurrency
+        self._spacing = 1 / rate if rate else 0.0
 
     def acquire(self, permit: Permit, holding: set[Permit]) -> None:
         if holding := holding & self._held:

@@ -8,10 +8,13 @@ from ...pool import events as e
 from ...pool.state import Request
 from ...protocol.frames import Header
 from ...protocol.messages import Failed
+from ...system.sockets import Frames
 from ..dialect import Dialect
 from ..observe.counters import Counters
 from ..observe.logs import Throttle
-from .router import Peer
+from .call_logs import CallLogs, RequestLog
+from .kept import WORTH_KEEPING, KeptReplies
+from .router import RECONNECT_GRACE, Peer
 
 
 class MemberTrace(NamedTuple):
@@ -30,10 +33,12 @@ class ClientRequest(msgspec.Struct, gc=False):
     payload: bytes
     members: dict[int, MemberTrace] = {}  # Kept here until the group is whole, so that they outlive their worker.
     fingerprint: str = ""  # Of the code that made them.
+    calls: RequestLog | None = None
 
 
 class Replies:
-    def __init__(self, counters: dict[str, Counters]) -> None:
+    def __init__(self, counters: dict[str, Counters], call_logs: CallLogs, kept: KeptReplies) -> None:
+        self._call_logs, self._kept = call_logs, kept
         self._counters = counters
         self._throttle = Throttle()
 
@@ -42,25 +47,26 @@ class Replies:
         request, counters = command.request, self._counters[command.request.env]
         message: ClientRequest = request.message
         if command.reply is None:
-            members = [message.members[member] for member in range(request.slots)]
+            members = [message.members[member] for member in sorted(message.members)]
             frames = message.dialect.traces(message.header, [member.data for member in members])
             errors, refusal = [member.error for member in members if member.error], None
         else:
             done, frames = command.reply
             errors, refusal = done.errors, done.refusal
-        message.peer.send(frames)
+        self._send(request, frames, now)
         if refusal:
-            counters.refusals[refusal] += request.slots
+            counters.refusals[refusal] += message.header.n
         elif message.header.method != "tasks":
-            counters.completed += request.slots - len(errors)
+            counters.completed += message.header.n - len(errors)
+            counters.dropped += message.header.spare
             counters.duration.observe(now - request.submitted_at)
             for code in errors:
                 counters.count_error(code)
 
-    def fail(self, command: e.Fail, _: float) -> None:
+    def fail(self, command: e.Fail, now: float) -> None:
         request, error, counters = command.request, command.error, self._counters[command.request.env]
         message: ClientRequest = request.message
-        counters.count_error(error.code, request.slots - len(message.members))
+        counters.count_error(error.code, message.header.n - len(message.members))
         for member in message.members.values():
             if member.error:
                 counters.count_error(member.error)
@@ -68,21 +74,37 @@ class Replies:
                 counters.completed += 1
         self._log("a request failed", request, error.cause)
         failed = Failed(error, request.attempts + message.header.resent, request.env)
-        parts = {index: member.data for index, member in message.members.items()}
-        message.peer.send(message.dialect.failure(message.header, message.payload, failed, parts))
+        # A spare that had finished takes the place of a member that had not.
+        places = (place for place in range(message.header.n) if place not in message.members)
+        parts = {i if i < message.header.n else next(places): member.data for i, member in message.members.items()}
+        self._send(request, message.dialect.failure(message.header, message.payload, failed, parts), now)
 
     def refuse(self, command: e.Refuse, _: float) -> None:
         request, error = command.request, command.error
         message: ClientRequest = request.message
-        self._counters[request.env].refusals[error.code] += request.slots
+        self._counters[request.env].refusals[error.code] += message.header.n
+        self._free(message)
         self._log(f"refused a request: {error.code}", request, str(error))
         if frames := message.dialect.refusal(request.id, error):
             message.peer.send(frames)
 
     def confirm_cancel(self, command: e.ConfirmCancel, _: float) -> None:
         message: ClientRequest = command.request.message
-        self._counters[command.request.env].cancelled += command.request.slots
+        self._counters[command.request.env].cancelled += message.header.n
+        self._free(message)
         message.peer.send(message.dialect.cancelled(message.header))
+
+    def _send(self, request: Request, frames: Frames, now: float) -> None:
+        message: ClientRequest = request.message
+        peer = message.peer
+        peer.send(frames)
+        self._free(message)
+        if (now - request.submitted_at > WORTH_KEEPING or peer.lost_at) and peer.grace > RECONNECT_GRACE:
+            self._kept.keep(peer, message.header, message.payload, frames, now)
+
+    def _free(self, message: ClientRequest) -> None:
+        if message.calls:
+            self._call_logs.free(message.calls)
 
     def _log(self, event: str, request: Request, cause: str) -> None:
         task = request.message.header.task

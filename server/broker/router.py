@@ -1,6 +1,7 @@
 """A ROUTER socket as a set of peers, none of which can block the others or grow us without bound."""
 
 import asyncio
+import itertools
 import time
 from collections import deque
 from collections.abc import Callable
@@ -18,7 +19,7 @@ LIBZMQ_QUEUE = 64
 LINK_QUEUE = 1024  # What goes to a worker is bounded by its slots already.
 STALLED_BYTES = 64 * 2**20
 MESSAGE_OVERHEAD = 1024
-RECONNECT_GRACE = 1.0
+RECONNECT_GRACE = 1.0  # For a peer that does not come back under the same routing id.
 FLUSH_AGAIN = 0.002
 _SRCFD = int(zmq.SRCFD)
 
@@ -28,6 +29,8 @@ class Peer:
     router: "Router"
     route: bytes
     user: str  # ZAP's user id.
+    number: int = field(default_factory=itertools.count().__next__)
+    grace: float = RECONNECT_GRACE  # Seconds that it may be away before it counts as gone.
     fd: int = -1
     probe: Frames | None = None  # A message that this peer ignores.
     backlog: deque[Frames] = field(default_factory=deque)
@@ -117,7 +120,7 @@ class Router:
             if checks <= 1 and not peer.lost_at:
                 del self._maybe_disconnected[peer]
         for peer in list(self._peers.values()):
-            lost = peer.lost_at and now - peer.lost_at > RECONNECT_GRACE
+            lost = peer.lost_at and now - peer.lost_at > peer.grace
             if lost or not (peer.backlog or self._listener.is_busy(peer)):
                 self._drop(peer)
 

@@ -14,7 +14,7 @@ from ...pool.scheduler import Scheduler
 from ...pool.state import Worker
 from ...protocol import link
 from ...protocol.messages import EnvInfo, Health
-from ...protocol.status import EnvStatus, RunningRequest, Status, WorkerStatus
+from ...protocol.status import EnvStatus, OutageStatus, RunningRequest, Status, WorkerStatus
 from ...protocol.trace import Phase
 from ..observe.counters import Counters
 from ..rundir import RunDir
@@ -85,6 +85,7 @@ class Monitor:
             control=self._run_dir.address("control"),
             uptime=time.monotonic() - self._started_at,
             version=self._version,
+            paused_clients=len(self._scheduler.paused_since),
         )
 
     @cached_property
@@ -112,8 +113,12 @@ class Monitor:
     def _env_status(self, fleet: Fleet) -> EnvStatus:
         counters, problem = self._counters[fleet.env], self.problem(fleet.env)
         phases: Counter[str] = Counter()
+        outages: dict[str, OutageStatus] = {}
         for beat in filter(None, map(self._last_beat, fleet.workers.values())):
             phases.update(beat.phases)
+            for each in beat.outages:
+                total = outages.setdefault(each.endpoint, OutageStatus(each.endpoint, 0.0, 0, each.cause))
+                total.seconds, total.waiting = max(total.seconds, each.seconds), total.waiting + each.waiting
         return EnvStatus(
             name=fleet.env,
             ready=problem is None,
@@ -132,6 +137,11 @@ class Monitor:
             seconds=dict(counters.seconds),
             input_tokens=counters.input_tokens,
             output_tokens=counters.output_tokens,
+            replayed_tokens=counters.model["replayed"],
+            discarded_tokens=counters.model["discarded"],
+            dropped=counters.dropped,
+            model_retries=counters.model["retries"],
+            outages=list(outages.values()),
         )
 
     def _oldest(self, workers: list[Worker]) -> list[RunningRequest]:

@@ -12,6 +12,7 @@ from ...pool import events as e
 from ...pool.scheduler import Scheduler
 from ...pool.state import Request, WorkerState
 from ...protocol import link
+from ...protocol.codec import pack
 from ...protocol.errors import SetupError
 from ...protocol.messages import EnvInfo
 from ...system.tasks import BackgroundTasks
@@ -20,10 +21,12 @@ from ..config import Config
 from ..observe.counters import Counters
 from ..observe.logs import Throttle
 from ..rundir import DUMP_STACKS, RunDir, crash_file, last_words
-from .permits import SandboxPermits
+from .call_logs import CallLogs, RequestLog
+from .permits import PermitDesk
 from .replies import ClientRequest, MemberTrace
 from .router import Peer
 from .supervisor import Feed, Generation, Supervisor
+from .trainers import Trainers
 
 log = structlog.get_logger()
 
@@ -62,8 +65,12 @@ class Workers:
         scheduler: Scheduler,
         supervisor: Supervisor,
         counters: dict[str, Counters],
+        call_logs: CallLogs,
         feed: Feed,
     ) -> None:
+        self.trainers = Trainers(scheduler, feed, self.send)
+        self._call_logs = call_logs
+        self._known_endpoints: dict[str, None] = {}  # Model endpoints that have answered. Oldest first.
         self.records: dict[str, WorkerRecord] = {}
         self._config = config
         self._run_dir = run_dir
@@ -72,7 +79,7 @@ class Workers:
         self._counters = counters
         self._feed = feed
         self._by_peer: dict[Peer, WorkerRecord] = {}
-        self._permits = SandboxPermits(config.sandbox, self.send)
+        self._permits = PermitDesk(config.sandbox, self.send)
         self._spawns = BackgroundTasks()
         self._stopping = False
         self._throttle = Throttle()
@@ -99,13 +106,25 @@ class Workers:
             # Members are compared with each other, so all must be scored together, and by the same code.
             if info.requires_group_scoring or info.fingerprint != message.fingerprint:
                 message.members.clear()
-            counters.retried += request.slots - len(message.members)
+            counters.retried += message.header.n - len(message.members)
         message.fingerprint = info.fingerprint
-        attempts, timeout = request.attempts + message.header.resent, request.deadline - now
         order = link.Run(
-            command.attempt, message.header, message.dialect.name, timeout, attempts, waited, tuple(message.members)
+            command.attempt,
+            message.header,
+            message.dialect.name,
+            timeout=request.deadline - self._scheduler.paused_since.get(message.peer, now),
+            attempts=request.attempts + message.header.resent,
+            queued=waited,
+            finished=tuple(message.members),
+            client=message.peer.number,
+            policy=self.trainers.policies.get(message.peer),
+            logs_calls=request.repeatable and self._config.max_replay_bytes > 0,
         )
-        self.send(command.worker, order, message.payload)
+        if message.calls:
+            saved = {member: log for member, log in message.calls.entries.items() if member not in message.members}
+            self.send(command.worker, order, message.payload, pack(saved))
+        else:
+            self.send(command.worker, order, message.payload)
 
     def abort(self, worker: str, attempt: int) -> None:
         self.send(worker, link.Abort(attempt))
@@ -160,6 +179,13 @@ class Workers:
                 self._feed(e.SlotsFreed(record.id, report.attempt, report.held))
             case link.Emit() if request := self._open_request(record, report.attempt):
                 request.message.peer.send(frames[2:])
+            case link.CallAnswered() if request := self._open_request(record, report.attempt):
+                calls = request.message.calls = request.message.calls or RequestLog()
+                self._call_logs.add(calls, report.member, frames[2].bytes, report.version)
+            case link.PolicyApplied():
+                self.trainers.on_applied(record.id, report.serial)
+            case link.EndpointsKnown():
+                self._on_endpoints_known(report)
             case link.Beat():
                 self._on_beat(record, report)
             case link.Acquire():
@@ -212,6 +238,7 @@ class Workers:
             del self._by_peer[record.peer]
             record.peer = None
             self._permits.release_all(record.id)
+            self.trainers.on_worker_lost(record.id)
         if record.generation is None:
             del self.records[record.id]
 
@@ -245,6 +272,8 @@ class Workers:
         self.records[record.id] = self._by_peer[peer] = record
         if remote:
             peer.probe = (link.encode(link.Probe()),)  # Or a closed connection would go unnoticed until stall_timeout.
+        if self._known_endpoints:
+            self.send(record.id, link.EndpointsKnown(list(self._known_endpoints)))
         log.info("worker ready", env=record.env, worker=record.id, pid=record.pid, host=record.host)
         if record.generation:
             self._feed(e.WorkerReady(record.id))
@@ -261,10 +290,16 @@ class Workers:
         if request := self._open_request(record, report.attempt):
             members = request.message.members
             members[report.member] = MemberTrace(data, report.error)
-            if len(members) == request.slots:
+            if len(members) == request.message.header.n:
                 self._feed(e.Finished(record.id, report.attempt, None, report.held))
                 return
         self._feed(e.SlotsFreed(record.id, report.attempt, report.held))
+
+    def _on_endpoints_known(self, report: link.EndpointsKnown) -> None:
+        if not self._known_endpoints.keys() >= set(report.names):
+            self._known_endpoints = dict.fromkeys([*self._known_endpoints, *report.names][-link.MAX_KNOWN_ENDPOINTS :])
+            for record in self._by_peer.values():
+                self.send(record.id, report)
 
     def _on_beat(self, record: WorkerRecord, beat: link.Beat) -> None:
         if beat.tainted and not (record.beat and record.beat.tainted):
@@ -273,6 +308,7 @@ class Workers:
         counters = self._counters[record.env]
         counters.input_tokens += beat.input_tokens
         counters.output_tokens += beat.output_tokens
+        counters.model.update(beat.model_counts)
         for phase, seconds in beat.seconds.items():
             counters.seconds[phase] += seconds
         if record.remote:

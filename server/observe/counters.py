@@ -25,9 +25,11 @@ class Counters:
     completed: int = 0
     cancelled: int = 0
     retried: int = 0
+    dropped: int = 0
     restarts: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
+    model: Counter[str] = field(default_factory=Counter)  # Retries of calls, and replayed and discarded tokens.
     errors: Counter[str] = field(default_factory=Counter)
     refusals: Counter[str] = field(default_factory=Counter)
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))

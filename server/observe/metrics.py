@@ -57,13 +57,14 @@ class BrokerCollector(Collector):
             return {state.value: counts[state.value] for state in WorkerState}
 
         def outcomes(env: EnvStatus) -> dict[str, int]:
-            return {name: getattr(env, name) for name in ("completed", "failed", "cancelled", "refused")}
+            return {name: getattr(env, name) for name in ("completed", "failed", "cancelled", "refused", "dropped")}
 
         def phases(env: EnvStatus) -> dict[str, float]:
             return {phase: seconds for phase, seconds in env.seconds.items() if phase != "total"}
 
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         yield GaugeMetricFamily("rolloutd_clients", "Clients with requests outstanding.", value=status.clients)
+        yield GaugeMetricFamily("rolloutd_clients_paused", "Clients that have paused.", value=status.paused_clients)
         yield each_env(gauge, "ready", "1 while the environment takes work.", lambda env: env.ready)
         yield each_env(gauge, "slots_running", "Slots in use.", lambda env: env.running)
         yield each_env(gauge, "slots_queued", "Slots waiting in the broker.", lambda env: env.queued)
@@ -84,8 +85,16 @@ class BrokerCollector(Collector):
             counter,
             "tokens",
             "Tokens of trained turns.",
-            lambda env: {"input": env.input_tokens, "output": env.output_tokens},
+            lambda env: {kind: getattr(env, f"{kind}_tokens") for kind in ("input", "output", "replayed", "discarded")},
             "kind",
+        )
+        yield each_env(counter, "model_retries", "Model calls that were sent again.", lambda env: env.model_retries)
+        yield each_env(gauge, "model_outages", "Model endpoints that fail every call.", lambda env: len(env.outages))
+        yield each_env(
+            gauge,
+            "model_calls_waiting",
+            "Model calls that wait for an outage to end.",
+            lambda env: sum(outage.waiting for outage in env.outages),
         )
         waits = {env: each.queue_wait for env, each in counters.items()}
         yield _histograms("queue_wait_seconds", "From a request's arrival to its first start.", waits)

@@ -1,6 +1,5 @@
 """Hosts a stock environment in a worker, for stock clients and native ones."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
@@ -14,10 +13,10 @@ from ...inference.engine import Inference
 from ...inference.tokens.routes import VLLM_NATIVE
 from ...protocol.errors import BadRequest, Refused
 from ...protocol.job import Job
+from ...protocol.link import Gate
 from ...protocol.messages import Budgets, EnvInfo, ModelSpec, RunRequest
 from ...protocol.redaction import redact_logs, redacted, remember
 from ...protocol.trace import Phase, Trace, TraceError
-from ...runtimes.manager import Gate
 from ...runtimes.owner import Owner
 from ...system.tasks import run_all
 from ..config import WorkerSpec
@@ -48,15 +47,14 @@ class StockHost:
             fingerprints=prints,
             dialect=self.loaded.dialect,
         )
-        self._inference = Inference(spec.model)
-        self._relay = Relay(self._inference, spec.model.max_agent_body_bytes)
         self._translator = StockClients(spec, self.info, self.loaded.task_fields, self._run_job)
 
     @asynccontextmanager
-    async def serving(self, owner: Owner, gate: Gate) -> AsyncIterator[None]:
+    async def serving(self, owner: Owner, gate: Gate, inference: Inference) -> AsyncIterator[None]:
+        self._inference, self._relay = inference, Relay(inference, inference.pool.settings.max_agent_body_bytes)
         renew_process_pools()
         redact_logs()
-        async with aclosing(self._inference), aclosing(self._relay), self.loaded.serving():
+        async with aclosing(self._relay), self.loaded.serving():
             yield
 
     async def run(self, attempt: Attempt) -> None:
@@ -86,7 +84,7 @@ class StockHost:
             attempt.emit(wire.delta_frames(job.id, delta))
 
         job.phases.update(dict.fromkeys(job.phases, Phase.ROLLOUT))
-        limit = asyncio.timeout_at(job.deadline)
+        limit = job.trainer.clock.timeout_at(job.deadline)
         try:
             async with limit:
                 body, summaries = await self.loaded.reply(task, job.n if job.grouped else None, policy, send)
@@ -102,6 +100,10 @@ class StockHost:
         """Report a native trace for each member. Members run apart, unless they are scored together."""
         if job.request.budgets not in (None, Budgets()):
             raise BadRequest(f"{self.info.name} is a verifiers environment: set its budgets on the daemon instead")
+        if job.spare:
+            raise BadRequest(
+                f"{self.info.name} is a verifiers environment, which takes no spare. Ask for a larger group."
+            )
         task, members = self._task(job), list(job.phases)
         job.phases.update(dict.fromkeys(members, Phase.ROLLOUT))
         batches = [members] if self.info.requires_group_scoring else [[member] for member in members]
@@ -109,10 +111,10 @@ class StockHost:
 
     async def _run_members(self, job: Job, task: Any, members: list[int]) -> None:
         started, clock = time.time(), time.monotonic()
-        limit = asyncio.timeout_at(job.deadline)
+        limit = job.trainer.clock.timeout_at(job.deadline)
         try:
             async with limit:
-                traces = await self._play(job, task, len(members))
+                traces = await self._play(job, task, members)
         except Refused:
             raise
         except Exception as error:
@@ -120,16 +122,17 @@ class StockHost:
         for member, trace in zip(members, traces, strict=True):
             trace.id = trace.id or f"{job.id}-{member}"
             trace.env, trace.task_idx, trace.task = self.info.name, job.task_idx, job.request.task
-            trace.attempts, trace.policy_version, trace.tags = job.attempts, job.policy_version, job.tags
+            trace.attempts, trace.tags = job.attempts, job.tags
+            trace.policy_version = job.version_in_force if trace.policy_version is None else trace.policy_version
             trace.timings.started, trace.timings.queue = started, job.queued
             trace.timings.total = time.monotonic() - clock
             job.report(member, trace, freed=True)
 
-    async def _play(self, job: Job, task: Any, n: int) -> list[Trace]:
-        model = job.request.model
-        if model.tokens or model.callback or model.engine == VLLM_NATIVE:
+    async def _play(self, job: Job, task: Any, members: list[int]) -> list[Trace]:
+        model, n = job.request.model, len(members)
+        if _needs_our_calls(job):
             self._inference.check(model)
-            async with self._relay.record(job) as (policy, recording):
+            async with self._relay.record(job, members[0]) as (policy, recording):
                 episodes = await self.loaded.run(task, n, policy)
             traces = [from_episode(episode) for episode in episodes]
             for trace, episode in zip(traces, episodes, strict=True):
@@ -151,7 +154,7 @@ class StockHost:
         check_sampling(sampling)
         if spec.tokens:
             check_renderer(client, sampling)
-        url = (await self._inference.endpoint(spec)).chat_url
+        url = (await self._inference.endpoints(spec))[0].chat_url
         if url.query:
             raise BadRequest("verifiers cannot call a base_url that has a query. Send it in headers instead.")
         # In the form that was checked, since verifiers parses URLs with another library.
@@ -160,6 +163,13 @@ class StockHost:
         own = client.get("headers", {})  # Not secret from a stock client, which sent them.
         remember([checked.api_key, *(value for name, value in spec.headers.items() if own.get(name) != value)])
         return Policy(checked, sampling, client)
+
+
+def _needs_our_calls(job: Job) -> bool:
+    """Whether the request asks for something that verifiers' own model calls cannot give."""
+    model = job.request.model
+    by_tokens = model.tokens or model.callback or model.engine == VLLM_NATIVE
+    return bool(by_tokens or job.trainer.policy or isinstance(model.base_url, list) or model.concurrency or model.rate)
 
 
 def _failed_trace(error: Exception, late: bool) -> Trace:

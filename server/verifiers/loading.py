@@ -41,7 +41,7 @@ SDK_HEADER_VARIABLES = ("OPENAI_CUSTOM_HEADERS", "OPENAI_ORG_ID", "OPENAI_PROJEC
 def load_stock(settings: EnvSettings) -> tuple[StockEnv, dict[str, str]]:
     """The environment, and its fingerprints."""
     env_id = settings.env.removeprefix("verifiers:")
-    for setting in ("tasks", "columns", "reward_timeout"):
+    for setting in ("tasks", "columns", "reward_timeout", "max_seconds"):
         if getattr(settings, setting):
             raise SetupError(f"`{setting}` does not apply to {settings.env}. Give it its own settings with --option.")
     release = _release(env_id)

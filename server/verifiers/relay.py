@@ -15,6 +15,7 @@ from aiohttp import web
 
 from ...inference.engine import Inference
 from ...inference.proxy.chat import chat_refusal, chat_response
+from ...inference.replay import CallLog
 from ...inference.session import Session
 from ...protocol.codec import DecodeError, from_json
 from ...protocol.errors import Failure
@@ -35,7 +36,8 @@ TICKET = "rolloutd_ticket"
 class Recording:
     """The model calls of one request, by the stock trace that made them."""
 
-    def __init__(self, inference: Inference, job: Job) -> None:
+    def __init__(self, inference: Inference, job: Job, member: int) -> None:
+        self._log = CallLog(job, member)  # One for all sessions, as verifiers names its traces anew in a rerun.
         self.job = job
         self.calls = BackgroundTasks()
         self._inference = inference
@@ -44,7 +46,7 @@ class Recording:
     def session(self, stock_id: str) -> Session:
         if stock_id not in self._sessions:
             trace = Trace(id=stock_id)
-            self._sessions[stock_id] = self._inference.session(self.job, trace, Budgets()), trace
+            self._sessions[stock_id] = self._inference.session(self.job, trace, Budgets(), self._log), trace
         return self._sessions[stock_id][0]
 
     def fill(self, trace: Trace, stock_traces: list[Record]) -> None:
@@ -57,7 +59,9 @@ class Recording:
             if position == 0:
                 for field in ("messages", "branches", "turns", "token_rows", "token_breaks", "no_tokens"):
                     setattr(trace, field, getattr(part, field))
-                trace.timings.model = part.timings.model
+                trace.timings.model, trace.policy_version = part.timings.model, part.policy_version
+                usage = trace.usage
+                usage.replayed_tokens, usage.discarded_tokens = part.usage.replayed_tokens, part.usage.discarded_tokens
             else:
                 _append(trace, part, is_trainable(stock))
             if failure := session.failure:
@@ -77,6 +81,9 @@ def _append(trace: Trace, part: Trace, trained: bool) -> None:
     if trained:
         trace.token_rows += [msgspec.structs.replace(row, parent=row.parent + rows) for row in part.token_rows]
         trace.token_breaks += part.token_breaks
+        trace.policy_version = min(
+            (v for v in (trace.policy_version, part.policy_version) if v is not None), default=None
+        )
     trace.timings.model += part.timings.model
 
 
@@ -89,9 +96,9 @@ class Relay(LoopbackServer):
         self._recordings: dict[str, Recording] = {}
 
     @asynccontextmanager
-    async def record(self, job: Job) -> AsyncIterator[tuple[Policy, Recording]]:
+    async def record(self, job: Job, member: int) -> AsyncIterator[tuple[Policy, Recording]]:
         spec, ticket = ModelSpec(job.request.model.name, f"{await self.url()}/v1"), secrets.token_hex(16)
-        recording = self._recordings[ticket] = Recording(self._inference, job)
+        recording = self._recordings[ticket] = Recording(self._inference, job, member)
         try:
             yield Policy(spec, {TICKET: ticket}, {"type": "eval"}), recording
         finally:
@@ -100,7 +107,7 @@ class Relay(LoopbackServer):
 
     async def _answer(self, request: web.Request) -> web.Response:
         if request.path != "/v1/chat/completions":
-            return chat_refusal("with tokens=True, a hosted environment's harness must use chat completions")
+            return chat_refusal("a hosted harness must use chat completions for tokens, pauses, limits or engines")
         try:
             body = from_json(await request.read(), Record)
         except DecodeError as error:
@@ -114,9 +121,7 @@ class Relay(LoopbackServer):
             completion = await recording.session(request.headers.get(TRACE_HEADER, "")).complete(
                 body["messages"],
                 tools=body.get("tools"),
-                model=None
-                if name == policy.name
-                else ModelSpec(str(name), policy.base_url, policy.api_key, policy.headers),
+                model=None if name == policy.name else policy.sibling(str(name)),
                 extra={key: value for key, value in body.items() if key != "stream_options"},
             )
         except Failure as failure:  # The session has already retried what can be.

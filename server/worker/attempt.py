@@ -8,15 +8,17 @@ from functools import partial
 import msgspec
 
 from ...protocol import link
-from ...protocol.codec import pack
+from ...protocol.codec import pack, unpack
 from ...protocol.errors import BadRequest
 from ...protocol.frames import MAX_REPLY_BYTES, reply_frames
 from ...protocol.job import Job
 from ...protocol.messages import Generate, Generated, RunRequest
 from ...protocol.trace import Phase, Trace
+from ...protocol.trainer import TrainerState
 from ...system.sockets import Frames
 from ..dialect import dialect_named
 from ..host import Encode, encode_within
+from .permits import WorkerPermits
 
 SendReport = Callable[[link.Report, Frames], None]
 
@@ -24,17 +26,29 @@ SendReport = Callable[[link.Report, Frames], None]
 class RunningAttempt:
     """A worker's `host.Attempt`. Each final trace is also given to `account`."""
 
-    def __init__(self, order: link.Run, payload: bytes, send: SendReport, account: Callable[[Trace], None]) -> None:
+    def __init__(
+        self,
+        order: link.Run,
+        frames: list[bytes],
+        trainer: TrainerState,
+        send: SendReport,
+        permits: WorkerPermits,
+        account: Callable[[Trace], None],
+    ) -> None:
         self.order = order
-        self.header = order.header
-        self.payload = payload
+        self.header = header = order.header
+        self.payload, *self._saved_calls = frames
         self.dialect = order.dialect
-        self.deadline = asyncio.get_running_loop().time() + order.timeout
-        self.phases = dict.fromkeys(range(order.header.n), Phase.SETUP)  # Of the members that hold a slot.
+        self.trainer = trainer
+        self.deadline = trainer.clock.now() + order.timeout
+        self.aborted_at: float | None = None
+        self._held = header.n + header.spare  # Slots, as the broker last heard.
+        self.phases = dict.fromkeys(range(self._held), Phase.SETUP)  # Of the members that hold a slot.
         for member in order.finished:
             del self.phases[member]
-        self.owed = len(self.phases)  # Traces that the broker still waits for.
-        self._held = order.header.n  # Slots, as the broker last heard.
+        self.owed = header.n - len(order.finished)  # Traces that the broker still waits for.
+        self._permits = permits
+        self._engines: dict[tuple[str, ...], tuple[int, asyncio.Future[link.Grant]]] = {}  # A permit for each list.
         self._room = MAX_REPLY_BYTES
         self._send = send
         self._account = account
@@ -58,6 +72,12 @@ class RunningAttempt:
             generate=self._generate,
             phases=self.phases,
             on_progress=partial(self._on_progress, encode),
+            spare=header.spare,
+            trainer=self.trainer,
+            choose_engine=self._choose_engine,
+            logs_calls=self.order.logs_calls,
+            saved_calls=unpack(self._saved_calls.pop()) if self._saved_calls else {},
+            on_call=self._on_call,
         )
 
     def emit(self, frames: list[bytes]) -> None:
@@ -81,6 +101,8 @@ class RunningAttempt:
         self.owed = 0
         self.phases.clear()
         self._report_slots()
+        while self._engines:
+            self._permits.release(self._engines.popitem()[1][0])
 
     def on_generated(self, answer: Generated) -> None:
         if (question := self._questions.get(answer.call)) and not question[1].done():
@@ -110,6 +132,20 @@ class RunningAttempt:
         if (held := max(len(self.phases), min(self.owed, 1))) < self._held:
             self._held = held
             self._send(link.Freed(self.order.attempt, held), ())
+
+    def _on_call(self, member: int, entry: bytes, version: int | None) -> None:
+        if self.owed and (entry or version is not None):
+            self._send(link.CallAnswered(self.order.attempt, member, version), (entry,))
+
+    async def _choose_engine(self, engines: tuple[str, ...], live: tuple[str, ...]) -> str:
+        while True:
+            if engines not in self._engines:
+                self._engines[engines] = self._permits.ask(link.EngineChoice(live, len(self.phases)))
+            choice = self._engines[engines]
+            if (engine := (await asyncio.shield(choice[1])).engine) in live:
+                return engine
+            if self._engines.get(engines) is choice:  # Otherwise another member has moved the group already.
+                self._permits.release(self._engines.pop(engines)[0])
 
     async def _generate(self, wanted: Generate) -> Generated:
         call = os.urandom(12).hex()  # Unique, so that an answer to an earlier attempt cannot be taken for this one's.

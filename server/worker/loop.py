@@ -6,36 +6,40 @@ import itertools
 import os
 import socket
 import time
+import weakref
 from collections import Counter
-from collections.abc import AsyncIterator
 
 import structlog
 import zmq
 
+from ...inference.engine import Inference
+from ...inference.transport import Pool
 from ...protocol import link
 from ...protocol.codec import DecodeError, unpack
-from ...protocol.errors import Failure, Refused, SetupError
+from ...protocol.errors import Refused, SetupError
 from ...protocol.keys import ClientKey
-from ...protocol.messages import Failed, Generated
+from ...protocol.messages import Failed, Generated, PolicyState
 from ...protocol.trace import Phase, Trace, TraceError
+from ...protocol.trainer import TrainerState
 from ...protocol.wording import format_traceback
-from ...runtimes.manager import asked_permits
 from ...runtimes.owner import Owner
 from ...system.linux import resident_bytes
 from ...system.sockets import Dealer, Frames
+from ...system.tasks import BackgroundTasks
 from ..config import WorkerSpec
 from ..dialect import dialect_named
 from ..host import Host
 from ..observe.logs import Throttle
 from .attempt import RunningAttempt
 from .lease import Lease
+from .outages import OutageLog
+from .permits import WorkerPermits
 
 log = structlog.get_logger()
 
 TEARDOWN_TIMEOUT = 60.0  # After a cancel or the deadline.
 OLDEST_SHOWN = 20
 _TIMINGS = ("model", "tools", "sandbox", "scoring", "total")
-# The permits for open sandboxes that the current task, or one that it descends from, has taken.
 
 
 class WorkerLoop:
@@ -44,8 +48,9 @@ class WorkerLoop:
         self._host = host
         self._id = worker
         self._attempts: dict[int, tuple[RunningAttempt, asyncio.Task[None]]] = {}
-        self._permits: dict[int, asyncio.Future[str | None]] = {}
-        self._permit_numbers = itertools.count()
+        self._trainers: weakref.WeakValueDictionary[int, TrainerState] = weakref.WeakValueDictionary()  # By client.
+        self._confirmations = BackgroundTasks()
+        self._outage_log = OutageLog()
         self._finished: list[tuple[float, ...]] = []  # Usage and timings since the last beat.
         self._tainted: str | None = None
         self._lag = 0.0
@@ -56,11 +61,14 @@ class WorkerLoop:
         spec, lease = self._spec, self._lease
         self._loop = asyncio.get_running_loop()
         self._stopped: asyncio.Future[str | None] = self._loop.create_future()
+        self._permits = WorkerPermits(self._send, self._stopped)
+        self._pool = Pool(spec.model, self._permits.gate, lambda name: self._send(link.EndpointsKnown([name])))
         # A reconnect would lose the messages in flight, and both ends would wait for them. A new worker joins instead.
         on_closed = self._on_link_closed if lease else None
         key = ClientKey(**spec.key) if spec.key else None
         self._link = Dealer(spec.link, key, "worker.key", self._on_order, self._stop, on_closed=on_closed)
-        async with self._host.serving(Owner(spec.daemon, self._id, spec.run_dir), self._gate):
+        owner, inference = Owner(spec.daemon, self._id, spec.run_dir), Inference(spec.model, self._pool)
+        async with contextlib.aclosing(inference), self._host.serving(owner, self._permits.gate, inference):
             self._send(link.Hello(self._id, spec.name, os.getpid(), socket.gethostname(), self._host.info.fingerprints))
             if lease:
                 lease.start()
@@ -87,14 +95,15 @@ class WorkerLoop:
     def _on_order(self, frames: list[zmq.Frame]) -> None:
         match order := link.decode_order(frames[0].bytes):
             case link.Run():
-                attempt = RunningAttempt(order, frames[1].bytes, self._send, self._account)
+                trainer, parts = self._trainer(order.client, order.policy), [frame.bytes for frame in frames[1:]]
+                attempt = RunningAttempt(order, parts, trainer, self._send, self._permits, self._account)
                 task = self._loop.create_task(self._run(attempt))
                 # A task that is cancelled before its first step runs none of its code.
                 task.add_done_callback(lambda _: self._end(order.attempt))
                 self._attempts[order.attempt] = attempt, task
             case link.Abort() if order.attempt in self._attempts:
                 attempt, task = self._attempts[order.attempt]
-                attempt.owed, attempt.deadline = 0, min(attempt.deadline, self._loop.time())
+                attempt.owed, attempt.aborted_at = 0, self._loop.time()
                 task.cancel()
             case link.Answer() if order.attempt in self._attempts:
                 try:
@@ -103,8 +112,12 @@ class WorkerLoop:
                     self._throttle.warning("dropped a malformed `generated` message", cause=str(error))
             case link.Repeat() if order.attempt in self._attempts:
                 self._attempts[order.attempt][0].repeat_questions()
-            case link.Grant() if order.permit in self._permits:
-                self._permits[order.permit].set_result(order.refusal)
+            case link.Grant():
+                self._permits.on_grant(order)
+            case link.ApplyPolicy():
+                self._confirmations.start(self._confirm_policy(self._trainer(order.client, order.policy), order))
+            case link.EndpointsKnown():
+                self._pool.learn(order.names)
             case link.RenewLease() if self._lease:
                 self._lease.renew(order.until)
             case link.Stop():
@@ -138,23 +151,16 @@ class WorkerLoop:
         if error := trace.error:
             self._throttle.warning("a rollout failed", task=trace.task_idx, phase=error.phase, cause=error.cause[:500])
 
-    @contextlib.asynccontextmanager
-    async def _gate(self, action: link.Limited) -> AsyncIterator[None]:
-        permit, holding = next(self._permit_numbers), ()
-        if action is link.Limited.OPEN:
-            holding = tuple(self._permits.keys() & asked_permits.get())
-            asked_permits.set((*holding, permit))
-        granted = self._permits[permit] = self._loop.create_future()
-        try:
-            self._send(link.Acquire(permit, action, holding))
-            # A worker that is stopping cleans up without asking: the broker may be gone.
-            await asyncio.wait((granted, self._stopped), return_when=asyncio.FIRST_COMPLETED)
-            if granted.done() and (refusal := granted.result()):
-                raise Failure(refusal, phase=Phase.SANDBOX, code="sandbox_start", retryable=True)
-            yield
-        finally:
-            del self._permits[permit]
-            self._send(link.Release(permit))
+    def _trainer(self, client: int, policy: PolicyState | None) -> TrainerState:
+        trainer = self._trainers.get(client) or self._trainers.setdefault(client, TrainerState())
+        if policy:
+            trainer.update(policy)
+        return trainer
+
+    async def _confirm_policy(self, trainer: TrainerState, order: link.ApplyPolicy) -> None:
+        if order.wait:
+            await trainer.wait_for_calls()
+        self._send(link.PolicyApplied(order.serial))
 
     def _on_link_closed(self) -> None:
         self._link.read()  # A Stop says more.
@@ -168,7 +174,10 @@ class WorkerLoop:
         self._lag = (self._lag + max(0.0, now - due)) / 2
         phases: Counter[str] = Counter()
         for number, (attempt, _) in list(self._attempts.items()):
-            if now - attempt.deadline > TEARDOWN_TIMEOUT:
+            if (
+                max(attempt.trainer.clock.now() - attempt.deadline, now - (attempt.aborted_at or now))
+                > TEARDOWN_TIMEOUT
+            ):
                 self._tainted = f"a request was still running {TEARDOWN_TIMEOUT:g} s after its cancel or deadline"
                 self._end(number)
             for phase in attempt.phases.values():
@@ -176,6 +185,8 @@ class WorkerLoop:
         oldest = itertools.islice(self._attempts.items(), OLDEST_SHOWN)
         finished, self._finished = self._finished, []
         input_tokens, output_tokens, *seconds = map(sum, zip((0,) * 7, *finished, strict=True))
+        outages, counts, self._pool.counts = self._pool.review_outages(), self._pool.counts, Counter()
+        self._outage_log.review(outages, counts["retries"])
         beat = link.Beat(
             lag=self._lag,
             memory=resident_bytes(),
@@ -187,6 +198,8 @@ class WorkerLoop:
             input_tokens=int(input_tokens),
             output_tokens=int(output_tokens),
             sent_at=time.monotonic(),
+            model_counts=counts,
+            outages=outages,
         )
         self._send(beat)
 

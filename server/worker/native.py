@@ -7,7 +7,8 @@ from ...envs.load.loading import load_env
 from ...envs.run.runner import Runner
 from ...inference.engine import Inference
 from ...protocol.job import Job
-from ...runtimes.manager import Gate, Sandboxes
+from ...protocol.link import Gate
+from ...runtimes.manager import Sandboxes
 from ...runtimes.owner import Owner
 from ..config import WorkerSpec
 from ..host import Attempt, answer_tasks, parse_run_request
@@ -33,11 +34,10 @@ class NativeHost:
         return self._runner.tainted
 
     @contextlib.asynccontextmanager
-    async def serving(self, owner: Owner, gate: Gate) -> AsyncIterator[None]:
-        inference = Inference(self.spec.model)
+    async def serving(self, owner: Owner, gate: Gate, inference: Inference) -> AsyncIterator[None]:
         self._sandboxes = Sandboxes(self.spec.sandbox, owner, gate)
         self._runner = Runner(self.loaded, inference, self._sandboxes, owner)
-        async with contextlib.aclosing(inference), contextlib.aclosing(self._sandboxes), self._runner:
+        async with contextlib.aclosing(self._sandboxes), self._runner:
             yield
 
     async def run(self, attempt: Attempt) -> None:
