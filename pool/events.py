@@ -50,6 +50,7 @@ class WorkerBeat(Event, frozen=True):
     lag: float = 0.0
     memory: int = 0
     tainted: str | None = None
+    grace: float = 0.0  # Seconds to add to `stall_timeout`.
 
 
 class RecycleWorker(Event, frozen=True):
@@ -64,9 +65,17 @@ class TemplateLost(Event, frozen=True):
     workers: list[str]
 
 
+class Evidence(Struct, frozen=True, gc=False):
+    """What a worker was doing when it died or stalled."""
+
+    executing: tuple[int, ...] = ()  # The attempts whose code was running, and not waiting.
+    crashed: bool = False  # The cause lay inside the worker. Otherwise it may have been killed from outside.
+
+
 class WorkerExited(Event, frozen=True):
     worker: str
     cause: str  # Completes "the worker ...".
+    evidence: Evidence = Evidence()
 
 
 class Finished(Event, frozen=True):
@@ -98,7 +107,7 @@ class Drain(Event, frozen=True):
 
 
 class Tick(Event, frozen=True):
-    pass
+    silent: dict[str, Evidence] = {}  # For each worker on this machine that has missed its beats.
 
 
 class PoolCommand(Struct, frozen=True, gc=False):

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
+from .blame import Blame
 from .events import PoolCommand, Spawn
+from .isolation import EXTRA_WORKERS, Isolation
 from .placement import Placement
 from .scaling import HOLD_SECONDS, STABLE_SECONDS, Crashes, WorkerTarget
 from .state import Limits, Worker, WorkerState
@@ -16,6 +18,8 @@ class Fleet:
         self.limits = limits
         self.placement = Placement(limits, attempts)
         self.workers = self.placement.workers
+        self.blame = Blame()
+        self.isolation = Isolation(self.placement)
         self.target = WorkerTarget(limits)
         self.crashes = Crashes()
         self.generation = 0
@@ -24,7 +28,7 @@ class Fleet:
         self._growth_began = 0.0
 
     def ready_workers(self) -> list[Worker]:
-        return [worker for worker in self.workers.values() if worker.state is READY]
+        return [worker for worker in self.workers.values() if worker.state is READY and not worker.extra]
 
     def problem(self, now: float) -> str | None:
         """The reason that the environment is not ready, or None if it is ready."""
@@ -39,6 +43,7 @@ class Fleet:
         for worker in self.workers.values():
             if worker.unfit and worker.generation is None and worker.state is READY:
                 placement.drain(worker, now, out)  # A joined worker gets no replacement to wait for.
+        self.isolation.reconcile(self.generation, lambda: self._spawn_extra(now, out), now, out)
         ready = self.ready_workers()
         self.target.update(
             demand=placement.running + placement.queued,
@@ -51,7 +56,7 @@ class Fleet:
         if any(self.crashes.last_at <= worker.since <= now - STABLE_SECONDS for worker in ready):
             self.crashes.clear()
 
-        own = [worker for worker in self.workers.values() if worker.generation is not None]
+        own = [worker for worker in self.workers.values() if worker.generation is not None and not worker.extra]
         own.sort(key=lambda worker: (worker.state is READY, not worker.paused, not worker.unfit, worker.load))
         current: list[Worker] = []  # In each of these lists, the cheapest workers to lose come first.
         stale: list[Worker] = []  # Outdated or unfit, and not yet draining.
@@ -83,11 +88,19 @@ class Fleet:
         # older generation is exempt, so that a reload always has room for its first worker.
         older = {worker.generation for worker in own} - {self.generation}
         count = min(missing, 3 * self.limits.max_workers + len(older) - len(own))
-        started = [Worker(f"w{next(self._worker_numbers)}", self.env, self.generation, now) for _ in range(count)]
-        for worker in started:
-            self.workers[worker.id] = worker
-            out.append(Spawn(worker.id, self.env, self.generation))
-        return started
+        return [self._start_worker(now, out) for _ in range(count)]
+
+    def _spawn_extra(self, now: float, out: list[PoolCommand]) -> Worker | None:
+        full = sum(worker.extra for worker in self.workers.values()) >= EXTRA_WORKERS
+        if full or not self.limits.max_workers or now < self.crashes.retry_at:
+            return None
+        return self._start_worker(now, out)
+
+    def _start_worker(self, now: float, out: list[PoolCommand]) -> Worker:
+        worker = Worker(f"w{next(self._worker_numbers)}", self.env, self.generation, now)
+        self.workers[worker.id] = worker
+        out.append(Spawn(worker.id, self.env, self.generation))
+        return worker
 
     def _drain_stale(
         self, stale: list[Worker], current: list[Worker], coming: int, now: float, out: list[PoolCommand]

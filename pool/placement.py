@@ -1,7 +1,7 @@
 """Assigns one environment's requests to its workers.
 
 Most requests share workers: they go from the fair queue to the least busy worker. Two kinds need an empty worker,
-and wait outside the queue as batches: the suspects in a worker's death, and a group larger than `max_slots`.
+and wait outside the queue as batches: a group larger than `max_slots`, and suspects for which no extra worker starts.
 A busy worker is reserved for each waiting batch, so that batches and shared work do not starve each other.
 """
 
@@ -51,10 +51,12 @@ class Placement:
         self.workers: dict[str, Worker] = {}
         self.queue = FairQueue()
         self.batches: list[list[Request]] = []
+        # Those that wait for an extra worker, each with its search lane, if any, and the time when it stops waiting.
+        self.suspects: dict[Request, tuple[int | None, float]] = {}
         self.running = 0
         self.awaited = 0  # Starting workers whose share of the work is held back in the queue.
         self._batched: dict[Request, list[Request]] = {}
-        self._batched_slots = 0
+        self._batched_slots = 0  # Of suspects too.
         self._open = _ByLoad()  # The workers that take shared work.
         self._reserved: list[Worker] = []
         self._attempts = attempts
@@ -64,7 +66,7 @@ class Placement:
         return self.queue.slots + self._batched_slots
 
     def waiting(self) -> list[Request]:
-        return [*self._batched, *self.queue]
+        return [*self.suspects, *self._batched, *self.queue]
 
     def start_at_once(self, request: Request, out: list[PoolCommand]) -> bool:
         """Dispatch a request without queueing it, if the queue is empty and a worker has room."""
@@ -73,7 +75,7 @@ class Placement:
         worker = self._open.least_busy()
         if worker is None or worker.load + request.slots > self.limits.max_slots:
             return False
-        self._dispatch(request, worker, out)
+        self.dispatch(request, worker, out)
         return True
 
     def add_batch(self, batch: list[Request]) -> None:
@@ -82,7 +84,14 @@ class Placement:
             self._batched[request] = batch
             self._batched_slots += request.slots
 
+    def add_suspect(self, request: Request, lane: int | None, give_up_at: float) -> None:
+        self.suspects[request] = lane, give_up_at
+        self._batched_slots += request.slots
+
     def withdraw(self, request: Request) -> None:
+        if self.suspects.pop(request, None):
+            self._batched_slots -= request.slots
+            return
         batch = self._batched.pop(request, None)
         if batch is None:
             self.queue.remove(request)
@@ -112,7 +121,7 @@ class Placement:
             if self.queue.slots <= self.awaited * worker.load and request.deadline - now > 2 * HOLD_SECONDS:
                 return
             self.queue.pop(request, now)
-            self._dispatch(request, worker, out)
+            self.dispatch(request, worker, out)
 
     def release(self, worker: Worker, request: Request, held: int, now: float, out: list[PoolCommand]) -> None:
         """Free all but `held` of an attempt's slots, and forget the attempt if it holds none."""
@@ -132,7 +141,7 @@ class Placement:
         elif not worker.load:
             if worker.state is WorkerState.DRAINING:
                 self.drain(worker, now, out)
-            elif worker.exclusive:
+            elif worker.exclusive and not worker.extra:
                 worker.exclusive = False
                 if not worker.paused:
                     self._open.add(worker)
@@ -175,14 +184,14 @@ class Placement:
             worker.exclusive = True
             for request in list(self.batches[0]):
                 self.withdraw(request)
-                self._dispatch(request, worker, out)
+                self.dispatch(request, worker, out)
         # Reserve at most half of the pool, so that shared work goes on.
         for _ in range(min(len(self.batches), max(1, len(self.workers) // 2))):
             if worker := self._open.least_busy():
                 self._open.discard(worker)
                 self._reserved.append(worker)
 
-    def _dispatch(self, request: Request, worker: Worker, out: list[PoolCommand]) -> None:
+    def dispatch(self, request: Request, worker: Worker, out: list[PoolCommand]) -> None:
         was_open = self._open.discard(worker)
         request.worker = worker
         request.attempt = attempt = next(self._attempts)

@@ -2,7 +2,7 @@
 
 import math
 
-from .state import Limits, Worker
+from .state import Limits, Request, Worker
 
 GROW_AT = 0.9
 LAGGING = 0.2  # Seconds that event loops run late, on average, when a pool lacks CPU.
@@ -11,6 +11,7 @@ HOLD_SECONDS = 2.0  # The longest that work waits for starting workers, when a r
 
 LOOP_AFTER = 3  # Crashes in a row.
 GIVE_UP_AFTER = 8
+CULPRITS_TOLERATED = 32  # In a row. One bad task can have this many requests, beside others that take long to finish.
 STABLE_SECONDS = 5.0
 MAX_BACKOFF = 30.0
 
@@ -60,6 +61,7 @@ class Crashes:
         self.last_at = -math.inf
         self.retry_at = -math.inf
         self.worked_at = -math.inf  # When a worker last finished a request.
+        self.culprits = 0  # Requests that have failed for killing workers, with no other work finished meanwhile.
 
     @property
     def looping(self) -> bool:
@@ -71,6 +73,16 @@ class Crashes:
         self.last_at = now
         if self.looping:
             self.retry_at = now + min(MAX_BACKOFF, 0.5 * 2 ** min(self.count - LOOP_AFTER, 10))
+
+    def add_culprit(self, request: Request, cause: str, now: float) -> None:
+        """A request failed for killing workers. Blame the environment if nothing has finished since its first kill."""
+        if self.worked_at >= request.first_death_at:
+            self.culprits = 0
+            return
+        self.culprits += 1
+        if not request.crash or self.culprits > CULPRITS_TOLERATED:
+            self.add(cause, now)
+            self.last_at = request.first_death_at  # It died on an extra worker, so no newer shared one may start.
 
     def clear(self) -> None:
         self.count = 0

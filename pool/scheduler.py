@@ -202,7 +202,7 @@ class Scheduler:
         worker = self.worker(event.worker)
         if worker is None:
             return
-        worker.heard_at, worker.lag = now, event.lag
+        worker.heard_at, worker.lag, worker.grace = now, event.lag, event.grace
         fleet = self.fleets[worker.env]
         # Do not recycle a worker that has served nothing: its replacement would be just as large.
         too_large = fleet.limits.max_memory and event.memory > fleet.limits.max_memory and worker.served
@@ -220,11 +220,11 @@ class Scheduler:
 
     def _on_worker_exited(self, event: e.WorkerExited, now: float, out: list[PoolCommand]) -> None:
         if worker := self.worker(event.worker):
-            self._lose(worker, event.cause, now, out)
+            self._lose(worker, event.cause, event.evidence, now, out)
             self.fleets[worker.env].reconcile(now, out)
         out.append(e.Sweep(event.worker))
 
-    def _lose(self, worker: Worker, cause: str, now: float, out: list[PoolCommand]) -> None:
+    def _lose(self, worker: Worker, cause: str, evidence: e.Evidence, now: float, out: list[PoolCommand]) -> None:
         fleet = self.fleets[worker.env]
         placement = fleet.placement
         placement.remove(worker)
@@ -232,38 +232,31 @@ class Scheduler:
         if worker.state is WorkerState.STARTING or young_and_idle:
             fleet.crashes.add(cause, now)
 
-        suspects = []
+        named, others, sole = fleet.blame.judge(worker, cause, evidence, now)
+        suspects = {*named, *others}
         for request in worker.running.values():
             request.held, request.torn_down = 0, False
             if request.ended:
                 continue
             request.worker = None
-            request.first_death_at = request.first_death_at if request.deaths else now
-            request.deaths += 1
-            request.lone_deaths += len(worker.running) == 1
-            if error := _reason_not_to_retry(request, fleet.limits, cause):
+            guilty = request is sole and request.strikes >= fleet.limits.max_attempts
+            if error := _reason_not_to_retry(request, guilty, fleet.limits, cause):
                 self._forget(request)
                 out.append(e.Fail(request, error))
-                # Blame the environment only if no other request has finished since this one's first death.
-                if (
-                    request.lone_deaths >= fleet.limits.max_attempts
-                    and fleet.crashes.worked_at < request.first_death_at
-                ):
-                    fleet.crashes.add(cause, now)
-            elif request.deaths == 1:
+                if guilty:
+                    fleet.crashes.add_culprit(request, cause, now)
+            elif request not in suspects:
                 placement.queue.push_front(request)
-            else:
-                suspects.append(request)
-        half = (len(suspects) + 1) // 2
-        for batch in filter(None, (suspects[:half], suspects[half:])):
-            placement.add_batch(batch)
+        for requests in (named, others):
+            fleet.isolation.add([request for request in requests if not request.ended], now)
 
         if fleet.crashes.count >= GIVE_UP_AFTER and (problem := fleet.problem(now)):
             cannot_start = worker.state is WorkerState.STARTING and not fleet.ready_workers()
+            tasks_kill = fleet.crashes.culprits and fleet.crashes.worked_at < fleet.crashes.last_at
             error = TraceError(Phase.WORKER, problem, retryable=True, code="crash_loop")
             for request in placement.waiting():
                 # If workers still start, fail only the requests that were in two or more crashes.
-                if cannot_start or request.deaths > 1:
+                if cannot_start or (request.deaths > 1 and tasks_kill):
                     self._end(e.Fail(request, error), out)
 
     def _on_reload(self, event: e.Reload, now: float, out: list[PoolCommand]) -> None:
@@ -285,20 +278,24 @@ class Scheduler:
             error = TraceError(_phase(request), cause, retryable=request.repeatable, code="shutdown")
             self._end(e.Fail(request, error), out)
 
-    def _on_tick(self, _: e.Tick, now: float, out: list[PoolCommand]) -> None:
+    def _on_tick(self, event: e.Tick, now: float, out: list[PoolCommand]) -> None:
         for request in self._deadlines.expired(now):
-            self._expire(request, now, out)
+            self._expire(request, event.silent, now, out)
         self._end_drain_if_due(now, out)
         for fleet in self.fleets.values():
             for worker in list(fleet.workers.values()):
                 if cause := _reason_to_kill(worker, fleet.limits, now):
                     out.append(e.Kill(worker.id, cause))
                     # Do not wait for the exit: the process may be stuck in the kernel, or its machine cut off.
-                    self._lose(worker, cause, now, out)
+                    self._lose(worker, cause, event.silent.get(worker.id, e.Evidence()), now, out)
             fleet.placement.queue.rescue_starved(now)
             fleet.reconcile(now, out)
 
-    def _expire(self, request: Request, now: float, out: list[PoolCommand]) -> None:
+    def _expire(self, request: Request, silent: dict[str, e.Evidence], now: float, out: list[PoolCommand]) -> None:
+        if request.crash:
+            cause = f"this task killed its worker, and no retry ended in time. The worker {request.crash}."
+            self._end(e.Fail(request, TraceError(Phase.WORKER, cause, retryable=False, code="worker_died")), out)
+            return
         if request.worker and not request.overdue:
             self._deadlines.remove(request)
             request.overdue = True
@@ -308,6 +305,8 @@ class Scheduler:
         where = "in a worker that did not answer" if request.worker else "in the queue"
         problem = self.fleets[request.env].problem(now)
         advice = f": {problem}" if problem else ". Raise the timeout, or add workers."
+        if request.worker and request.worker.id in silent and silent[request.worker.id].executing == (request.attempt,):
+            advice = ": this task's code blocks the event loop."
         cause = f"the deadline passed after {now - request.submitted_at:.1f} s, {where}{advice}"
         self._end(e.Fail(request, TraceError(_phase(request), cause, retryable=True, code="deadline")), out)
 
@@ -335,12 +334,12 @@ def _phase(request: Request) -> str:
     return "worker" if request.worker else "queue"
 
 
-def _reason_not_to_retry(request: Request, limits: Limits, cause: str) -> TraceError | None:
+def _reason_not_to_retry(request: Request, guilty: bool, limits: Limits, cause: str) -> TraceError | None:
     if not request.repeatable:
         text = f"the worker {cause}, and {request.env} does not allow a request to run twice"
-    elif request.lone_deaths >= limits.max_attempts:
+    elif guilty:
         text = (
-            f"this task killed its worker: {request.lone_deaths} died while running nothing else "
+            f"this task killed its worker: {int(request.strikes)} died while running its code, or nothing else "
             f"(max_attempts is {limits.max_attempts}). The last one {cause}."
         )
     else:
@@ -354,5 +353,5 @@ def _reason_to_kill(worker: Worker, limits: Limits, now: float) -> str | None:
         return f"was not ready after {limits.start_timeout:g} s (start_timeout)" if late else None
     if worker.state is WorkerState.STOPPING:
         return f"had not exited after {STOP_TIMEOUT:g} s" if now - worker.since > STOP_TIMEOUT else None
-    late = now - worker.heard_at > limits.stall_timeout
+    late = now - worker.heard_at > limits.stall_timeout + worker.grace
     return f"stalled: its event loop was silent for {limits.stall_timeout:g} s (stall_timeout)" if late else None

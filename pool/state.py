@@ -41,7 +41,9 @@ class Request(Struct, eq=False, gc=False):
     # The scheduler sets the remaining fields.
     attempts: int = 0
     deaths: int = 0  # Workers that died while running this request.
-    lone_deaths: int = 0  # Workers that died while running only this request.
+    unexplained_deaths: int = 0  # Those that were not a crash in some request's code.
+    strikes: float = 0  # Deaths that count against `max_attempts`.
+    crash: str | None = None  # How the last worker ended that only this request can have crashed or stalled.
     submitted_at: float = 0.0
     first_death_at: float = 0.0
     worker: "Worker | None" = None
@@ -71,6 +73,8 @@ class Worker:
     load: int = 0
     served: int = 0
     lag: float = 0.0
+    grace: float = 0.0  # Seconds past `stall_timeout` for another machine to report where the worker was stuck.
     unfit: bool = False  # Tainted, oversized, used up or doomed: due for replacement, and never taken back.
     paused: bool = False  # Has served `recycle_after` slots, and takes no more while a replacement is expected.
     exclusive: bool = False  # Runs suspects or an oversized group, and takes nothing beside them.
+    extra: bool = False  # Started for suspects alone, and no part of the shared pool.

@@ -105,7 +105,16 @@ class Release(_LinkMessage):
     permit: int
 
 
-Report = Inquire | Hello | Beat | Done | MemberDone | Freed | Emit | Acquire | Release
+class Died(_LinkMessage):
+    """A machine reports the death of one of its workers, with what the worker was doing. The answer is a Stop."""
+
+    worker: str
+    cause: str
+    executing: tuple[int, ...]
+    crashed: bool
+
+
+Report = Died | Inquire | Hello | Beat | Done | MemberDone | Freed | Emit | Acquire | Release
 
 
 class Run(_LinkMessage):

@@ -139,7 +139,7 @@ class Daemon:
                 # We were paused. Read the beats that came meanwhile, before judging anyone by their silence.
                 await asyncio.sleep(TICK)
             now = time.monotonic()
-            self._broker.feed(e.Tick())
+            self._broker.feed(e.Tick(self._broker.workers.silent(now)))
             for router in self._endpoints.routers:
                 router.check_peers(now)
             self._systemd.feed_watchdog(now)

@@ -19,18 +19,21 @@ from pathlib import Path
 import structlog
 from msgspec import Struct
 
+from ..pool.events import Evidence
 from ..protocol.errors import RolloutdError, SetupError
 from ..runtimes.owner import find_notes
 from ..runtimes.sweep import sweep
 from ..system import linux
 from ..system.folders import make_locked, remove_tree, taking_over
 from ..system.helper import Helper, connect_to_parent, module_command
+from ..system.marker import read_marker
 from ..system.tasks import BackgroundTasks
 
 log = structlog.get_logger()
 
 DUMP_STACKS = signal.SIGUSR1  # Makes a worker write its stack to its crash file.
 SWEEP_TIMEOUT = 120.0
+_CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP)
 _MAX_PATH = 70  # Leaves room below it for the paths of Unix sockets.
 
 
@@ -95,6 +98,7 @@ class RunDir:
                     await _sweep_sandboxes(self.path, workers)
         crash_file(self.path, worker).unlink(missing_ok=True)
         lease_file(self.path, worker).unlink(missing_ok=True)
+        marker_file(self.path, worker).unlink(missing_ok=True)
         if (self.path / worker).exists():
             await asyncio.to_thread(remove_tree, self.path / worker)
 
@@ -152,6 +156,21 @@ def crash_file(run_dir: Path, worker: str) -> Path:
 def lease_file(run_dir: Path, worker: str) -> Path:
     """The file in which a worker leaves its stacks, if its lease runs out."""
     return run_dir / "private" / f"{worker}.lease"
+
+
+def marker_file(run_dir: Path, worker: str) -> Path:
+    """The file in which a worker marks the attempts whose code is executing."""
+    return run_dir / "private" / f"{worker}.marker"
+
+
+def read_evidence(run_dir: Path, worker: str, cause: str | None) -> Evidence:
+    """What a worker was doing. `cause` says how it exited, and is None for a stall."""
+    stack = last_words(crash_file(run_dir, worker))
+    executing, ended_itself = read_marker(marker_file(run_dir, worker), cause is None, stack)
+    if cause is None:
+        return Evidence(executing, crashed=bool(executing))  # With nothing executing, it may have been stopped.
+    crashed = cause.startswith("exited") or cause in (linux.describe_exit(-number) for number in _CRASH_SIGNALS)
+    return Evidence(executing, ended_itself or crashed)
 
 
 def leaving_file(run_dir: Path) -> Path:

@@ -23,6 +23,7 @@ from ...protocol.wording import format_stack
 from ...runtimes import Sandbox, SandboxSpec
 from ...runtimes.manager import asked_permits
 from ...system.linux import kill_tree
+from ...system.marker import marked
 from .faults import BudgetSpent, trace_error
 from .shared import Shared
 
@@ -180,7 +181,7 @@ class Scope:
         """Run a stage in a task of its own, so that code that swallows a cancel cannot hold up the runner."""
         context = contextvars.copy_context()
         context.run(current_scope.set, self)
-        self._runner = asyncio.Task(work, context=context)
+        self._runner = asyncio.Task(marked(work), context=context)
         return self._runner
 
     async def end_rollout(self) -> None:

@@ -17,6 +17,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from ...protocol.wording import format_stack
+from ...system.marker import call_marked, current_attempt
 
 T = TypeVar("T")
 
@@ -40,7 +41,7 @@ class _ThreadCall:
         self.thread = threading.get_ident()
         if not self.future.cancelled():
             try:
-                self.value = self.context.run(self.function)
+                self.value = self.context.run(call_marked, self.context.get(current_attempt, 0), self.function)
             except BaseException as error:
                 self.error = error
         self.thread = None

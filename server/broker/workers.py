@@ -9,7 +9,7 @@ import msgspec
 import structlog
 
 from ...pool import events as e
-from ...pool.scheduler import Scheduler
+from ...pool.scheduler import DEADLINE_GRACE, Scheduler
 from ...pool.state import Request, WorkerState
 from ...protocol import link
 from ...protocol.errors import SetupError
@@ -19,7 +19,7 @@ from ..cluster.terms import difference, terms_of
 from ..config import Config
 from ..observe.counters import Counters
 from ..observe.logs import Throttle
-from ..rundir import DUMP_STACKS, RunDir, crash_file, last_words
+from ..rundir import DUMP_STACKS, RunDir, crash_file, last_words, read_evidence
 from .permits import SandboxPermits
 from .replies import ClientRequest, MemberTrace
 from .router import Peer
@@ -28,6 +28,8 @@ from .supervisor import Feed, Generation, Supervisor
 log = structlog.get_logger()
 
 _DUMP_SECONDS = 0.05
+_SILENT_SECONDS = 2.0
+_REPORT_SECONDS = 1.0  # For another machine to report a worker whose lease has run out.
 _JOINED_ID = re.compile(r"[0-9a-f]{8}-w\d{1,12}")  # It names files, and must differ from the scheduler's own.
 
 
@@ -102,6 +104,8 @@ class Workers:
             counters.retried += request.slots - len(message.members)
         message.fingerprint = info.fingerprint
         attempts, timeout = request.attempts + message.header.resent, request.deadline - now
+        if request.crash:  # The scheduler ends it at the deadline, so that the error names the crash.
+            timeout += DEADLINE_GRACE
         order = link.Run(
             command.attempt, message.header, message.dialect.name, timeout, attempts, waited, tuple(message.members)
         )
@@ -134,6 +138,15 @@ class Workers:
             if record.generation:
                 record.generation.note_start(cause)
                 record.generation.template.kill(worker, _DUMP_SECONDS, DUMP_STACKS)
+
+    def silent(self, now: float) -> dict[str, e.Evidence]:
+        """What each worker on this machine is executing, if it has missed its beats."""
+        return {
+            worker.id: read_evidence(self._run_dir.path, worker.id, None)
+            for fleet in self._scheduler.fleets.values()
+            for worker in fleet.workers.values()
+            if worker.load and now - worker.heard_at > min(_SILENT_SECONDS, fleet.limits.stall_timeout / 2)
+        }
 
     def stop_all(self) -> None:
         self._stopping = True
@@ -187,6 +200,7 @@ class Workers:
         exited.add_done_callback(lambda _: self._on_exit(record, generation, exited.result()))
 
     def _on_exit(self, record: WorkerRecord, generation: Generation, cause: str) -> None:
+        evidence = read_evidence(self._run_dir.path, record.id, cause)
         said = last_words(crash_file(self._run_dir.path, record.id))
         if said and record.ending is Ending.KILLED:
             log.warning("where the killed worker was", env=record.env, worker=record.id, stack=said)
@@ -196,16 +210,21 @@ class Workers:
         if record.ending is not Ending.CANCELLED:
             generation.note_start(cause)
         self._supervisor.close_unused()
-        self._report_loss(record.id, cause)
+        self._report_loss(record.id, cause, evidence)
 
-    def _report_loss(self, worker_id: str, cause: str) -> None:
+    def _on_died(self, report: link.Died) -> None:
+        if (record := self.records.get(report.worker)) and record.remote and record.peer:
+            self._unlink(record)
+            self._report_loss(record.id, report.cause, e.Evidence(report.executing, report.crashed))
+
+    def _report_loss(self, worker_id: str, cause: str, evidence: e.Evidence | None = None) -> None:
         worker = self._scheduler.worker(worker_id)  # None if the scheduler has given it up already.
         if worker and (self._stopping or worker.state is WorkerState.STOPPING):
             log.info("worker stopped", env=worker.env, worker=worker_id, served=worker.served)
         elif worker:
             self._counters[worker.env].restarts += 1
             log.error("worker died", env=worker.env, worker=worker_id, slots=worker.load, cause=cause)
-        self._feed(e.WorkerExited(worker_id, cause))
+        self._feed(e.WorkerExited(worker_id, cause, evidence or e.Evidence()))
 
     def _unlink(self, record: WorkerRecord) -> None:
         if record.peer:
@@ -217,6 +236,8 @@ class Workers:
 
     def _answer_stranger(self, peer: Peer, report: link.Report, remote: bool) -> link.Order | None:
         """The answer to a peer that is not a worker of ours, or not yet."""
+        if isinstance(report, link.Died):
+            self._on_died(report)
         if not isinstance(report, link.Hello | link.Inquire):
             return link.Stop()  # It was given up for dead, or belonged to an earlier broker.
         if isinstance(report, link.Inquire) and peer.backlog:
@@ -278,7 +299,7 @@ class Workers:
         if record.remote:
             # The lease runs out when we would give the worker up, so that its work does not go on beside the retry.
             self.send(record.id, link.RenewLease(beat.sent_at + self._config.envs[record.env].stall_timeout))
-        self._feed(e.WorkerBeat(record.id, beat.lag, beat.memory, beat.tainted))
+        self._feed(e.WorkerBeat(record.id, beat.lag, beat.memory, beat.tainted, _REPORT_SECONDS * record.remote))
 
 
 def _reason_to_refuse(record: WorkerRecord, hello: link.Hello, remote: bool) -> str | None:

@@ -143,9 +143,9 @@ class JoinedMachine:
 
     async def _run_worker(self) -> None:
         worker, started = f"{self._node.run_dir.id}-w{next(self._numbers)}", time.monotonic()
-        cause = await self._node.run(worker)
+        cause, by_task = await self._node.run(worker)
         now = time.monotonic()
-        if cause is None or now - started >= STABLE_SECONDS:
+        if cause is None or by_task or now - started >= STABLE_SECONDS:
             self._crashes.clear()
         elif started > self._crashes.last_at:  # Workers that die together count once.
             self._crashes.add(cause, now)

@@ -32,7 +32,7 @@ class WorkerActor:
 
     async def run(self, worker: str) -> str:
         """Run the worker, and give words that complete "the worker ..."."""
-        cause = await self._node.run(worker) if self._node else "was stopped before it started"
+        cause = (await self._node.run(worker))[0] if self._node else "was stopped before it started"
         return cause or describe_exit(0)
 
     async def close(self) -> None:

@@ -22,6 +22,7 @@ from ...protocol.wording import format_traceback
 from ...runtimes.manager import asked_permits
 from ...runtimes.owner import Owner
 from ...system.linux import resident_bytes
+from ...system.marker import start_marked
 from ...system.sockets import Dealer, Frames
 from ..config import WorkerSpec
 from ..dialect import dialect_named
@@ -88,7 +89,7 @@ class WorkerLoop:
         match order := link.decode_order(frames[0].bytes):
             case link.Run():
                 attempt = RunningAttempt(order, frames[1].bytes, self._send, self._account)
-                task = self._loop.create_task(self._run(attempt))
+                task = start_marked(self._run(attempt), order.attempt, self._loop)
                 # A task that is cancelled before its first step runs none of its code.
                 task.add_done_callback(lambda _: self._end(order.attempt))
                 self._attempts[order.attempt] = attempt, task

@@ -13,10 +13,11 @@ import uvloop
 from ...protocol.messages import EnvInfo
 from ...system.forkserver import describe_failure, run_template
 from ...system.linux import set_title
+from ...system.marker import install_marker
 from ..config import WorkerSpec
 from ..host import Host
 from ..observe.logs import configure_logs
-from ..rundir import DUMP_STACKS, crash_file
+from ..rundir import DUMP_STACKS, crash_file, marker_file
 from .loop import WorkerLoop
 from .native import NativeHost
 
@@ -53,8 +54,10 @@ class WorkerProgram:
             faulthandler.enable(last_words, all_threads=False)
             faulthandler.register(DUMP_STACKS, last_words, all_threads=False)
             try:
+                loop = uvloop.new_event_loop()
+                install_marker(marker_file(spec.run_dir, name), loop)
                 # Not uvloop.run, whose clean-up would wait for any task or thread that the environment left.
-                uvloop.new_event_loop().run_until_complete(WorkerLoop(spec, self._host, name).serve())
+                loop.run_until_complete(WorkerLoop(spec, self._host, name).serve())
             except BaseException as error:
                 last_words.write(describe_failure(error))
                 last_words.flush()

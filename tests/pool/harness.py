@@ -44,6 +44,10 @@ class Harness:
     def kill(self, worker):
         return self.feed(e.WorkerExited(worker.id, "was killed by SIGKILL"))
 
+    def crash(self, request, *also_executing):
+        evidence = e.Evidence(tuple(each.attempt for each in (request, *also_executing)), crashed=True)
+        return self.feed(e.WorkerExited(request.worker.id, "was killed by SIGSEGV", evidence))
+
     def wait(self, seconds, silent=(), lag=0.0):
         commands = []
         for _ in range(round(seconds * 2)):
@@ -54,7 +58,7 @@ class Harness:
         return commands
 
     def loads(self):
-        return [worker.load for worker in self.fleet.workers.values() if worker.state is WorkerState.READY]
+        return [worker.load for worker in self.fleet.workers.values() if worker in self.fleet.ready_workers()]
 
     def running(self):
         return [r for worker in self.fleet.workers.values() for r in worker.running.values() if not r.ended]

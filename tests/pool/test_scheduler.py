@@ -1,6 +1,7 @@
 import pytest
 
 from rolloutd.pool import events as e
+from rolloutd.pool.scaling import CULPRITS_TOLERATED
 from rolloutd.protocol import Draining, NotReady, Overloaded
 from tests.pool.harness import Harness
 
@@ -186,19 +187,10 @@ def test_killers_fail_alone_and_every_neighbour_is_delivered(workers, killers):
     for request in requests:
         if request in deadly:
             assert h.outcome(request).error.code == "worker_died"
-            assert request.lone_deaths == 3
-            assert request.attempts <= 12
+            assert int(request.strikes) == 3
+            assert request.attempts <= (8 if len(killers) == 1 else 32)
         else:
             assert h.outcome(request) == e.Deliver(request)
-
-
-def test_a_second_death_splits_the_suspects_in_halves():
-    h = fixed(1)
-    requests = [h.submit() for _ in range(8)]
-    h.kill(requests[0].worker)
-    assert h.loads() == [8]
-    h.kill(requests[0].worker)
-    assert h.running() == requests[:4]
 
 
 @pytest.mark.parametrize("how", ["with their template", "by stalling"])
@@ -290,7 +282,7 @@ def run_with_killers(h, requests, deadly):
     while not all(request.ended for request in requests):
         h.now += 0.01
         if doomed := [request.worker for request in deadly if request.worker]:
-            h.kill(doomed[0])
+            h.crash(next(request for request in deadly if request.worker is doomed[0]))
         elif running := h.running():
             h.finish(running[0])
         else:
@@ -312,6 +304,6 @@ def test_when_every_rollout_kills_its_worker_the_rest_fail_soon_with_the_cause()
     requests = [h.submit() for _ in range(200)]
     run_with_killers(h, requests, requests)
     errors = [h.outcome(request).error for request in requests]
-    assert [error.code for error in errors].count("worker_died") == 8
-    assert all("SIGKILL" in error.cause for error in errors)
+    assert 8 <= [error.code for error in errors].count("worker_died") - CULPRITS_TOLERATED <= 12
+    assert all("SIGSEGV" in error.cause for error in errors)
     assert h.now < 60

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from rolloutd.pool import events as e
+from rolloutd.pool.isolation import EXTRA_WORKERS
 from rolloutd.pool.scaling import HOLD_SECONDS
 from rolloutd.pool.scheduler import Scheduler
 from rolloutd.pool.state import Limits, Request
@@ -164,9 +165,15 @@ class Machine(RuleBasedStateMachine):
     def worker_exits(self, number):
         self.exit(pick([*self.live, *self.starting, *self.killed], number))
 
-    def exit(self, worker):
+    @precondition(lambda self: self.attempts())
+    @rule(number=picks, named=st.integers(0, 3), crashed=st.booleans())
+    def worker_dies_while_executing(self, number, named, crashed):
+        worker, attempt = pick(self.attempts(), number)
+        self.exit(worker, e.Evidence(tuple(range(attempt, attempt + named)), crashed))
+
+    def exit(self, worker, evidence=None):
         self.forget(worker)
-        self.feed(e.WorkerExited(worker, "died"))
+        self.feed(e.WorkerExited(worker, "died", evidence or e.Evidence()))
 
     @precondition(lambda self: self.live)
     @rule(number=picks)
@@ -260,7 +267,8 @@ class Machine(RuleBasedStateMachine):
             fresh = [request for request in fleet.placement.queue if not request.attempts]
             assert sum(request.slots for request in fresh) <= MAX_QUEUED
             assert sum(request.size for request in fresh) <= MAX_BYTES
-            own = [worker for worker in fleet.workers.values() if worker.generation is not None]
+            assert sum(worker.extra for worker in fleet.workers.values()) <= EXTRA_WORKERS
+            own = [worker for worker in fleet.workers.values() if worker.generation is not None and not worker.extra]
             most = fleet.limits.max_workers
             assert len(own) <= 3 * most + len({worker.generation for worker in own} - {fleet.generation})
             active = [worker for worker in own if worker.state in ("starting", "ready")]

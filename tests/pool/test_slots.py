@@ -62,9 +62,9 @@ def test_a_retry_takes_all_of_its_slots_again():
     group = h.submit(4)
     h.feed(e.SlotsFreed("w1", 1, 0))
     h.kill(group.worker)
-    assert (group.held, h.loads(), h.fleet.placement.running) == (4, [4], 4)
-    h.feed(e.Finished("w2", 2, held=2))
-    assert h.loads() == [2]
+    assert (group.held, group.worker.load, h.fleet.placement.running) == (4, 4, 4)
+    h.feed(e.Finished(group.worker.id, 2, held=2))
+    assert h.fleet.placement.running == 2
 
 
 def test_a_teardown_is_no_suspect_in_a_death_but_its_neighbour_was_not_alone():
@@ -73,4 +73,4 @@ def test_a_teardown_is_no_suspect_in_a_death_but_its_neighbour_was_not_alone():
     h.feed(e.Finished("w1", 1, held=1))
     h.kill(neighbour.worker)
     assert (done.deaths, done.attempts, done.held) == (0, 1, 0)
-    assert (neighbour.deaths, neighbour.lone_deaths) == (1, 0)
+    assert (neighbour.deaths, neighbour.strikes) == (1, 0)

@@ -1,5 +1,6 @@
 """`--launcher ray` on a real cluster. The tests share it, so run them in one process."""
 
+import asyncio
 import json
 import shutil
 from collections import Counter
@@ -100,6 +101,20 @@ async def test_the_pool_grows_as_far_as_ray_has_room_and_withdraws_the_rest(clus
         assert daemon.status()["envs"][0]["restarts"] == 0
         [line] = until(lambda: [line for line in daemon.log().splitlines() if "refused a request" in line])
         assert json.loads(line)["worker"] == "w1"  # A worker's log comes through Ray unchanged.
+
+
+async def test_a_task_that_kills_its_worker_is_found_in_three_deaths(cluster, node, stage):
+    configure(cluster, "seat")
+    shutil.copy(PUPPET, cluster.project)
+    with cluster.daemon("puppet.py", "-c", "ray.toml", "--workers", "1") as daemon:
+        async with AsyncClient(daemon.address) as client:
+            neighbours = [stage.start(client) for _ in range(50)]
+            await stage.started(50)
+            error = (await stage.start(client, then="segfault", gate=None)).error
+            stage.open()
+            assert {(trace.reward, trace.attempts) for trace in await asyncio.gather(*neighbours)} == {(1.0, 2)}
+        assert (error.code, daemon.status()["envs"][0]["restarts"]) == ("worker_died", 3)
+        assert "SIGSEGV" in error.cause
 
 
 def test_a_wrong_address_fails_the_start_at_once(cluster):
