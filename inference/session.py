@@ -204,7 +204,9 @@ class Session:
                 if by_tokens:
                     answer = await chat_with_ids(link, call)
                 else:
-                    answer = await link.fetch(link.endpoint.chat_url, link.salted(call.body()), read_completion)
+                    answer = await link.fetch(
+                        link.endpoint.chat_url, link.salted(call.body(), call.sampling), read_completion
+                    )
                 if answer.versions or link.version is not None:
                     reported = answer.versions if call.model is self.model else []
                     answer.versions = label_tokens(reported, link.version, answer.output_tokens)
@@ -239,7 +241,7 @@ class Session:
         tries = await flight.tries()
         while True:
             async with tries as link:
-                upstream = Upstream(link, link.salted(call.body()))
+                upstream = Upstream(link, link.salted(call.body(), call.sampling))
                 try:
                     async with aclosing(upstream.chunks()) as chunks:
                         async for chunk in chunks:

@@ -125,9 +125,9 @@ class ModelLink:
     def close(self) -> None:
         self.pool.unproven.pop(self, None)
 
-    def salted(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """The engine must not reuse a prefix cache that older weights computed."""
-        return settings if self.version is None else {"cache_salt": str(self.version), **settings}
+    def salted(self, body: dict[str, Any], sampling: dict[str, Any]) -> dict[str, Any]:
+        """Keep the engine from reusing a prefix cache that older weights computed, unless the trainer has a salt."""
+        return body if self.version is None or "cache_salt" in sampling else {**body, "cache_salt": str(self.version)}
 
     async def fetch(self, url: URL, body: dict[str, Any] | None, parse: Callable[[bytes], T]) -> T:
         """POST the body, or GET without one, and parse the reply. `parse` raises DecodeError at a bad one."""

@@ -152,20 +152,17 @@ class Release(_LinkMessage):
     permit: int
 
 
-Report = (
-    Inquire
-    | Hello
-    | Beat
-    | Done
-    | MemberDone
-    | Freed
-    | Emit
-    | Acquire
-    | Release
-    | CallAnswered
-    | EndpointsKnown
-    | PolicyApplied
-)
+class Died(_LinkMessage):
+    """A machine reports the death of one of its workers, with what the worker was doing. The answer is a Stop."""
+
+    worker: str
+    cause: str
+    executing: tuple[int, ...]
+    crashed: bool
+
+
+_OnWork = Done | MemberDone | Freed | Emit | CallAnswered
+Report = Inquire | Hello | Beat | Died | _OnWork | Acquire | Release | EndpointsKnown | PolicyApplied
 
 
 class Run(_LinkMessage):

@@ -140,7 +140,7 @@ class Daemon:
                 # We were paused. Read the beats that came meanwhile, before judging anyone by their silence.
                 await asyncio.sleep(TICK)
             now = time.monotonic()
-            self._broker.feed(e.Tick())
+            self._broker.feed(e.Tick(self._broker.workers.silent(now)))
             for router in self._endpoints.routers:
                 router.check_peers(now)
             self._broker.kept.expire(now)

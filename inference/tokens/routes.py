@@ -96,7 +96,7 @@ async def probe(link: ModelLink, model: ModelSpec) -> EngineInfo:
 async def chat_with_ids(link: ModelLink, call: ModelCall) -> Completion:
     """The engine renders the prompt, and tells its ids."""
     url = link.endpoint.chat_url
-    plain = link.salted(call.body())
+    plain = link.salted(call.body(), call.sampling)
     body = {name: value for name, value in plain.items() if name not in _NOT_AN_AGENTS}
     body |= _PLAIN_SAMPLING | call.sampling
     body |= {"logprobs": True, "top_logprobs": 0, "return_token_ids": True}  # llama.cpp would list the top 20.
@@ -152,7 +152,7 @@ async def generate(
     link: ModelLink, engine: EngineInfo, model: str, prompt_ids: list[int], settings: Settings
 ) -> RawGeneration:
     endpoint = link.endpoint
-    settings = link.salted({**_PLAIN_SAMPLING, **settings})
+    settings = link.salted({**_PLAIN_SAMPLING, **settings}, settings)
     if engine.kind == LLAMA_CPP:
         settings.setdefault("n_predict", settings.pop("max_tokens", -1))
         settings.setdefault("repeat_penalty", settings.pop("repetition_penalty"))

@@ -24,6 +24,7 @@ from ...protocol.trainer import TrainerState
 from ...protocol.wording import format_traceback
 from ...runtimes.owner import Owner
 from ...system.linux import resident_bytes
+from ...system.marker import start_marked
 from ...system.sockets import Dealer, Frames
 from ...system.tasks import BackgroundTasks
 from ..config import WorkerSpec
@@ -97,7 +98,7 @@ class WorkerLoop:
             case link.Run():
                 trainer, parts = self._trainer(order.client, order.policy), [frame.bytes for frame in frames[1:]]
                 attempt = RunningAttempt(order, parts, trainer, self._send, self._permits, self._account)
-                task = self._loop.create_task(self._run(attempt))
+                task = start_marked(self._run(attempt), order.attempt, self._loop)
                 # A task that is cancelled before its first step runs none of its code.
                 task.add_done_callback(lambda _: self._end(order.attempt))
                 self._attempts[order.attempt] = attempt, task

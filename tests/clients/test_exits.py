@@ -20,7 +20,8 @@ PATIENCE = 10
 
 @pytest.fixture(scope="module")
 def tcp_daemon():
-    with Daemon(PUPPET, "--workers", "1", address=f"tcp://127.0.0.1:{free_port()}") as running:
+    address, quickly = f"tcp://127.0.0.1:{free_port()}", {"ROLLOUTD_RECONNECT_TIMEOUT": "0.2"}
+    with Daemon(PUPPET, "--workers", "1", address=address, env=quickly) as running:
         yield running
 
 

@@ -155,7 +155,7 @@ async def test_a_function_that_raises_fails_its_batch_and_is_asked_again(client,
         ([([5], None)], "model_callback", "must be (token_ids, logprobs)"),
         ([([5, 6], [0.0])], "model_tokens", "logprobs"),
         ([([5], [float("nan")])], "model_tokens", "logprob"),
-        ([([5], [0.0], "abort")], "model_unavailable", "abort"),
+        ([([5], [0.0], "error")], "model_unavailable", "error"),
     ],
 )
 async def test_an_unusable_result_is_an_error(client, model, results, code, words):

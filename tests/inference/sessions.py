@@ -17,12 +17,12 @@ def assistant(text):
     return {"role": "assistant", "content": text}
 
 
-def open_session(inference, model, *, sampling=None, budgets=None, trace=None, **job):
+def open_session(inference, model, *, sampling=None, budgets=None, trace=None, id="job", **job):
     if not isinstance(model, ModelSpec):
         model = ModelSpec("policy", model.url)
     inference.check(model)
     trace = trace or Trace(id="rollout-1")
-    return inference.session(Job("job", RunRequest(model, sampling or {}), **job), trace, budgets or Budgets()), trace
+    return inference.session(Job(id, RunRequest(model, sampling or {}), **job), trace, budgets or Budgets()), trace
 
 
 @asynccontextmanager

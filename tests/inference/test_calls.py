@@ -11,7 +11,6 @@ from aiohttp import web
 from rolloutd.inference.faults import _seconds
 from rolloutd.protocol.errors import Failure
 from rolloutd.protocol.messages import ModelSpec
-from rolloutd.protocol.trace import Trace
 from tests.daemon import eventually
 from tests.endpoint import ScriptedEndpoint, tool_call
 from tests.inference.sessions import assistant, drain, open_session, rollout, user, worker
@@ -63,7 +62,7 @@ async def test_the_trainers_settings_win_over_an_agents():
 
 async def test_any_request_id_makes_a_plain_session_header():
     with ScriptedEndpoint() as endpoint:
-        async with rollout(endpoint, trace=Trace(id="a\r\nb: \0é\ud800")) as (session, _):
+        async with rollout(endpoint, id="a\r\nb: \0é\ud800") as (session, _):
             await session.complete([user("hi")])
     assert endpoint.headers[0]["x-session-id"] == "a%0D%0Ab%3A%20%00%C3%A9%3F"
 

@@ -169,7 +169,7 @@ def test_rows_train_each_sampled_token_once_whatever_the_prompts():
         prompt = [*known[: dice.choice([len(known), dice.randint(0, len(known))])], dice.choice([1, 257, 1 << 24])]
         ids = dice.choices([1, 257], k=dice.randint(0, 3))
         calls.append((prompt, ids))
-        spans.append(rows.add(Sampled(pack_ids(prompt), pack_ids(ids), pack_logprobs([-1] * len(ids)))))
+        spans.append(rows.add(Sampled(pack_ids(prompt), pack_ids(ids), pack_logprobs([-1] * len(ids))), []))
     whole = expand_rows(rows.packed(), False)
     assert [whole[span.row].token_ids[: span.end] for span in spans] == [prompt + ids for prompt, ids in calls[1:]]
     unmasked = [(index, at) for index, row in enumerate(whole) for at, bit in enumerate(row.mask) if bit]

@@ -2,13 +2,13 @@
 
 from rolloutd.protocol import link
 from rolloutd.runtimes.settings import RuntimeSettings
-from rolloutd.server.broker.permits import SandboxPermits
+from rolloutd.server.broker.permits import PermitDesk
 
 
 class Capped:
     def __init__(self, cap):
         self.granted, self.refused = [], {}
-        self.permits = SandboxPermits(RuntimeSettings(max_open=cap), self._hear)
+        self.permits = PermitDesk(RuntimeSettings(max_open=cap), self._hear)
 
     def ask(self, permit, *holding, worker="w1"):
         self.permits.acquire(worker, link.Acquire(permit, link.Limited.OPEN, holding))
