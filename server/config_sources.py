@@ -11,7 +11,7 @@ import structlog
 from pydantic import BaseModel, ValidationError
 
 from ..protocol.errors import SetupError
-from ..protocol.text import parse_toml
+from ..protocol.text import BadToml, parse_toml
 from ..protocol.wording import suggest
 from .config import Config, EnvConfig
 
@@ -36,29 +36,43 @@ def load_config(
 ) -> Config:
     """`envs` are as on the command line. `base` stands in for the file."""
     file = file or variables.get(f"{PREFIX}CONFIG")
-    stored = _normal(copy.deepcopy(base)) if base is not None else read_file(Path(file)) if file else {}
+    mistakes: list[str] = []  # All are reported together.
+    stored = _normal(copy.deepcopy(base)) if base is not None else _read_file(Path(file), mistakes) if file else {}
+    file_is_whole = not mistakes
     given = _merge(_normal(_from_variables(variables)), _normal(dict(flags or {})))
     given = _anchored(given, Path.cwd())
     settings = _merge(stored, given)
-    if unknown := [_unknown(name, _TOP_LEVEL, "") for name in settings if name not in _TOP_LEVEL]:
-        raise SetupError("\n".join(unknown))
+    mistakes += [_unknown(name, _TOP_LEVEL, "") for name in settings if name not in _TOP_LEVEL]
+    settings = {name: value for name, value in settings.items() if name in _TOP_LEVEL}
 
-    tables = _choose_envs(list(envs), settings.pop("envs", {}), settings.pop("env", None))
+    try:
+        tables = _choose_envs(list(envs), settings.pop("envs", {}), settings.pop("env", None))
+    except SetupError as error:
+        if file_is_whole:  # Otherwise the environment may stand on a line that could not be read.
+            mistakes.append(str(error))
+        tables = {"any": {"env": "any"}}  # So that the settings for every environment are still checked.
     defaults = {name: stored[name] for name in _FOR_EVERY_ENV - {"env"} if name in stored}
     overrides = {name: given[name] for name in _FOR_EVERY_ENV - {"env"} if name in given}
     settings = {name: value for name, value in settings.items() if name not in _FOR_EVERY_ENV}
     settings["envs"] = {name: _merge(_merge(defaults, table), overrides) for name, table in tables.items()}
     try:
-        return Config.model_validate(settings)
+        config = Config.model_validate(settings)
+        if not mistakes:
+            return config
     except ValidationError as error:
-        raise SetupError("\n".join(dict.fromkeys(_explain(each, tables) for each in error.errors()))) from None
+        mistakes += [_explain(each, tables) for each in error.errors()]
+    raise SetupError("\n".join(dict.fromkeys(mistakes)))
 
 
-def read_file(path: Path) -> Settings:
+def _read_file(path: Path, mistakes: list[str]) -> Settings:
+    """The settings that can be read. Lines that are not valid TOML are added to `mistakes`."""
     try:
         settings = parse_toml(path.read_bytes())
     except OSError as error:
         raise SetupError(f"cannot read the config file {path}: {error.strerror}") from None
+    except BadToml as error:
+        mistakes += [f"{path} is not valid TOML: {mistake}" for mistake in str(error).splitlines()]
+        settings = error.readable
     except ValueError as error:
         raise SetupError(f"{path} is not valid TOML: {error}") from None
     return _anchored(_normal(settings), path.absolute().parent)

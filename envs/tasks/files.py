@@ -6,6 +6,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from ...protocol.wording import suggest
 from ..env import Task
 from .hf import dataset_rows, parquet_rows
 from .maker import BadRow, MissingColumn, TaskMaker, TaskRow
+from .review import Review
 from .tables import table_rows
 
 log = structlog.get_logger()
@@ -30,11 +32,13 @@ def read_tasks(source: str, maker: TaskMaker) -> list[Task]:
     """Every task of a file or dataset, or a SetupError that lists the broken rows."""
     tasks: list[Task] = []
     problems: list[str] = []
+    review = Review(source)
     for place, row, cells in _read_rows(source, maker):
         try:
             if isinstance(row, BadRow):
                 raise row
-            tasks.append(maker.make(row, cells=cells))
+            tasks.append(maker.make(row, cells=cells, warn=partial(review.note, place)))
+            review.check(place, tasks[-1], all_fields=cells)
         except BadRow as error:
             if isinstance(error, MissingColumn) and not tasks:
                 raise SetupError("\n".join([*problems, f"{place}: {error}"])) from None
@@ -46,6 +50,7 @@ def read_tasks(source: str, maker: TaskMaker) -> list[Task]:
         raise SetupError("\n".join(problems))
     if not tasks:
         raise SetupError(f"{source} holds no tasks")
+    review.log_warnings()
     return tasks
 
 
@@ -161,8 +166,9 @@ def _json_error(name: str, line: int, error: Exception, one_a_line: bool) -> Tas
 def _unwrap(document: dict[str, Any], maker: TaskMaker) -> list[Any] | None:
     """The rows of `{"data": [...]}`, of `{id: task}`, or of a table stored by columns. None if it is one task."""
     values = list(document.values())
-    if maker.fits(document):
-        prompts = document.get(maker.layout(tuple(document)).get("prompt"))  # type: ignore[arg-type]
+    prompts = document.get(maker.layout(tuple(document)).get("prompt"))  # type: ignore[arg-type]
+    holds_tasks = isinstance(prompts, list) and prompts and isinstance(prompts[0], dict) and maker.fits(prompts[0])
+    if maker.fits(document) and not holds_tasks:
         if isinstance(prompts, dict) and all(isinstance(column, dict) for column in values):
             return [{name: column.get(key) for name, column in document.items()} for key in prompts]
         lengths = {len(column) if isinstance(column, list) else 0 for column in values}

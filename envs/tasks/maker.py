@@ -1,10 +1,9 @@
 """Makes tasks of rows, whether they come from a file, a dataset, `Env.tasks` or a request."""
 
-import ast
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar, cast
 
 from pydantic import BaseModel, ValidationError
@@ -12,10 +11,12 @@ from pydantic import BaseModel, ValidationError
 from ...protocol.errors import SetupError
 from ...protocol.wording import describe, explain, suggest
 from ..env import Task
+from .messages import parse_literal, read_prompt, without_final_reply
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 SYNONYMS = {"prompt": ("question", "problem")}
+CONVERSATIONS = ("messages", "conversations", "conversation")  # Columns that hold a prompt, often with its solution.
 
 # GSM8K's answers are worked solutions that end in "#### 1,234".
 _FINAL_NUMBER = re.compile(r"(?:^|\s)####\s*(-?[\d,]*\.?\d+)\s*\Z")
@@ -61,6 +62,10 @@ class TaskMaker:
         if self._reads_rows and not self._keeps_extras:  # Such a validator may pass on the columns that it has read.
             body = {"__module__": task_type.__module__, "model_config": {"extra": "ignore"}}
             self._model = cast(type[Task], type(task_type.__name__, (task_type,), body))
+        self._takes_messages = fields["prompt"].annotation == Task.model_fields["prompt"].annotation
+        self._synonyms = dict(SYNONYMS)
+        if self._takes_messages and "prompt" in self._required and not self._reads_rows:
+            self._synonyms["prompt"] += CONVERSATIONS
         self._layouts: dict[tuple[Any, ...], dict[str, Any]] = {}
         for name in columns:
             if name not in fields:
@@ -81,7 +86,7 @@ class TaskMaker:
         loose = {plain_name(column): column for column in reversed(header)}
         layout = {}
         for name, key in self._keys.items():
-            synonyms = [word for word in SYNONYMS.get(name, ()) if word not in self._keys]
+            synonyms = [word for word in self._synonyms.get(name, ()) if word not in self._keys]
             chosen = self._columns.get(name)
             for wanted in [chosen] if chosen else [key, name, *synonyms]:
                 if wanted in header or plain_name(wanted) in loose:
@@ -94,7 +99,18 @@ class TaskMaker:
             self._layouts[header] = layout
         return layout
 
-    def make(self, row: Any, *, cells: bool = False, mapped: bool = True) -> Task:
+    def number_columns(self, header: tuple[str, ...]) -> list[str]:
+        """The columns in which a number means its value: the answer's, and those of numeric fields."""
+        fields, layout = self.task_type.model_fields, self.layout(header)
+        numeric = (int, float, int | None, float | None, int | float)
+        columns = [layout[name] for name in layout if name == "answer" or fields[name].annotation in numeric]
+        if self._keeps_extras and "answer" not in fields:
+            columns.append("answer")
+        return [column for column in dict.fromkeys(columns) if column in header]
+
+    def make(
+        self, row: Any, *, cells: bool = False, mapped: bool = True, warn: Callable[[str], None] = lambda _: None
+    ) -> Task:
         """`cells` is for a spreadsheet's row, where an empty cell means no value."""
         if isinstance(row, str) and self._required == ["prompt"]:
             row = {"prompt": row}
@@ -123,6 +139,8 @@ class TaskMaker:
                 name == "prompt" and _is_blank(value)
             ):
                 raise BadRow(f"{name} is empty")
+            if name == "prompt" and self._takes_messages:
+                value = self._prompt(value, layout.get(name), warn)
             values[self._keys[name]] = _final_answer(value) if name == "answer" else value
         try:
             return validate_text(self._model, values)
@@ -130,6 +148,24 @@ class TaskMaker:
             raise BadRow(explain(error)) from None
         except Exception as error:
             raise BadRow(f"a validator of {self.task_type.__name__} raised {describe(error)}") from None
+
+    def _prompt(self, value: Any, column: Any, warn: Callable[[str], None]) -> Any:
+        try:
+            prompt = read_prompt(value)
+        except ValueError as error:
+            if self._reads_rows or self.task_type.__pydantic_decorators__.field_validators:
+                return value  # The task's own validator may know the form.
+            raise BadRow(f"prompt: {error}") from None
+        is_conversation = "prompt" not in self._columns and column != "prompt" and plain_name(column) in CONVERSATIONS
+        if is_conversation and prompt is not value and (asked := without_final_reply(prompt)) != prompt:
+            if not asked:
+                raise BadRow(f"{column} holds only the assistant's messages")
+            warn(
+                f"{column} ends with the assistant's message, which was left out as the solution. "
+                f"To send it, use --column prompt={column}."
+            )
+            return asked
+        return prompt
 
     def _takes_none(self, name: str) -> bool:
         return type(None) in getattr(self.task_type.model_fields[name].annotation, "__args__", ())
@@ -177,18 +213,9 @@ def validate_text(model: type[ModelT], values: dict[str, Any]) -> ModelT:
                 continue
             value = values[key]
             if isinstance(value, str):
-                mended[key] = _parse_literal(value)
+                mended[key] = parse_literal(value)
             elif problem["type"] == "string_type" and isinstance(value, bool | int | float):
                 mended[key] = json.dumps(value)  # A flag's or a file's `true` or `42`, for a field of text.
         if all(mended[key] is value for key, value in values.items()):
             raise
         return model.model_validate(mended)
-
-
-def _parse_literal(text: str) -> Any:
-    for parse in (json.loads, ast.literal_eval):  # pandas writes lists to CSV as Python does.
-        try:
-            return parse(text.strip())
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            continue
-    return text

@@ -5,13 +5,13 @@ import io
 import itertools
 import re
 from collections.abc import Iterator
-from decimal import Decimal
 from typing import Any
 
 import structlog
 
 from ...protocol.errors import SetupError
 from .maker import BadRow, TaskMaker, TaskRow, plain_name
+from .numbers import plain_numbers
 
 log = structlog.get_logger()
 
@@ -19,14 +19,13 @@ Record = tuple[int, list[str] | BadRow]  # With the line that it starts on.
 
 HEADER_WITHIN = 30  # Rows. Titles and notes may stand above the header.
 TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
-TYPOGRAPHY = str.maketrans("０１２３４５６７８９．，－−–", "0123456789.,---", "\xa0\u202f\u2009")
-COMMA_NUMBER = re.compile(r"-?(\d+|\d{1,3}(\.\d{3})+)(,\d+)?")
-GROUPED_NUMBER = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+CHANGES_SHOWN = 5
 
 
 def table_rows(name: str, text: str, maker: TaskMaker, delimiters: str) -> Iterator[TaskRow]:
     csv.field_size_limit(2**30)
     delimiter, header_line, header = _find_header(text, maker, delimiters)
+    header = [cell.strip() for cell in header]
     names = [plain_name(cell) for cell in header]
     for column in maker.layout(tuple(header)).values():
         if names.count(plain_name(column)) > 1:
@@ -40,14 +39,27 @@ def table_rows(name: str, text: str, maker: TaskMaker, delimiters: str) -> Itera
     layout = maker.layout(tuple(header))
     rows = list(_rows(name, header, records[1:], delimiter))
     whole = [row.value for row in rows if isinstance(row.value, dict)]
-    if len(whole) > 1 and rows[-1].value is whole[-1] and TOTAL.fullmatch(whole[-1].get(layout.get("prompt"), "")):
+    if len(whole) > 1 and rows[-1].value is whole[-1] and TOTAL.fullmatch(whole[-1].get(layout.get("prompt"), "").strip()):
         log.warning("the last row is a total, not a task, so it was left out", row=rows.pop().place)
-    if (column := layout.get("answer")) not in header:
-        return iter(rows)
-    decimal_comma = delimiter != "," and _uses_decimal_comma([row[column] for row in whole], delimiter)
-    if decimal_comma:
-        log.warning("answers were read with a decimal comma, so 3,5 is 3.5", file=name)
-    return (_with_plain_number(row, column, decimal_comma) for row in rows)
+    for column in maker.number_columns(tuple(header)):
+        _undo_formatting([row for row in rows if isinstance(row.value, dict)], column, delimiter)
+    return iter(rows)
+
+
+def _undo_formatting(rows: list[TaskRow], column: str, delimiter: str) -> None:
+    """No reply would match a formatted number. But beside text, `100,200` may be two roots and `(3)` a label."""
+    numbers = plain_numbers([row.value[column] for row in rows], delimiter)
+    changes = []
+    for row, number in zip(rows, numbers or (), strict=False):
+        if number != row.value[column].strip():
+            changes.append(f"{row.place}: {row.value[column]!r:.40} became {number:.40}")
+        row.value[column] = number
+    if changes:
+        more = f"; and {len(changes) - CHANGES_SHOWN} more" if len(changes) > CHANGES_SHOWN else ""
+        log.warning(
+            f"the column {column!r} holds only numbers, so their formatting was undone. "
+            f"{'; '.join(changes[:CHANGES_SHOWN])}{more}. To keep them as typed, save the tasks as JSON Lines."
+        )
 
 
 def _rows(name: str, header: list[str], records: list[Record], delimiter: str) -> Iterator[TaskRow]:
@@ -56,7 +68,7 @@ def _rows(name: str, header: list[str], records: list[Record], delimiter: str) -
     for line, cells in records:
         if isinstance(cells, BadRow):
             yield TaskRow(f"{name}:{line}", cells)
-        elif any(cells[len(header) :]) or (width == 1 and any(cells[1:])):
+        elif any(map(str.strip, cells[1 if width == 1 else len(header) :])):
             problem = (
                 f"{len(cells)} cells, but the header has {width}. Put quotes around text that holds {delimiter!r}."
             )
@@ -86,47 +98,31 @@ def _find_header(text: str, maker: TaskMaker, delimiters: str) -> tuple[str, int
 
 def _records(text: str, delimiter: str, first_line: int, quoting: Any = csv.QUOTE_MINIMAL) -> Iterator[Record]:
     """The rows that are not blank, each with the line that it starts on."""
-    lines = itertools.islice(io.StringIO(text, newline="\n"), first_line - 1, None)
-    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+    typed: list[str] = []  # The lines of the current row.
+
+    def lines() -> Iterator[str]:
+        for each in itertools.islice(io.StringIO(text, newline="\n"), first_line - 1, None):
+            typed.append(each)
+            yield each
+
+    reader = csv.reader(lines(), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
     while True:
         line = first_line + reader.line_num
+        typed.clear()
         try:
-            # Space around a one-line cell is padding. In a longer one it may be indentation.
-            cells = [cell if "\n" in cell else cell.strip() for cell in next(reader)]
+            cells = [_without_padding(cell, typed) for cell in next(reader)]
         except StopIteration:
             return
         except csv.Error:
             yield line, BadRow('a quote is not closed where its cell ends. Inside quoted text, write a quote as "".')
         else:
-            if any(cells):
+            if any(map(str.strip, cells)):
                 yield line, cells
 
 
-def _uses_decimal_comma(answers: list[str], delimiter: str) -> bool:
-    """Some answer makes sense only that way, and no number contradicts it. `3,5` could also be a list of two."""
-    numbers = [text for answer in answers if re.fullmatch(r"-?\d[\d.,]*", text := answer.translate(TYPOGRAPHY))]
-    if not all(COMMA_NUMBER.fullmatch(number) for number in numbers):
-        return False
-    telling = [number for number in numbers if "," in number and not GROUPED_NUMBER.fullmatch(number)]
-    return bool(telling) and (delimiter == ";" or len(numbers) == len(answers))
-
-
-def _with_plain_number(row: TaskRow, column: str, decimal_comma: bool) -> TaskRow:
-    """Undo a spreadsheet's formatting of a numeric answer, which no reply would ever match."""
-    if isinstance(row.value, BadRow):
-        return row
-    text = row.value[column].translate(TYPOGRAPHY)
-    if re.fullmatch(r"\(\d+(\.\d+)?\)", text):
-        problem = f"the answer {text} may be an accountant's negative number. Write -{text[1:-1]} or {text[1:-1]}."
-        return TaskRow(row.place, BadRow(problem))
-    if re.fullmatch(r"\d[\d.,]*-", text):
-        text = "-" + text[:-1]
-    if decimal_comma and COMMA_NUMBER.fullmatch(text):
-        text = text.replace(".", "").replace(",", ".")
-    elif GROUPED_NUMBER.fullmatch(text):
-        text = text.replace(",", "")
-    elif re.fullmatch(r"-?\d(\.\d+)?E[+-]\d\d", text, re.IGNORECASE):
-        text = format(Decimal(text).normalize(), "f")
-    if re.fullmatch(r"-?\d+(\.\d+)?", text):
-        row.value[column] = text
-    return row
+def _without_padding(cell: str, lines: list[str]) -> str:
+    """Space inside quotes is part of the text, such as a line of code's indentation. Other space is padding."""
+    if (stripped := cell.strip()) == cell or "\n" in cell:
+        return cell
+    quoted = '"' + cell.replace('"', '""') + '"'
+    return cell if any(quoted in line for line in lines) else stripped
