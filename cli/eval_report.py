@@ -21,6 +21,10 @@ from ..protocol.wording import printable
 PLAIN_SECONDS = 10.0
 CAUSES_SHOWN = 8
 TOY_NOTICE = "The model is a toy, a stand-in that is right some of the time. Its scores measure nothing real."
+TOOL_NOTICE = (
+    "Warning: a tool raised in nearly every rollout, so these scores may measure a broken tool. "
+    "With --log-level info, the daemon's log has the tracebacks."
+)
 CLEAN, WITH_ERRORS, MISUSE, STOPPED = 0, 1, 2, 3
 
 
@@ -107,6 +111,8 @@ def print_summary(summary: Summary) -> None:
     rows += [(f"pass@{k}", figure(value)) for k, value in s.pass_at_k.items()]
     rows += [(f"reward {name}", figure(value)) for name, value in s.rewards.items()]
     rows += [(f"metric {name}", figure(value)) for name, value in s.metrics.items()]
+    if s.tool_errors:
+        rows.append(("tool errors", f"{s.tool_errors}, in {s.rollouts_with_tool_errors} of {s.scored} scored rollouts"))
     if s.equal_group_share is not None:
         rows.append(("all-equal groups", f"{s.equal_group_share:.1%} of {s.groups}"))
     if s.truncated_share is not None:
@@ -121,6 +127,8 @@ def print_summary(summary: Summary) -> None:
     if others := s.errors_by_cause[CAUSES_SHOWN:]:
         rows.append((f"errors: {sum(error.count for error in others)}", "of other causes, listed in summary.json"))
     print_table(rows)
+    if s.tool_errors and s.rollouts_with_tool_errors >= 0.9 * s.scored:
+        say(TOOL_NOTICE)
     if s.toy:
         say(TOY_NOTICE)
 

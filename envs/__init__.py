@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ..protocol.errors import Failure
     from ..protocol.trace import Trace
     from ..runtimes import Sandbox, SandboxSpec
     from .chat import Chat
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Chat",
     "Env",
+    "Failure",
     "MCPTools",
     "Rollout",
     "Sandbox",
@@ -38,6 +40,7 @@ __all__ = [
 _HOMES = {
     "Chat": ".chat",
     "Env": ".env",
+    "Failure": "..protocol.errors",
     "MCPTools": ".tools.mcp",
     "Rollout": ".rollout",
     "Sandbox": "..runtimes",

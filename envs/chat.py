@@ -1,6 +1,7 @@
 """A conversation with the model, with its tool calls."""
 
 from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from ..inference.messages import text_of
@@ -9,11 +10,13 @@ from ..protocol.trace import Message
 from .scope.scope import Handle, must_await
 from .tools.tool import Tool, ToolLike, answer_calls, resolve_tools
 
+STOP_CALLED = "stop"
+
 
 class Chat:
     """Made by `Rollout.chat`. `messages` is the history, in the OpenAI format, and may be edited between sends."""
 
-    __slots__ = ("_model", "_offered", "_r", "_refused_at", "_sampling", "_tools", "_trained", "messages")
+    __slots__ = ("_model", "_offered", "_r", "_refused_at", "_sampling", "_stopped", "_tools", "_trained", "messages")
 
     def __init__(
         self,
@@ -32,12 +35,14 @@ class Chat:
         self._model = model
         self._sampling = sampling
         self._refused_at: int | None = None
+        self._stopped = False
 
     @must_await
     async def send(self, content: str | Message | Iterable[Message] | None = None) -> str:
         """Add a user's text, or whole messages, and run tool calls until the model answers. Gives the answer's text.
 
-        When a budget or the context window refuses a call, the answer is empty and `r.stopped` says why.
+        When a budget or the context window refuses a call, or after `r.stop()`, the answer is empty and `r.stopped`
+        says why.
         A rollout that keeps sending after that is ended there, and scored.
         """
         self._add(content)
@@ -48,7 +53,14 @@ class Chat:
             self.messages.append(message)
             if not (self._tools and (calls := message.get("tool_calls"))):
                 return text_of(message)
-            self.messages += await answer_calls(self._tools, calls, self._r.scope)
+            self._stopped = False
+            token = _calling_chat.set(self)
+            try:
+                self.messages += await answer_calls(self._tools, calls, self._r.scope)
+            finally:
+                _calling_chat.reset(token)
+            if self._stopped or (self._trained and self._r.stop_called):
+                return text_of(message)
         return ""
 
     def _add(self, content: str | Message | Iterable[Message] | None) -> None:
@@ -66,14 +78,26 @@ class Chat:
 
     async def _complete(self, schemas: list[dict[str, Any]] | None) -> Message | None:
         scope = self._r.scope
-        completion = await scope.complete(
-            self.messages.copy(), tools=schemas, trained=self._trained, model=self._model, sampling=self._sampling
-        )
-        if completion.refused is None:
-            self._refused_at = None
-            return completion.message
+        refused = STOP_CALLED
+        if not (self._trained and self._r.stop_called):
+            completion = await scope.complete(
+                self.messages.copy(), tools=schemas, trained=self._trained, model=self._model, sampling=self._sampling
+            )
+            if (refused := completion.refused) is None:
+                self._refused_at = None
+                return completion.message
         # One refusal gives an empty answer, so that code after the last send runs. A shorter history is a new try.
         repeated = self._refused_at is not None and len(self.messages) >= self._refused_at
         self._refused_at = len(self.messages)
-        await scope.note_refusal(completion.refused, repeated)
+        await scope.note_refusal(refused, repeated)
         return None
+
+
+_calling_chat: ContextVar[Chat | None] = ContextVar("rolloutd_chat", default=None)  # The one whose tool is running.
+
+
+def stop_chats(r: Handle) -> None:
+    """End the rollout's trained chats, and the chat whose tool calls this, which may be a judge's."""
+    r.stop_called = True
+    if chat := _calling_chat.get():
+        chat._stopped = True

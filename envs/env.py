@@ -33,6 +33,7 @@ class Env(Generic[TaskT]):
     system_prompt: str | None = None
     tools: Sequence[ToolLike] = ()  # What the default `rollout` offers.
     task_file: str | Path | None = None  # Read in place of `tasks()`. Relative to the environment's own file.
+    required_secrets: Sequence[str] = ()  # Variables that must be set. Their values are redacted.
 
     max_turns: int | None = None
     max_input_tokens: int | None = None

@@ -3,14 +3,22 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any
+from functools import cached_property
+from typing import Any, Protocol
 
 from ..protocol.messages import ModelSpec
 from ..protocol.trace import Message, Phase, Trace
 from ..runtimes import RunResult, Sandbox, SandboxSpec
-from .chat import Chat
+from .chat import STOP_CALLED, Chat, stop_chats
 from .scope.scope import Handle, Scope, must_await
 from .tools.tool import ToolLike
+
+
+class ClientModel(Protocol):
+    """A `rolloutd.clients.Model`, which this package may not import."""
+
+    @cached_property
+    def _spec(self) -> ModelSpec: ...
 
 
 class Rollout(Handle):
@@ -22,6 +30,7 @@ class Rollout(Handle):
         self.task = task
         self.trace = trace  # Its conversations are filled in when `Env.rollout` returns.
         self.scope = scope
+        self.stop_called = False
 
     @property
     def info(self) -> dict[str, Any]:
@@ -35,8 +44,12 @@ class Rollout(Handle):
 
     @property
     def stopped(self) -> str | None:
-        """The budget or limit for which a model call was refused, if any was."""
-        return self.scope.session.stop_condition
+        """The budget or limit for which a model call was refused, if any was, or "stop" after `stop()`."""
+        return self.scope.session.stop_condition or (STOP_CALLED if self.stop_called else None)
+
+    def stop(self) -> None:
+        """End the chat or the agent once this turn's tool calls have returned. The rollout is scored as completed."""
+        stop_chats(self)
 
     @property
     def box(self) -> Sandbox:
@@ -49,7 +62,7 @@ class Rollout(Handle):
         tools: Iterable[ToolLike] = (),
         system: str | None = None,
         trained: bool = True,
-        model: ModelSpec | None = None,
+        model: ClientModel | ModelSpec | None = None,
         sampling: Mapping[str, Any] | None = None,
     ) -> Chat:
         """Start a conversation.
@@ -64,7 +77,7 @@ class Rollout(Handle):
                 raise ValueError("the trainer picks the model and sampling of trained turns. Pass trained=False.")
             if system is None:
                 system = self.scope.shared.env.system_prompt
-        return Chat(self, tools, system, trained, model, None if sampling is None else dict(sampling))
+        return Chat(self, tools, system, trained, _spec_of(model), None if sampling is None else dict(sampling))
 
     def sandbox(
         self, spec: SandboxSpec | None = None, *, keep: bool | None = None
@@ -94,3 +107,13 @@ class Rollout(Handle):
         from .agent.run import run_agent
 
         return await run_agent(self, argv, sandbox, prompt, env, cwd, timeout, check, tools, hidden_calls, media_urls)
+
+
+def _spec_of(model: ClientModel | ModelSpec | None) -> ModelSpec | None:
+    if model is None or isinstance(model, ModelSpec):
+        return model
+    if not isinstance(spec := getattr(model, "_spec", None), ModelSpec):
+        raise TypeError(f"`model` is a rolloutd.clients.Model(name, base_url), not a {type(model).__name__}")
+    if spec.callback:
+        raise ValueError("a chat's own model needs a base_url. Only the trainer's model can have `generate`.")
+    return spec

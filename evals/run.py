@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeVar
 from ..clients import AsyncClient, Model
 from ..protocol.errors import Refused, SetupError, Unreachable
 from ..protocol.redaction import withhold_text
+from ..protocol.seeds import member_sampling
 from ..protocol.trace import Trace
 from ..system.tasks import run_all
 from .breaker import Breaker, Stopped
@@ -58,7 +59,9 @@ async def run_owed(
         if plan.env.grouped:
             traces = await client.run_group(task, len(numbers), **options)
         else:
-            traces = [await client.run_rollout(task, **options)]
+            traces = [
+                await client.run_rollout(task, **options | {"sampling": member_sampling(plan.sampling, numbers[0])})
+            ]
         for trace in traces:
             trace.task_idx = task
             redact_error(trace, key)

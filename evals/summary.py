@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Struct
 
 from ..protocol.codec import to_json
-from ..protocol.trace import TraceError
+from ..protocol.trace import TOOL_ERRORS, TraceError
 from .folder import Folder, replacing
 from .plan import FORMAT, Plan
 from .rows import ResultRow, distinct_lines
@@ -53,6 +53,8 @@ class Summary(Struct, kw_only=True):
     stop_conditions: dict[str, int]
     tokens: dict[str, float]
     latency: dict[str, float]
+    tool_errors: int = 0  # Tool calls that raised, in the rollouts without an error.
+    rollouts_with_tool_errors: int = 0
 
 
 class Mean:
@@ -76,6 +78,7 @@ class Tally:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._scores = array("d", [math.nan]) * plan.rollouts
+        self._with_tool_errors = 0
         self._rows = self._truncated = self._input_tokens = self._output_tokens = 0
         self._errors: dict[tuple[str, str, str], ErrorCount] = {}
         self._rewards: defaultdict[str, Mean] = defaultdict(Mean)
@@ -97,6 +100,7 @@ class Tally:
             self._rewards[name].add(value)
         for name, value in row.metrics.items():
             self._metrics[name].add(value)
+        self._with_tool_errors += bool(row.metrics.get(TOOL_ERRORS))
         self._truncated += row.truncated
         self._stops[row.stop_condition] += 1
         self._latency.add(row.timings.total)
@@ -131,6 +135,9 @@ class Tally:
                 equal += min(group) == max(group)
         errors = sum(error.count for error in self._errors.values())
         finished = self._rows - errors
+        metrics, tool_errors = _means(self._metrics), self._metrics.get(TOOL_ERRORS, Mean()).total
+        if tool_errors:  # A rollout without this metric had none, and counts in its mean.
+            metrics[TOOL_ERRORS] = tool_errors / finished
         return Summary(
             env=plan.env.name,
             model=plan.model.name,
@@ -146,7 +153,7 @@ class Tally:
             pass_threshold=plan.pass_threshold,
             pass_at_k=pass_at_k(outcomes),
             rewards=_means(self._rewards),
-            metrics=_means(self._metrics),
+            metrics=metrics,
             groups=groups,
             equal_group_share=equal / groups if groups else None,
             errors_by_cause=sorted(self._errors.values(), key=lambda error: -error.count),
@@ -160,6 +167,8 @@ class Tally:
                 "mean_output": self._output_tokens / max(self._rows, 1),
             },
             latency=_means({"mean": self._latency}) | _percentiles(self._latencies),
+            tool_errors=round(tool_errors),
+            rollouts_with_tool_errors=self._with_tool_errors,
         )
 
 

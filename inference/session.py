@@ -8,6 +8,7 @@ from urllib.parse import quote
 from ..protocol.errors import Failure
 from ..protocol.job import Job
 from ..protocol.messages import Budgets, ModelSpec
+from ..protocol.seeds import member_sampling
 from ..protocol.trace import Message, Trace
 from .call import BudgetLedger, ModelCall, Settings, Tools, flatten
 from .completion import Chunk, Completion, chunks_of, read_completion, refusal
@@ -69,6 +70,10 @@ class Session:
     def failure(self) -> Failure | None:
         """A fault that no retry of the same prompt resolved. It fails the rollout even if it was swallowed."""
         return self._repeats.failure
+
+    def derive_seed(self, member: int) -> None:
+        """Give this member of a group a sampling seed of its own, if the request has one."""
+        self._sampling = member_sampling(self._sampling, member)
 
     async def complete(
         self,

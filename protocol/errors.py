@@ -58,9 +58,12 @@ class SetupError(RolloutdError):
 
 
 class Failure(RolloutdError):
-    """A fault that is not the model's doing. It ends a rollout with an error and no reward."""
+    """A fault that is not the model's doing. It ends a rollout with an error and no reward.
 
-    def __init__(self, cause: str, *, phase: str, code: str, retryable: bool = False) -> None:
+    Raise it from a tool, a reward or a rollout. Without a `phase`, it gets the one in which it was raised.
+    """
+
+    def __init__(self, cause: str, *, phase: str = "", code: str = "failure", retryable: bool = False) -> None:
         super().__init__(cause)
         self.phase = phase
         self.code = code

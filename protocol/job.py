@@ -7,6 +7,7 @@ import msgspec
 
 from .frames import Header
 from .messages import Failed, Generate, Generated, RunRequest
+from .redaction import conceal_fields
 from .trace import Phase, Trace
 
 
@@ -35,6 +36,8 @@ class Job:
         """Hand over a member's final trace, free its slot, or both."""
         if freed:
             self.phases.pop(member, None)
+        if trace is not None:
+            conceal_fields(trace, keep=("token_rows",))
         self.on_progress(member, trace)
 
 

@@ -28,7 +28,7 @@ def parse_key_file(data: bytes, source: object) -> dict[str, Any]:
     try:
         return parse_toml(data, ascii_values=True)
     except ValueError as error:
-        line = re.search(r"at line \d+", str(error))  # The rest of the message could quote the secret.
+        line = re.search(r"line \d+", str(error))  # The rest of the message could quote the secret.
         raise SetupError(
             f"{source} is not valid TOML {line[0] if line else 'at its end'}. "
             "Copy the whole file again, as `rolloutd keygen` wrote it."

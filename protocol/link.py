@@ -59,6 +59,7 @@ class Beat(_LinkMessage):
     input_tokens: int
     output_tokens: int
     sent_at: float = 0.0  # On the worker's clock.
+    tool_errors: float = 0.0
 
 
 class Done(_LinkMessage):

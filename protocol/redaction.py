@@ -1,9 +1,18 @@
-"""Keeps secrets out of errors, logs, model replies and stored settings."""
+"""Keeps secrets out of errors, logs, prompts, traces, model replies and stored settings."""
 
+import base64
+import json
 import logging
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
+from urllib.parse import quote, quote_plus
+
+import msgspec
+
+from .codec import EncodeError, pack, unpack
+
+T = TypeVar("T")
 
 REDACTED = "[redacted]"
 WITHHELD = "<withheld>"  # The mark in an eval's folder. A resume asks again for each setting that holds it.
@@ -29,6 +38,74 @@ _QUERY_VALUE = re.compile(r"(?<=[?&])([\w.-]+)=([^&\s#]+)")
 _KEY_SHAPED = re.compile(r"\b(sk-|hf_|ghp_)[\w-]{20,}|(?<=Bearer )[\w.~+/=-]{8,}")
 
 _remembered: dict[str, None] = {}  # The most recently used come last.
+_declared: dict[str, str] = {}  # The environment's secrets, by variable.
+_declared_forms: list[str] = []  # Each way in which one of those may be written, longest first.
+
+
+def declare(name: str, value: str) -> None:
+    """Add one of the environment's secrets. Unlike a remembered one, it is also kept out of prompts and traces."""
+    _declared[name] = value
+    if len(value := value.strip()) >= SHORTEST_IN_ERROR:
+        _declared_forms[:] = _longest_first({*_declared_forms, *_written_forms(value)}, SHORTEST_IN_ERROR)
+
+
+def declared() -> dict[str, str]:
+    return _declared
+
+
+def conceal(value: T) -> T:
+    """Text, bytes or a record without the declared secrets. A value that holds none is returned itself."""
+    return _concealed(value) if _declared_forms else value
+
+
+def conceal_fields(record: msgspec.Struct, keep: tuple[str, ...]) -> None:
+    """`conceal`, in place, for all fields but those in `keep`."""
+    if _declared_forms:
+        for name in record.__struct_fields__:
+            if name not in keep:
+                setattr(record, name, _concealed(getattr(record, name)))
+
+
+def _concealed(value: Any) -> Any:
+    if isinstance(value, str):
+        for form in _declared_forms:
+            if form in value:
+                value = value.replace(form, REDACTED)
+        return value
+    try:
+        packed = pack(value)  # Much quicker than a walk, and it reaches into objects of any type.
+    except EncodeError:
+        return value  # It cannot leave this process either.
+    if not any(_raw(form) in packed for form in _declared_forms):
+        return value
+    if isinstance(value, bytes):
+        for form in _declared_forms:
+            value = value.replace(_raw(form), REDACTED.encode())
+        return value
+    if isinstance(value, msgspec.Struct):
+        return msgspec.structs.replace(value, **{n: _concealed(getattr(value, n)) for n in value.__struct_fields__})
+    if isinstance(value, dict):
+        return {_concealed(key): _concealed(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_concealed, value))
+    return value if isinstance(value, int | float) else _concealed(unpack(packed))
+
+
+def _written_forms(secret: str) -> Iterator[str]:
+    """The secret as it stands in a URL, JSON, a repr or base64, which is how libraries quote it in their errors."""
+    data = _raw(secret)
+    for form in (secret, json.dumps(secret)[1:-1], json.dumps(secret, ensure_ascii=False)[1:-1], repr(secret)[1:-1]):
+        yield from (form, json.dumps(form)[1:-1])  # A log line is JSON, and so escapes it once more.
+    yield from (repr(data)[2:-1], quote(data), quote(data, safe=""), quote_plus(data))
+    if len(data) >= SHORTEST_IN_REPLY:
+        for skipped in range(3):  # In `user:key`, it may start at any place in a group of three bytes.
+            yield base64.b64encode(data[skipped : len(data) - (len(data) - skipped) % 3]).decode()
+    if "\n" in secret:  # A private key, which a program may print line by line.
+        yield from (line.strip() for line in secret.splitlines() if len(line.strip()) >= 40)
+
+
+def _raw(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
 
 
 def remember(secrets: Iterable[str | None]) -> None:
@@ -48,7 +125,7 @@ def redacted(text: str, secrets: Iterable[str] = _remembered) -> str:
     """An error or a log line without these secrets. Call it before clipping, which could cut a secret in two."""
     for secret in _longest_first(tuple(secrets), SHORTEST_IN_ERROR):  # A copy, since threads log too.
         text = text.replace(secret, REDACTED)
-    return text
+    return conceal(text)
 
 
 def reply_redacted(data: bytes, secrets: Iterable[str]) -> bytes:

@@ -14,7 +14,7 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_32"]  # charset-normalizer takes 16 and 32
 _WIDE_ENCODINGS = ["utf_32", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 
 _PLACE = re.compile(r"(.*) \(at line (\d+), column (\d+)\)", re.DOTALL)
-_LOOKALIKES = dict(zip("“”„«»‘’–—−＝，", "\"\"\"\"\"''---=,", strict=True))
+_LOOKALIKES = dict(zip("“”„«»‘’–—−＝，", '"""""\'\'---=,', strict=True))
 _DROPPED = "dropped-table"  # Stands in for a broken header, so that its keys do not join the table above.
 
 

@@ -9,6 +9,7 @@ from msgspec import Struct
 from .tokens import Sequence, TokenRow, expand_rows
 
 Message = dict[str, Any]  # In the OpenAI chat format.
+TOOL_ERRORS = "tool_errors"  # The metric that counts tool calls that raised. Absent when none did.
 
 
 class Phase(StrEnum):

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
+from .redaction import conceal
+
 MAX_CAUSE = 2_000
 MAX_TRACEBACK = 20_000
 
@@ -20,7 +22,8 @@ def printable(text: str) -> str:
 
 
 def clip(text: str, limit: int) -> str:
-    """Both ends of a long text."""
+    """Both ends of a long text, without the declared secrets, which the cut could otherwise split."""
+    text = conceal(text)
     if len(text) <= limit:
         return text
     half = limit // 2

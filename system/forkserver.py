@@ -21,6 +21,7 @@ from typing import Any, NoReturn, Protocol
 
 from ..protocol.codec import pack, unpack
 from ..protocol.errors import SetupError
+from ..protocol.redaction import conceal
 from ..protocol.wording import format_traceback
 from . import linux
 from .helper import connect_to_parent
@@ -62,7 +63,7 @@ def run_template(make_program: Callable[[bytes], Program]) -> NoReturn:
 
 
 def describe_failure(error: BaseException) -> str:
-    return str(error) if isinstance(error, SetupError) else format_traceback(error).rstrip()
+    return conceal(str(error)) if isinstance(error, SetupError) else format_traceback(error).rstrip()
 
 
 class ForkServer:

@@ -12,21 +12,27 @@ from typing import TYPE_CHECKING, Any
 from aiohttp import web
 
 from ...protocol.errors import Failure
+from ...protocol.redaction import conceal
 from ...system.http import Handler
 from ..scope.faults import find_failure
-from ..scope.scope import Handle, Scope, current_scope
+from ..scope.scope import Handle, current_scope
 from ..tools.mcp import load_sdk
+from ..tools.output import unusable_image
 from ..tools.tool import Tool, ToolLike, resolve_tools, run_tool
 
 if TYPE_CHECKING:
     from mcp.server import Server
+    from mcp.types import ImageContent
 
 MAX_REQUEST_BYTES = 16 * 2**20
 
 
 @asynccontextmanager
-async def offer_tools(r: Handle, offered: Iterable[ToolLike]) -> AsyncIterator[Handler]:
-    """Gives the handler for the agent's MCP requests. If a tool's server breaks, the block ends with that Failure."""
+async def offer_tools(r: Handle, offered: Iterable[ToolLike], stop_agent: Callable[[], None]) -> AsyncIterator[Handler]:
+    """Gives the handler for the agent's MCP requests. If a tool or its server fails, the block ends with that Failure.
+
+    After `r.stop()`, `stop_agent` is called as soon as no tool is running.
+    """
     await asyncio.to_thread(load_sdk, "Offering tools to an agent")  # The first import takes a second.
     tools = await resolve_tools(offered, r)
     failures: list[Failure] = []
@@ -40,7 +46,7 @@ async def offer_tools(r: Handle, offered: Iterable[ToolLike]) -> AsyncIterator[H
 
     try:
         async with interrupt:
-            yield partial(_handle, _server(tools, r.scope, fail))
+            yield partial(_handle, _server(tools, r, fail, stop_agent))
     except TimeoutError:
         if not interrupt.expired():
             raise
@@ -50,9 +56,13 @@ async def offer_tools(r: Handle, offered: Iterable[ToolLike]) -> AsyncIterator[H
         raise failures[0]
 
 
-def _server(tools: dict[str, Tool], scope: Scope, fail: Callable[[Failure], None]) -> Server[Any]:
+def _server(
+    tools: dict[str, Tool], r: Handle, fail: Callable[[Failure], None], stop_agent: Callable[[], None]
+) -> Server[Any]:
     from mcp import MCPError, types
     from mcp.server import Server
+
+    scope, running = r.scope, 0
 
     async def list_tools(_context: object, _params: object) -> types.ListToolsResult:
         return types.ListToolsResult(
@@ -63,17 +73,34 @@ def _server(tools: dict[str, Tool], scope: Scope, fail: Callable[[Failure], None
         )
 
     async def call_tool(_context: object, params: types.CallToolRequestParams) -> types.CallToolResult:
+        nonlocal running
+        if r.stop_called:  # What the agent did next could change what the rewards read.
+            raise MCPError(types.INTERNAL_ERROR, "The rollout has ended.")
         current_scope.set(scope)  # Tasks that a tool starts then end with its rollout.
+        running += 1
         try:
-            text, is_error = await run_tool(tools, params.name, params.arguments, scope)
+            output = await run_tool(tools, params.name, params.arguments, scope)
+            images = [_image_content(url) for url in output.images]
         except Exception as error:
             if failure := find_failure(error):
                 fail(failure)
             raise MCPError(types.INTERNAL_ERROR, "The rollout has failed.") from None
-        text = re.sub("[\ud800-\udfff]", "\ufffd", text)  # The SDK cannot write a lone surrogate.
-        return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_error)
+        finally:
+            running -= 1
+            if r.stop_called and not running:
+                stop_agent()
+        text = re.sub("[\ud800-\udfff]", "\ufffd", conceal(output.text))  # The SDK cannot write a lone surrogate.
+        return types.CallToolResult(content=[types.TextContent(text=text), *images], is_error=output.is_error)
 
     return Server("rolloutd", on_list_tools=list_tools, on_call_tool=call_tool)
+
+
+def _image_content(url: str) -> ImageContent:
+    from mcp.types import ImageContent
+
+    if not (inline := re.match(r"data:([^;,]+)[^,]*;base64,", url)):
+        raise unusable_image("an agent cannot be given an image's URL over MCP. Return its bytes.")
+    return ImageContent(data=url[inline.end() :], mime_type=inline[1])
 
 
 async def _handle(server: Server[Any], request: web.BaseRequest) -> web.StreamResponse:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from functools import partial
 
 from ...inference.proxy.link import Link
 from ...inference.proxy.server import Proxy
@@ -15,6 +16,7 @@ from ...protocol.errors import Failure
 from ...protocol.redaction import redacted
 from ...protocol.trace import Message, Phase
 from ...runtimes.sandbox import Process, RunResult, Sandbox
+from ..scope.faults import BudgetSpent
 from ..scope.scope import Handle, Scope
 from ..tools.tool import ToolLike
 from .route import proxy_url
@@ -48,6 +50,8 @@ async def run_agent(
         raise ValueError("run_agent needs a program to run")
     if scope.stage is not Phase.ROLLOUT:
         raise ValueError("a reward cannot add trained turns. Run the agent in `rollout`.")
+    if r.stop_called:
+        raise BudgetSpent("r.stop() was called")
     prompt = scope.task.prompt if prompt is None else prompt
     proxy = scope.shared.service(Proxy, lambda: Proxy(scope.session.settings.max_agent_body_bytes))
     link = Link(scope.session, hidden_calls=hidden_calls, media_urls=media_urls)
@@ -59,7 +63,7 @@ async def run_agent(
             if tools := list(tools):
                 from .offer import offer_tools
 
-                link.mcp = await stack.enter_async_context(offer_tools(r, tools))
+                link.mcp = await stack.enter_async_context(offer_tools(r, tools, partial(_stop, link)))
                 variables["ROLLOUTD_MCP_URL"] = f"{url}/mcp"
             await stack.enter_async_context(proxy.admit(link))
             stack.enter_context(scope.doing(Phase.AGENT))
@@ -71,13 +75,21 @@ async def run_agent(
             )
             started = time.monotonic()
             result = await _wait(process, link, timeout)
-            if link.stalled and not link.refused:  # It may have given up on its calls, and exited as if it were done.
+            if link.stalled and not (
+                link.refused or r.stop_called
+            ):  # It may have given up on its calls, and exited as if it were done.
                 _check_engine(link, time.monotonic() - started)
-        _conclude(scope, link, result, words[0], check=check, tunnelled=box.host.route == "tunnel")
+        if not r.stop_called or scope.session.failure or link.fault:
+            _conclude(scope, link, result, words[0], check=check, tunnelled=box.host.route == "tunnel")
     except Failure as failure:
         scope.fail(failure)  # Catching it must not turn it into a 0.
         raise
     return result
+
+
+def _stop(link: Link) -> None:
+    link.revoked = True  # At once, so that no further model call starts.
+    link.stop.set()
 
 
 def _variables(url: str, secret: str) -> dict[str, str]:

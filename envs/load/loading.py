@@ -24,6 +24,7 @@ from ..tools.functions import signature_of
 from ..tools.tool import Tool, Toolset
 from . import fingerprints
 from .finding import find_env
+from .secrets import require_secrets
 from .settings import BUDGET_NAMES, EnvSettings
 
 log = structlog.get_logger()
@@ -84,7 +85,10 @@ def load_class(name: str, cls: type[Env[Any]], settings: EnvSettings, runtime: R
     sources = fingerprints.source_files(cls, declared or Task)
     env = cls.__new__(cls)
     options = env.options = _make_options(cls, settings.options)
+    if not isinstance(cls.required_secrets, property):
+        require_secrets(cls.__name__, cls.required_secrets)  # First, because `__init__` may read them.
     env.__init__()
+    require_secrets(cls.__name__, env.required_secrets)
     _check_attributes(env)
     scorers = find_scorers(env)
     _warn_of_misspellings(cls, scorers)

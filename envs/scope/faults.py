@@ -16,6 +16,8 @@ def find_failure(error: BaseException) -> Failure | None:
 def trace_error(error: BaseException, phase: str, culprit: str) -> TraceError:
     if failure := find_failure(error):
         # An author's bug needs a traceback. A dead endpoint would only repeat ours in every trace.
-        details = format_traceback(failure.__cause__) if failure.code == "exception" and failure.__cause__ else None
-        return TraceError(failure.phase, clip(str(failure), MAX_CAUSE), failure.retryable, failure.code, details)
+        source = {"exception": failure.__cause__, "failure": failure}.get(failure.code)
+        details = format_traceback(source) if source else None
+        cause = clip(str(failure), MAX_CAUSE)
+        return TraceError(failure.phase or phase, cause, failure.retryable, failure.code, details)
     return TraceError(phase, f"{culprit} raised {describe(error)}", False, "exception", format_traceback(error))

@@ -59,6 +59,7 @@ class Scope:
     ) -> None:
         self.shared, self.task, self.trace = shared, task, trace
         self.session: Session = shared.inference.session(job, trace, budgets)
+        self.session.derive_seed(member)
         self._job, self._member, self._rescoring = job, member, rescoring
         self._interrupted = self._closed_once = self._final = False
         self._failure: Failure | None = None
@@ -213,7 +214,7 @@ class Scope:
             self._fail_if_faulty()  # What the environment raised next is only a consequence.
             fault = trace_error(error, self._stage, "the rollout")
             if self._refusals and fault.code == "exception":
-                stop = self.session.stop_condition
+                stop = self.session.stop_condition or "r.stop()"
                 fault.cause += f" (after {stop}, for which send() gave an empty answer; check `r.stopped`)"
             self.trace.fail(fault)
 
@@ -346,8 +347,9 @@ class Activity:
 class Handle:
     """The base of `Rollout`, by which tools pass a rollout on without importing that class."""
 
-    __slots__ = ("scope",)
+    __slots__ = ("scope", "stop_called")
     scope: Scope  # For rolloutd's own use.
+    stop_called: bool  # Likewise: whether `Rollout.stop` has ended the trained chats.
 
 
 current_scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("rolloutd_scope", default=None)

@@ -7,7 +7,9 @@ from .damage import ROUNDED, is_damaged
 
 _TYPOGRAPHY = str.maketrans("０１２３４５６７８９．，－−–\xa0\u202f\u2009’", "0123456789.,---\xa0\xa0\xa0'")
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
-_GROUPED = re.compile(r"[1-9]\d{0,2}(?:([,\xa0'])\d{3}(?:\1\d{3})*|(?:,\d\d)+,\d{3})(\.\d+)?", re.ASCII)  # Also 1,23,456.
+_GROUPED = re.compile(
+    r"[1-9]\d{0,2}(?:([,\xa0'])\d{3}(?:\1\d{3})*|(?:,\d\d)+,\d{3})(\.\d+)?", re.ASCII
+)  # Also 1,23,456.
 _DECIMAL_COMMA = re.compile(r"(\d+|[1-9]\d{0,2}([.\xa0]\d{3})+)(,\d+)?(E[-+]\d\d)?", re.ASCII)
 _EXPONENT = re.compile(r"\d(\.\d+)?E(\+\d\d|-0\d)", re.ASCII)  # People and Python write a small e.
 _NEGATIVE = re.compile(r"-(.+)|(.+)-|\((.+)\)")

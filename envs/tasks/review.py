@@ -40,16 +40,24 @@ class Review:
         if isinstance(prompt := task.prompt, str):
             if looks_like_messages(prompt):
                 self.note(place, "prompt starts like a list of messages, but is sent as plain text.", prompt)
-        elif isinstance(prompt, list) and prompt and isinstance(last := prompt[-1], dict) and last.get("role") == "assistant":
+        elif (
+            isinstance(prompt, list)
+            and prompt
+            and isinstance(last := prompt[-1], dict)
+            and last.get("role") == "assistant"
+        ):
             self.note(
-                place, "prompt ends with the assistant's message, which the model will see. Remove it if it is a solution."
+                place,
+                "prompt ends with the assistant's message, which the model will see. Remove it if it is a solution.",
             )
 
     def log_warnings(self) -> None:
         for name, dates in self._dates.items():
             if 2 * len(dates) <= self._tasks:
                 for place, value in dates:
-                    self.note(place, f"{name} is a date or a time, unlike most. A spreadsheet may have made it one.", value)
+                    self.note(
+                        place, f"{name} is a date or a time, unlike most. A spreadsheet may have made it one.", value
+                    )
         for problem, lines in self._shown.items():
             for line in lines:
                 log.warning(line)

@@ -39,7 +39,11 @@ def table_rows(name: str, text: str, maker: TaskMaker, delimiters: str) -> Itera
     layout = maker.layout(tuple(header))
     rows = list(_rows(name, header, records[1:], delimiter))
     whole = [row.value for row in rows if isinstance(row.value, dict)]
-    if len(whole) > 1 and rows[-1].value is whole[-1] and TOTAL.fullmatch(whole[-1].get(layout.get("prompt"), "").strip()):
+    if (
+        len(whole) > 1
+        and rows[-1].value is whole[-1]
+        and TOTAL.fullmatch(whole[-1].get(layout.get("prompt"), "").strip())
+    ):
         log.warning("the last row is a total, not a task, so it was left out", row=rows.pop().place)
     for column in maker.number_columns(tuple(header)):
         _undo_formatting([row for row in rows if isinstance(row.value, dict)], column, delimiter)
@@ -49,8 +53,11 @@ def table_rows(name: str, text: str, maker: TaskMaker, delimiters: str) -> Itera
 def _undo_formatting(rows: list[TaskRow], column: str, delimiter: str) -> None:
     """No reply would match a formatted number. But beside text, `100,200` may be two roots and `(3)` a label."""
     numbers = plain_numbers([row.value[column] for row in rows], delimiter)
+    if numbers is None:
+        _warn_of_stray_text(rows, column, delimiter)
+        return
     changes = []
-    for row, number in zip(rows, numbers or (), strict=False):
+    for row, number in zip(rows, numbers, strict=True):
         if number != row.value[column].strip():
             changes.append(f"{row.place}: {row.value[column]!r:.40} became {number:.40}")
         row.value[column] = number
@@ -60,6 +67,19 @@ def _undo_formatting(rows: list[TaskRow], column: str, delimiter: str) -> None:
             f"the column {column!r} holds only numbers, so their formatting was undone. "
             f"{'; '.join(changes[:CHANGES_SHOWN])}{more}. To keep them as typed, save the tasks as JSON Lines."
         )
+
+
+def _warn_of_stray_text(rows: list[TaskRow], column: str, delimiter: str) -> None:
+    """A note such as `n/a` in a long column of formatted numbers keeps all of them formatted."""
+    texts = [row for row in rows if not re.fullmatch(r"[-−(]?\d[\d.,\s]*[-)]?|", row.value[column])]
+    if 0 < 10 * len(texts) <= len(rows):
+        places = {row.place for row in texts}
+        cells = [row.value[column] for row in rows if row.place not in places]
+        if plain_numbers(cells, delimiter) not in (None, cells):
+            log.warning(
+                f"{texts[0].place}: {texts[0].value[column]!r:.40} is text, so the formatted numbers in the column "
+                f"{column!r} stay as typed. If they are plain numbers, remove their formatting."
+            )
 
 
 def _rows(name: str, header: list[str], records: list[Record], delimiter: str) -> Iterator[TaskRow]:

@@ -10,24 +10,30 @@ import sys
 import tempfile
 import time
 import types
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from ...protocol import codec
-from ...protocol.wording import clip, describe, format_traceback
+from ...protocol.redaction import declare
+from ...protocol.trace import Phase
+from ...protocol.wording import describe, format_traceback
 from ...system.folders import remove_tree
 from ...system.forkserver import run_template
 from ...system.helper import MessageSocket
 from ...system.linux import set_title
+from ...system.streams import conceal_prints
 from ...system.tasks import BackgroundTasks
-from ..scope.faults import find_failure
+from ..scope.faults import find_failure, trace_error
 from .fork import ForkReply, ServerSpec
-from .functions import Signature, ToolError, signature_of
+from .functions import BadArguments, Signature, ToolError, signature_of
+from .output import quick_output, read_output
 from .served import MAX_MESSAGE_BYTES, Listed, Result, ServerCall
-from .tool import MAX_RESULT, as_text
 
 Caller = Callable[[ServerCall], Awaitable[Result]]
 
@@ -62,11 +68,19 @@ class Methods:
                 value = getattr(self.target, call.name)(**arguments)
             if inspect.isawaitable(value):
                 value = await value
-            return Result(clip(as_text(value), MAX_RESULT) if call.by_model else value)
+            if not call.by_model:
+                return Result(value)
+            output = quick_output(value) or read_output(value)
+            return Result(output.text, images=output.images)
         except Exception as error:
-            if find_failure(error):
-                raise
-            return Result(str(error) if isinstance(error, ToolError) else describe(error), failed=True)
+            return _failed(error, str(error) if isinstance(error, ToolError) else describe(error))
+
+
+def _failed(error: BaseException, text: str) -> Result:
+    """The result of a call whose tool raised `error`. The model is told `text`, unless that is a Failure."""
+    if find_failure(error):
+        return Result(None, failure=trace_error(error, Phase.TOOL, "a tool"))
+    return Result(text, failed=True, raised=type(error).__name__, traceback=format_traceback(error))
 
 
 class Late(BaseException):
@@ -99,15 +113,49 @@ class SDKServer:
 
     def __init__(self, server: Any) -> None:
         self.server = server
+        # The SDK gives a client only text for an exception, so each is noted here, by tool, on its way out.
+        self._raised: defaultdict[str, list[BaseException]] = defaultdict(list)
+        if hasattr(server, "call_tool"):
+            server.call_tool = partial(self._watch_tool, server.call_tool)
+        else:
+            server.middleware.append(self._watch_handler)
+
+    async def _watch_tool(self, call_tool: Callable[..., Awaitable[Any]], name: str, *args: Any, **options: Any) -> Any:
+        from mcp.server.mcpserver import exceptions as sdk
+
+        try:
+            return await call_tool(name, *args, **options)
+        except sdk.ToolError as error:
+            cause: BaseException = error
+            while isinstance(cause, sdk.UnexpectedToolError) and cause.__cause__:
+                cause = cause.__cause__
+            rejected = cause is error and isinstance(error.__cause__, ValidationError)
+            self._raised[name].append(BadArguments() if rejected else cause)
+            raise sdk.ToolError(str(error)) from None  # The SDK would log each unexpected one, with no limit.
+
+    async def _watch_handler(self, context: Any, call_next: Callable[[Any], Awaitable[Any]]) -> Any:
+        try:
+            return await call_next(context)
+        except Exception as error:
+            if context.method == "tools/call":
+                self._raised[context.params["name"]].append(error)
+            raise
+
+    async def _call(self, client: Any, call: ServerCall) -> Result:
+        from .mcp_connection import call_tool
+
+        result = await call_tool(client, call)
+        raised = self._raised.get(call.name)
+        return _failed(raised.pop(0), result.value) if result.failed and raised else result
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[tuple[list[Listed], Caller]]:
         from mcp import Client
 
-        from .mcp_connection import call_tool, list_tools
+        from .mcp_connection import list_tools
 
         async with Client(self.server, cache=None, validate_tool_results=False) as client:
-            yield await list_tools(client), partial(call_tool, client)
+            yield await list_tools(client), partial(self._call, client)
 
     @classmethod
     async def warm_up(cls) -> None:
@@ -185,7 +233,11 @@ async def _serve(served: Served, worker: MessageSocket[ServerCall]) -> None:
 
 class ServerProgram:
     def __init__(self, spec: bytes) -> None:
-        self._spec, root = codec.unpack(spec, tuple[ServerSpec, str])
+        self._spec, root, secrets = codec.unpack(spec, tuple[ServerSpec, str, dict[str, str]])
+        for name, value in secrets.items():
+            declare(name, value)
+        if secrets:
+            conceal_prints()
         self._root = Path(root)
         set_title(f"tools {self._spec.name}")
 

@@ -14,11 +14,12 @@ from msgspec import Struct
 
 from ...protocol import codec
 from ...protocol.errors import Failure, SetupError
+from ...protocol.redaction import declared
 from ...system.folders import remove_tree
 from ...system.helper import MessageSocket, module_command
 from ...system.tasks import BackgroundTasks
 from ...system.template import Template
-from .served import MAX_MESSAGE_BYTES, Listed, Result, ServerCall, broken, timed_out
+from .served import MAX_MESSAGE_BYTES, Listed, Result, ServerCall, broken, timed_out, unsendable
 
 INHERITED = ("HOME", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "LOGNAME", "PATH", "TZ", "USER")
 INHERITED += ("PYTHONHASHSEED", "PYTHONPATH")
@@ -53,9 +54,9 @@ class ServerTemplate:
         parent.mkdir(parents=True, exist_ok=True)
         self.root = Path(tempfile.mkdtemp(prefix="tools-", dir=parent)).absolute()
         self.names = map(str, itertools.count(1))
-        env = {name: os.environ[name] for name in INHERITED if name in os.environ} | env
+        env = {name: os.environ[name] for name in INHERITED if name in os.environ} | declared() | env
         command = module_command(f"{__package__}.child")
-        self.process = Template(self.label, command, codec.pack((spec, self.root)), env, stdout=2)
+        self.process = Template(self.label, command, codec.pack((spec, self.root, declared())), env, stdout=2)
 
     async def wait_loaded(self) -> float:
         """Gives the seconds that a fork needs to end in good order."""
@@ -103,7 +104,7 @@ class Fork:
             async with asyncio.timeout(self._timeout):
                 return (await self._reply_to(call.id)).result or Result(None)
         except codec.EncodeError as error:
-            return Result(f"The arguments cannot be sent: {error}", failed=True)
+            return unsendable(error)
         except TimeoutError:
             raise self._fail(timed_out(self.label, f"answer a call of {call.name}", self._timeout)) from None
 

@@ -23,6 +23,19 @@ class ToolError(Exception):
     """Its message goes to the model, without the exception's name."""
 
 
+class BadArguments(ToolError):
+    """The model's call does not fit the tool, so the tool did not run."""
+
+
+class ServerToolError(ToolError):
+    """An error of a tool in another process, with the name of its exception and its traceback, where known."""
+
+    def __init__(self, message: str, kind: str = "", traceback: str | None = None) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.traceback = traceback
+
+
 @dataclass(frozen=True, slots=True)
 class Signature:
     name: str
@@ -39,7 +52,7 @@ class Signature:
         try:
             values = self.model.model_validate(arguments)
         except ValidationError as error:
-            raise ToolError(f"bad arguments for {self.name}: {explain(error)}") from None
+            raise BadArguments(f"bad arguments for {self.name}: {explain(error)}") from None
         given = values.model_fields_set | self.field_defaults
         return {self.names[field]: getattr(values, field) for field in given}
 

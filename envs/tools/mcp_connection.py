@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -19,7 +18,9 @@ from mcp.types.version import LATEST_MODERN_VERSION
 
 from ...protocol.errors import Failure
 from ...protocol.wording import describe, leaves
-from .served import MAX_MESSAGE_BYTES, Listed, Result, ServerCall, broken, start_seconds, timed_out
+from ...system.streams import child_stderr
+from .output import IMAGE_MARK, data_url
+from .served import MAX_MESSAGE_BYTES, Listed, Result, ServerCall, broken, start_seconds, timed_out, unsendable
 
 MAX_PAGES = 1000
 PROTOCOL_FAULTS = (types.PARSE_ERROR, types.INVALID_REQUEST, types.METHOD_NOT_FOUND)
@@ -65,8 +66,9 @@ async def _transport(
         # The SDK adds only HOME, LOGNAME, PATH, SHELL, TERM and USER to `env`.
         args = ["-c", KILL_GROUP_AFTER, "mcp-server", *address.server]
         parameters = StdioServerParameters(command="/bin/sh", args=args, env=dict(address.env), cwd=address.cwd)
-        async with stdio_client(parameters, errlog=sys.__stderr__ or sys.stderr) as streams:
-            yield streams
+        with child_stderr() as stderr:
+            async with stdio_client(parameters, errlog=stderr) as streams:
+                yield streams
 
 
 class MCPConnection:
@@ -209,7 +211,7 @@ async def call_tool(client: Client, call: ServerCall) -> Result:
         # A lone surrogate or deep nesting would break the SDK's writer or the server's reader, and so the connection.
         pydantic_core.from_json(pydantic_core.to_json({"params": {"arguments": call.arguments}}))
     except ValueError as error:
-        return Result(f"The arguments cannot be sent: {error}", failed=True)
+        return unsendable(error)
     try:
         result = await client.call_tool(call.name, call.arguments)
     except (ConnectionClosedError, RequestTimeoutError, SessionNotFoundError):
@@ -220,10 +222,21 @@ async def call_tool(client: Client, call: ServerCall) -> Result:
         return Result(error.message, failed=True)
     value = result.structured_content
     if value is None or result.is_error or (call.by_model and result.content):
-        return Result("\n".join(map(_text, result.content)), failed=bool(result.is_error))
+        urls = [_image_url(block) if call.by_model and not result.is_error else None for block in result.content]
+        text = "\n".join(IMAGE_MARK if url else _text(block) for block, url in zip(result.content, urls, strict=True))
+        return Result(text, failed=bool(result.is_error), images=tuple(filter(None, urls)))
     if isinstance(value, dict) and list(value) == ["result"]:  # How the SDK's servers wrap what is not an object.
         value = value["result"]
     return Result(pydantic_core.to_json(value).decode() if call.by_model else value)
+
+
+def _image_url(block: types.ContentBlock) -> str | None:
+    if isinstance(block, types.ImageContent):
+        return data_url(block.mime_type, block.data)
+    if isinstance(block, types.EmbeddedResource) and isinstance(resource := block.resource, types.BlobResourceContents):
+        kind = resource.mime_type or ""
+        return data_url(kind, resource.blob) if kind.startswith("image/") else None
+    return None
 
 
 def _text(block: types.ContentBlock) -> str:

@@ -12,9 +12,10 @@ from typing import Any, Protocol, overload
 from msgspec import Struct
 
 from ...protocol.errors import Failure, SetupError
-from ...protocol.trace import Phase
+from ...protocol.trace import Phase, TraceError
 from ..scope.scope import Handle, Scope
-from .functions import ToolError
+from .functions import BadArguments, ServerToolError
+from .output import ToolOutput
 from .tool import Tool, Toolset
 
 MIN_START_SECONDS = 120.0
@@ -39,6 +40,14 @@ class Result(Struct):
     value: Any
     failed: bool = False  # The tool's own error, and `value` is its text.
     late: bool = False  # It was stopped at the call's deadline.
+    images: tuple[str, ...] = ()  # For the model, beside the text.
+    raised: str = ""  # If it failed: the name of the exception, where known.
+    traceback: str | None = None
+    failure: TraceError | None = None  # The tool raised Failure.
+
+
+def unsendable(error: Exception) -> Result:
+    return Result(f"The arguments cannot be sent: {error}", failed=True, raised=BadArguments.__name__)
 
 
 def start_seconds(timeout: float) -> float:
@@ -111,11 +120,17 @@ class OpenTools(Sequence[Tool]):
         except Failure as failure:
             self._scope.fail(failure)
             raise
+        if error := result.failure:
+            failure = Failure(error.cause, phase=error.phase, code=error.code, retryable=error.retryable)
+            failure.add_note(f"In {self._link.label}:\n{error.traceback}")
+            raise self._scope.fail(failure)
         if result.late:
-            raise ToolError(f"{name} did not finish in {seconds:g} s.")
+            raise ServerToolError(f"{name} did not finish in {seconds:g} s.", TimeoutError.__name__)
+        if result.raised == BadArguments.__name__:
+            raise BadArguments(result.value)
         if result.failed:
-            raise ToolError(result.value)
-        return result.value
+            raise ServerToolError(result.value, result.raised, result.traceback)
+        return ToolOutput(result.value, result.images) if result.images else result.value
 
     @overload
     def __getitem__(self, index: int) -> Tool: ...

@@ -7,15 +7,16 @@ from bdb import BdbQuit
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
-from ...protocol.codec import DecodeError, EncodeError, from_json, to_json
+from ...protocol.codec import DecodeError, from_json
 from ...protocol.trace import Message, Phase
 from ...protocol.wording import clip, describe
 from ..scope.faults import find_failure
 from ..scope.scope import Handle, Scope
-from .functions import ToolError, signature_of
+from .functions import BadArguments, ToolError, signature_of
+from .health import ToolHealth
+from .output import MAX_RESULT, ToolOutput, quick_output, read_output
 
 MAX_PARALLEL_CALLS = 64  # Of one turn. Each may hold a thread, and the model picks how many there are.
-MAX_RESULT = 16 * 2**20  # Characters.
 
 
 class Tool:
@@ -75,19 +76,21 @@ def function_tool(function: Callable[..., Any], r: Handle) -> Tool:
 
 
 async def answer_calls(tools: dict[str, Tool], calls: list[dict[str, Any]], scope: Scope) -> list[Message]:
-    """One tool message for each call, in the calls' order. The calls run together."""
-    answers: list[Message] = [{}] * len(calls)
+    """One tool message for each call, in the calls' order. The calls run together.
+
+    A tool message holds only text, so a user's message with the images follows, if there are any.
+    """
+    outputs = [ToolOutput("")] * len(calls)
     waiting = iter(enumerate(calls))
 
     async def work() -> None:
         for index, call in waiting:
             function = call.get("function") or {}
-            content, _ = await run_tool(tools, function.get("name"), function.get("arguments"), scope)
-            answers[index] = {"role": "tool", "tool_call_id": call.get("id"), "content": content}
+            outputs[index] = await run_tool(tools, function.get("name"), function.get("arguments"), scope)
 
     if len(calls) == 1:
         await work()
-        return answers
+        return _as_messages(calls, outputs)
     workers = [asyncio.create_task(work()) for _ in range(min(len(calls), MAX_PARALLEL_CALLS))]
     for worker in workers:
         scope.own_task(worker)
@@ -96,13 +99,26 @@ async def answer_calls(tools: dict[str, Tool], calls: list[dict[str, Any]], scop
     except BaseException:
         await scope.shared.stop(workers)
         raise
-    return answers
+    return _as_messages(calls, outputs)
 
 
-async def run_tool(tools: dict[str, Tool], name: Any, arguments: Any, scope: Scope) -> tuple[str, bool]:
-    """The text for the model, and whether it tells of an error. A fault that is not the model's doing raises."""
+def _as_messages(calls: list[dict[str, Any]], outputs: list[ToolOutput]) -> list[Message]:
+    messages: list[Message] = []
+    images = []
+    for call, output in zip(calls, outputs, strict=True):
+        messages.append({"role": "tool", "tool_call_id": call.get("id"), "content": output.text})
+        for url in output.images:
+            images.append({"type": "image_url", "image_url": {"url": url}})
+    if images:
+        messages.append({"role": "user", "content": images})
+    return messages
+
+
+async def run_tool(tools: dict[str, Tool], name: Any, arguments: Any, scope: Scope) -> ToolOutput:
+    """What the model gets for one call. A fault that is not the model's doing raises."""
     if not (isinstance(name, str) and name in tools):
-        return f"Error: there is no tool named {name!r:.200}. The tools are: {', '.join(tools)}.", True
+        return _error(f"there is no tool named {name!r:.200}. The tools are: {', '.join(tools)}.")
+    health = scope.shared.service(ToolHealth, ToolHealth)
     seconds = scope.shared.env.tool_timeout
     timeout = asyncio.timeout(seconds)
     try:
@@ -111,21 +127,29 @@ async def run_tool(tools: dict[str, Tool], name: Any, arguments: Any, scope: Sco
                 result = await tools[name].call(_parse_arguments(arguments))
                 while inspect.isawaitable(result):  # As from `return box.run(...)`, or a plain decorator.
                     result = await result
-    except ToolError as error:
-        return f"Error: {error}", True
+            output = quick_output(result) or await scope.shared.threads.run(lambda: read_output(result), name, scope)
+    except BadArguments as error:
+        return _error(str(error))
     except (SystemExit, KeyboardInterrupt, BdbQuit) as error:
         raise scope.fail(scope.bug(f"tool {name} raised {describe(error)}")) from error
     except Exception as error:
         if failure := find_failure(error):
+            failure.phase = failure.phase or Phase.TOOL
             scope.fail(failure)
             raise
         if isinstance(error, AttributeError) and inspect.iscoroutine(error.obj):
             error.obj.close()
             raise scope.fail(scope.bug(f"tool {name} raised {describe(error)}. Is an `await` missing?")) from error
+        health.raised(name, error, scope.trace)
         if timeout.expired():
-            return f"Error: {name} did not finish in {seconds:g} s.", True
-        return f"Error: {describe(error)}", True
-    return clip(as_text(result), MAX_RESULT), False
+            return _error(f"{name} did not finish in {seconds:g} s.")
+        return _error(str(error) if isinstance(error, ToolError) else describe(error))
+    health.returned(name)
+    return output
+
+
+def _error(text: str) -> ToolOutput:
+    return ToolOutput(clip(f"Error: {text}", MAX_RESULT), is_error=True)
 
 
 def _parse_arguments(arguments: Any) -> dict[str, Any]:
@@ -133,23 +157,7 @@ def _parse_arguments(arguments: Any) -> dict[str, Any]:
         try:
             arguments = from_json(arguments) if arguments.strip() else None
         except DecodeError as error:
-            raise ToolError(f"the arguments are not valid JSON: {error}") from None
+            raise BadArguments(f"the arguments are not valid JSON: {error}") from None
     if arguments is not None and not isinstance(arguments, dict):
-        raise ToolError("the arguments must be a JSON object.")
+        raise BadArguments("the arguments must be a JSON object.")
     return arguments or {}
-
-
-def as_text(result: Any) -> str:
-    if isinstance(result, str):
-        return result
-    if result is None:
-        return ""
-    if isinstance(result, bytes):
-        return result.decode(errors="replace")
-    try:
-        return str(result) if isinstance(result, float) else to_json(result).decode()  # JSON has no infinity.
-    except EncodeError:
-        try:
-            return str(result)
-        except ValueError as error:  # An integer with more digits than Python will print.
-            return f"Error: {describe(error)}"

@@ -273,6 +273,7 @@ class Workers:
         counters = self._counters[record.env]
         counters.input_tokens += beat.input_tokens
         counters.output_tokens += beat.output_tokens
+        counters.tool_errors += beat.tool_errors
         for phase, seconds in beat.seconds.items():
             counters.seconds[phase] += seconds
         if record.remote:

@@ -28,6 +28,7 @@ class Counters:
     restarts: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
+    tool_errors: float = 0.0
     errors: Counter[str] = field(default_factory=Counter)
     refusals: Counter[str] = field(default_factory=Counter)
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))

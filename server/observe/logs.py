@@ -12,6 +12,7 @@ from typing import Any
 
 import structlog
 
+from ...protocol.redaction import conceal
 from ...protocol.wording import printable
 
 
@@ -22,7 +23,7 @@ class _Stderr:
         self._patience = 1.0
 
     def msg(self, line: str) -> None:
-        data = line.encode(errors="backslashreplace") + b"\n"
+        data = conceal(line).encode(errors="backslashreplace") + b"\n"
         with contextlib.suppress(OSError):
             # One write where possible, so that processes do not interleave. A pipe promises room for only so much.
             step = len(data) if stat.S_ISREG(os.fstat(2).st_mode) else select.PIPE_BUF

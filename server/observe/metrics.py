@@ -77,6 +77,7 @@ class BrokerCollector(Collector):
         yield each_env(counter, "worker_restarts", "Workers that died or were killed.", lambda env: env.restarts)
         yield each_env(counter, "rollouts", "Rollouts that ended, by outcome.", outcomes, "outcome")
         yield each_env(counter, "rollout_errors", "Failed rollouts, by cause.", lambda env: env.errors, "cause")
+        yield each_env(counter, "tool_errors", "Tool calls that raised.", lambda env: counters[env.name].tool_errors)
         yield each_env(counter, "refusals", "Refused rollouts.", lambda env: counters[env.name].refusals, "cause")
         yield each_env(counter, "retries", "Rollouts that ran again after a worker's death.", lambda env: env.retried)
         yield each_env(counter, "phase_seconds", "Time that rollouts spent, by phase.", phases, "phase")

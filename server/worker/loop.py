@@ -17,7 +17,7 @@ from ...protocol.codec import DecodeError, unpack
 from ...protocol.errors import Failure, Refused, SetupError
 from ...protocol.keys import ClientKey
 from ...protocol.messages import Failed, Generated
-from ...protocol.trace import Phase, Trace, TraceError
+from ...protocol.trace import TOOL_ERRORS, Phase, Trace, TraceError
 from ...protocol.wording import format_traceback
 from ...runtimes.manager import asked_permits
 from ...runtimes.owner import Owner
@@ -51,6 +51,7 @@ class WorkerLoop:
         self._lag = 0.0
         self._lease = Lease(spec, worker) if spec.remote else None
         self._throttle = Throttle(lines=20)
+        self._tool_errors = 0.0  # Since the last beat.
 
     async def serve(self) -> None:
         spec, lease = self._spec, self._lease
@@ -135,6 +136,7 @@ class WorkerLoop:
         self._finished.append(
             (usage.input_tokens, usage.output_tokens, t.model, t.tools, t.sandbox, t.scoring, t.total)
         )
+        self._tool_errors += max(0.0, trace.metrics.get(TOOL_ERRORS, 0.0))
         if error := trace.error:
             self._throttle.warning("a rollout failed", task=trace.task_idx, phase=error.phase, cause=error.cause[:500])
 
@@ -188,6 +190,7 @@ class WorkerLoop:
             output_tokens=int(output_tokens),
             sent_at=time.monotonic(),
         )
+        beat.tool_errors, self._tool_errors = self._tool_errors, 0.0
         self._send(beat)
 
 

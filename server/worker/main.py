@@ -13,6 +13,7 @@ import uvloop
 from ...protocol.messages import EnvInfo
 from ...system.forkserver import describe_failure, run_template
 from ...system.linux import set_title
+from ...system.streams import conceal_prints
 from ..config import WorkerSpec
 from ..host import Host
 from ..observe.logs import configure_logs
@@ -35,6 +36,7 @@ class WorkerProgram:
             from ..verifiers.hosted import StockHost
 
             return StockHost(self._spec)
+        conceal_prints()
         return NativeHost(self._spec)
 
     def load(self) -> EnvInfo:

@@ -24,6 +24,13 @@ def test_errors_are_not_zeros(tmp_path):
     assert (summary.mean_reward, summary.pass_at_k, summary.equal_group_share) == (1, {"1": 1}, None)
 
 
+def test_a_rollout_without_tool_errors_counts_in_their_mean(tmp_path):
+    plan = plan_of(1, 4)
+    lines = [good(0, 0, metrics={"tool_errors": 6}), good(0, 1), good(0, 2), failed(0, 3)]
+    summary = summarize(folder_of(tmp_path, plan, lines), plan)
+    assert (summary.tool_errors, summary.rollouts_with_tool_errors, summary.metrics) == (6, 1, {"tool_errors": 2})
+
+
 def test_a_run_of_only_errors_has_no_mean(tmp_path):
     summary = summary_for(tmp_path, [[None]])
     assert (summary.mean_reward, summary.standard_error, summary.pass_at_k) == (None, None, {})

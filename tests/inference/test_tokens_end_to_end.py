@@ -3,7 +3,10 @@
 import pytest
 
 from rolloutd.clients import AsyncClient, Model
+from rolloutd.protocol.messages import ModelSpec
 from tests.daemon import Daemon
+from tests.envs.harness import Base, serve
+from tests.envs.tools.desk import Tools
 from tests.inference.engines import VLLM, logprob_of
 from tests.inference.families import encode
 from tests.inference.test_tokens import assert_exact
@@ -40,3 +43,14 @@ async def test_a_trainer_gets_exact_rows_from_its_own_function(tokenizers, daemo
         (trace,) = await client.run_group(0, n=1, model=Model(tokenizer.name_or_path, generate=generate))
     assert_exact(trace, sampled)
     assert (trace.error, trace.token_breaks, trace.completion) == (None, 0, "hello")
+
+
+async def test_a_tools_image_is_an_error_on_a_token_in_route(tokenizers):
+    tokenizer = tokenizers["chatml"]
+    call = '<tool_call>\n{"name":"draw","arguments":{}}\n</tool_call><|im_end|>'
+    async with serve(type("Drawing", (Base,), {"tools": [Tools().draw]})) as served:
+        with VLLM(tokenizer, [encode(tokenizer, call)]) as engine:
+            job = served.job()
+            job.request.model = ModelSpec("policy", engine.url, tokens=True, tokenizer=tokenizer.name_or_path)
+            (trace,) = await served.runner.run(job)
+    assert trace.reward is None and "token-in prompts hold only text" in trace.error.cause

@@ -66,6 +66,22 @@ def test_a_stored_config_loads_again_unchanged(tmp_path):
         ("[env]\nname = 'guess'", {}, "`env` names one environment"),
         ("allow = ['trainer1']", {}, "addresses and not names"),
         ("timeout = 1e308", {}, "bad setting timeout"),
+        (
+            "slots =\xa08",
+            {},
+            "line 1, column 8: a no-break space (U+00A0), as pasted text often has. Type a plain space.",
+        ),
+        (
+            "\nslots\u200b = 8",
+            {},
+            "line 2, column 6: a zero width space (U+200B), as pasted text often has. Delete it.",
+        ),
+        ("runtime = “subprocess”", {}, 'a left double quotation mark (U+201C), as pasted text often has. Type ".'),
+        ("runtime = subprocess", {}, "text needs quotes"),
+        ("workers = 1:4", {}, "text needs quotes"),
+        ("slots: 8", {}, "with = in place of the colon"),
+        ("[options]\nfast = True", {}, "in small letters"),
+        ('tasks = "C:\\data\\q.csv"', {}, "Use single quotes"),
         ("slots = ", {}, "rolloutd.toml is not valid TOML"),
     ],
 )
@@ -73,6 +89,24 @@ def test_a_bad_setting_is_named_with_its_fix(tmp_path, text, variables, message)
     with pytest.raises(SetupError) as raised:
         load(tmp_path, text, **variables)
     assert message in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("slotz = 1\ntimeout = -1\n[model]\nretry = 1", ["`slotz`", "timeout = -1", "`retry`"]),
+        ("slots = \ntimeout = 1\nruntime = subprocess", ["line 1", "line 3"]),
+        ("slots =\xa00\nworkrs = 1", ["no-break space", "`workrs`", "slots = 0"]),
+        ("slots = 1\n[envs.arithmetic\nslots = 2\n[model]\nretry = 1", ["line 2", "`retry`"]),
+        ("allow = [\n  oops,\n  '::1',\n]", ["line 2"]),
+        ("slots = 1\nslots = 2\nslotz = 3", ["line 2", "`slotz`"]),
+    ],
+)
+def test_every_mistake_of_a_file_is_reported_and_no_other(tmp_path, text, expected):
+    with pytest.raises(SetupError) as raised:
+        load(tmp_path, text)
+    lines = str(raised.value).splitlines()
+    assert len(lines) == len(expected) and all(map(str.__contains__, lines, expected)), lines
 
 
 @pytest.mark.parametrize(

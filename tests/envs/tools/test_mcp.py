@@ -79,9 +79,12 @@ async def test_a_tools_error_goes_to_the_model_and_a_broken_server_fails_the_rol
         "Error: Error executing tool refuse: not now",
         "Error: no credit",
         "Error: Error executing tool refuse",
-        "a dot\n[image/png content is not shown]",
+        "a dot\n[image]",
         2,
     ]
+    assert worker.endpoint.requests[1]["messages"][-1]["content"][0]["image_url"]["url"] == "data:image/png;base64,Lg=="
+    # Only a forked server can tell bad arguments from an error of the tool.
+    assert trace.metrics["tool_errors"] == (3 if isinstance(server, ToolServer) else 4)
     offered = worker.endpoint.requests[0]["tools"][0]["function"]
     assert (offered["name"], offered["description"], offered["parameters"]["required"]) == (
         "add",
@@ -241,7 +244,7 @@ async def odd_text() -> str:
 
 @asynccontextmanager
 async def offered(r, tools):
-    async with offer_tools(r, tools) as handler:
+    async with offer_tools(r, tools, lambda: None) as handler:
         runner = web.ServerRunner(web.Server(handler, handler_cancellation=True))
         await runner.setup()
         try:

@@ -36,7 +36,7 @@ class Scripted(Env[Task]):
 
 def make_the_calls(body):
     """A model that makes the calls listed in the user's message, in one turn."""
-    if body["messages"][-1]["role"] == "tool":
+    if any(message["role"] == "tool" for message in body["messages"]):
         return "done"
     calls = json.loads(body["messages"][-1]["content"])
     return {

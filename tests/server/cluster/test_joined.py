@@ -22,6 +22,9 @@ from rolloutd.server.cluster.joining import ask_for_terms
 from rolloutd.server.cluster.terms import difference, terms_of, under_terms
 from rolloutd.server.config_sources import load_config
 from tests.daemon import CLI, Daemon, alive, eventually, free_port, rolloutd, until
+from tests.endpoint import ScriptedEndpoint
+from tests.envs.tools import desk
+from tests.envs.tools.test_tools_daemon import call_by_name
 from tests.server.stage import PUPPET, TOY
 
 HOLDERS = {"client": Role.CLIENT, "operator": Role.OPERATOR, "worker": Role.WORKER}
@@ -316,3 +319,18 @@ async def test_a_machine_sweeps_after_its_dead_workers_and_after_its_own_death(k
                 machine.start()
                 await eventually(lambda: second not in left() and left())
             running.cancel()
+
+
+@pytest.mark.rig
+async def test_a_machine_needs_its_own_secret_and_redacts_it(keys, monkeypatch):
+    monkeypatch.setenv("DESK_KEY", "the-brokers-key")
+    with broker(keys, desk.__file__) as daemon, ScriptedEndpoint(call_by_name) as endpoint:
+        monkeypatch.delenv("DESK_KEY")
+        with Machine(daemon, keys, desk.__file__) as machine:
+            assert await machine.exit_status() == 2 and "needs the secret DESK_KEY" in machine.log()
+        monkeypatch.setenv("DESK_KEY", "the-machines-key")
+        with Machine(daemon, keys, desk.__file__, "--workers", "1") as machine:
+            async with connected(daemon, keys) as client:
+                trace = await client.run_rollout(0, model=Model("buggy", endpoint.url))
+            assert "with [redacted]" in trace.messages[2]["content"] and "a tool raised" in machine.log()
+            assert "machines-key" not in repr([trace, endpoint.requests, machine.log(), daemon.log()])
