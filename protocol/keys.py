@@ -30,7 +30,7 @@ def parse_key_file(data: bytes, source: object) -> dict[str, Any]:
     except ValueError as error:
         line = re.search(r"line \d+", str(error))  # The rest of the message could quote the secret.
         raise SetupError(
-            f"{source} is not valid TOML {line[0] if line else 'at its end'}. "
+            f"{source} is not valid TOML at {line[0] if line else 'its end'}. "
             "Copy the whole file again, as `rolloutd keygen` wrote it."
         ) from None
 

@@ -81,6 +81,8 @@ def _diagnose(line: str, column: int) -> tuple[str | None, str | None]:
         name = unicodedata.name(char, "control character").lower()
         fix = "Delete it" if not plain else "Type a plain space" if plain == " " else f"Type {plain}"
         return f"a {name} (U+{ord(char):04X}), as pasted text often has. {fix}.", "".join(map(_typed_form, line)) or " "
+    if line.startswith("```"):
+        return "a Markdown fence. Delete the line.", None
     if re.search(r"=\s*(True|False|TRUE|FALSE)\s*(#|$)", line):
         return "write true and false in small letters.", None
     if re.fullmatch(r'[^"]*"[^"]*\\[^"]*"\s*', line) and "\\" in line[max(column - 4, 0) : column]:

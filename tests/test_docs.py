@@ -32,6 +32,7 @@ ELSEWHERE = {
     "verifiers:": "tests/server/verifiers/test_releases.py",
     "hf:": "tests/envs/tasks/test_task_files.py",
     "mcp_server_time": "tests/envs/tools/test_mcp.py",  # With stdio servers of its own.
+    "required_secrets": "tests/envs/tools/test_tools_daemon.py",
     "RuntimeConformance": "tests/runtimes/test_conformance.py",
     "--launcher ray": "tests/server/cluster/test_ray_cluster.py",
     "rolloutd worker": "tests/server/cluster/test_joined.py",

@@ -131,7 +131,7 @@ class TaskMaker:
                 continue
             if isinstance(value, float) and math.isnan(value):  # NaN, which is how pandas writes a missing value.
                 value = None
-            empty = value is None or (cells and value == "")
+            empty = value is None or (cells and _is_blank(value))
             if empty and name not in self._required:
                 if value is not None or not self._takes_none(name):
                     continue

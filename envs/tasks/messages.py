@@ -74,12 +74,12 @@ def _is_message(item: Any) -> bool:
 
 def _standard(item: Mapping[str, Any]) -> Message:
     if not isinstance(item.get("role"), str):  # ShareGPT.
-        if (role := _ROLES.get(item["from"].lower())) is None:
+        if (role := _ROLES.get(item["from"].strip().lower())) is None:
             raise ValueError(f"a message is from {item['from']!r:.40}, which is no role. Use system, human or gpt.")
         return {"role": role, "content": item["value"]}
     # Parquet gives every message, and every part, the keys of all the others, as nulls. Engines refuse those.
     message = {key: value for key, value in item.items() if value is not None or key == "content"}
-    message["role"] = _ROLES.get(item["role"].lower(), item["role"])
+    message["role"] = _ROLES.get(item["role"].strip().lower(), item["role"])
     if isinstance(parts := message.get("content"), list):
         message["content"] = [
             {key: value for key, value in part.items() if value is not None} if isinstance(part, Mapping) else part

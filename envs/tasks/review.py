@@ -37,19 +37,13 @@ class Review:
                     self.note(place, f"{name} looks like {damage}.", value)
                 elif is_full_date(value):
                     self._dates[name].append((place, value))
-        if isinstance(prompt := task.prompt, str):
-            if looks_like_messages(prompt):
-                self.note(place, "prompt starts like a list of messages, but is sent as plain text.", prompt)
-        elif (
-            isinstance(prompt, list)
-            and prompt
-            and isinstance(last := prompt[-1], dict)
-            and last.get("role") == "assistant"
-        ):
-            self.note(
-                place,
-                "prompt ends with the assistant's message, which the model will see. Remove it if it is a solution.",
-            )
+        if isinstance(prompt := task.prompt, str) and looks_like_messages(prompt):
+            self.note(place, "prompt starts like a list of messages, but is sent as plain text.", prompt)
+        match prompt:
+            case [*_, {"role": "assistant"}]:
+                self.note(place, "prompt ends with the assistant's message. If that is the solution, remove it.")
+            case [*_, {"role": "user", "content": "" | None}]:
+                self.note(place, "prompt ends with an empty message.")
 
     def log_warnings(self) -> None:
         for name, dates in self._dates.items():

@@ -126,7 +126,7 @@ class OpenTools(Sequence[Tool]):
             raise self._scope.fail(failure)
         if result.late:
             raise ServerToolError(f"{name} did not finish in {seconds:g} s.", TimeoutError.__name__)
-        if result.raised == BadArguments.__name__:
+        if by_model and result.raised == BadArguments.__name__:
             raise BadArguments(result.value)
         if result.failed:
             raise ServerToolError(result.value, result.raised, result.traceback)

@@ -134,7 +134,7 @@ async def run_tool(tools: dict[str, Tool], name: Any, arguments: Any, scope: Sco
         raise scope.fail(scope.bug(f"tool {name} raised {describe(error)}")) from error
     except Exception as error:
         if failure := find_failure(error):
-            failure.phase = failure.phase or Phase.TOOL
+            failure.phase = failure.phase or (Phase.TOOL if scope.stage is Phase.ROLLOUT else scope.stage)
             scope.fail(failure)
             raise
         if isinstance(error, AttributeError) and inspect.iscoroutine(error.obj):

@@ -136,7 +136,7 @@ class WorkerLoop:
         self._finished.append(
             (usage.input_tokens, usage.output_tokens, t.model, t.tools, t.sandbox, t.scoring, t.total)
         )
-        self._tool_errors += max(0.0, trace.metrics.get(TOOL_ERRORS, 0.0))
+        self._tool_errors += max(0.0, trace.metrics.get(TOOL_ERRORS) or 0.0)
         if error := trace.error:
             self._throttle.warning("a rollout failed", task=trace.task_idx, phase=error.phase, cause=error.cause[:500])
 

@@ -79,6 +79,7 @@ def test_a_stored_config_loads_again_unchanged(tmp_path):
         ("runtime = “subprocess”", {}, 'a left double quotation mark (U+201C), as pasted text often has. Type ".'),
         ("runtime = subprocess", {}, "text needs quotes"),
         ("workers = 1:4", {}, "text needs quotes"),
+        ("```toml\nslots = 8\n```", {}, "line 3, column 1: a Markdown fence"),
         ("slots: 8", {}, "with = in place of the colon"),
         ("[options]\nfast = True", {}, "in small letters"),
         ('tasks = "C:\\data\\q.csv"', {}, "Use single quotes"),

@@ -136,6 +136,11 @@ def test_messages_that_were_cut_short_are_reported(load):
     )
 
 
+def test_an_empty_message_is_reported(load):
+    row = {"prompt": [{"from": "human", "value": ""}], "answer": "1"}
+    assert load("t.jsonl", json.dumps(row))[1] == ["t.jsonl:1: prompt ends with an empty message."]
+
+
 def test_a_solution_at_the_end_of_a_prompt(load):
     def one(column, messages, **columns):
         (task,), (warning,) = load("t.jsonl", json.dumps({column: messages, "answer": "2"}), **columns)

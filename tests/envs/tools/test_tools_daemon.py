@@ -125,7 +125,7 @@ def test_members_get_distinct_seeds_that_repeat(served):
 
 def test_an_eval_counts_tool_errors_and_varies_its_seed(served, tmp_path):
     served.endpoint.requests.clear()
-    model = "--model", "buggy", "--base-url", served.endpoint.url, "--sampling", "seed=7"
+    model = "--model", "buggy", "--base-url", served.endpoint.url, "--sampling", '{"seed": 7}'
     done = rolloutd("eval", "--connect", served.address, *model, "-r", 3, "-o", tmp_path / "run")
     assert "3, in 3 of 3 scored rollouts" in done.stdout and "nearly every rollout" in done.stdout, done.stderr
     assert len(seeds_of(served.endpoint)) == 3
