@@ -59,9 +59,8 @@ async def run_owed(
         if plan.env.grouped:
             traces = await client.run_group(task, len(numbers), **options)
         else:
-            traces = [
-                await client.run_rollout(task, **options | {"sampling": member_sampling(plan.sampling, numbers[0])})
-            ]
+            seeded: dict[str, Any] = options | {"sampling": member_sampling(plan.sampling, numbers[0])}
+            traces = [await client.run_rollout(task, **seeded)]
         for trace in traces:
             trace.task_idx = task
             redact_error(trace, key)

@@ -63,7 +63,7 @@ class TaskMaker:
             body = {"__module__": task_type.__module__, "model_config": {"extra": "ignore"}}
             self._model = cast(type[Task], type(task_type.__name__, (task_type,), body))
         self._takes_messages = fields["prompt"].annotation == Task.model_fields["prompt"].annotation
-        self._synonyms = dict(SYNONYMS)
+        self._synonyms: dict[str, tuple[str, ...]] = dict(SYNONYMS)
         if self._takes_messages and "prompt" in self._required and not self._reads_rows:
             self._synonyms["prompt"] += CONVERSATIONS
         self._layouts: dict[tuple[Any, ...], dict[str, Any]] = {}

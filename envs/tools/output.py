@@ -5,10 +5,12 @@ import dataclasses
 import io
 import re
 import sys
+from collections import deque
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 from pydantic import BaseModel
 
 from ...protocol.codec import EncodeError, to_json
@@ -18,6 +20,7 @@ from ...protocol.wording import clip, describe
 
 MAX_RESULT = 16 * 2**20  # Characters.
 MAX_DEPTH = 32
+SMALLEST_FRAME = 32  # Pixels. A smaller array of bytes may be a game's board, which a model reads as numbers.
 IMAGE_MARK = "[image]"  # Stands in the text where an image was.
 
 # Each with its end or its length, so that text which only starts like an image stays text.
@@ -28,8 +31,17 @@ _FORMATS = {
     "webp": re.compile(rb"RIFF...\0WEBPVP8", re.DOTALL),
 }
 _NEEDS_CONVERTING = re.compile(rb"II\*\0|MM\0\*|BM....\0\0\0\0..\0\0", re.DOTALL)  # TIFF and BMP.
-# In JSON, these show that a value may hold an image: its bytes in base64, or a content part.
-_HINTS = (b'"iVBORw0KGg', b'"/9j/', b'"R0lGOD', b'"UklGR', b'"type":"image', b'"type":"input_', b'"type":"text"')
+# In JSON, these show that a value may hold an image: its bytes in base64, a content part, or its pixels.
+_HINTS = (
+    b'"iVBORw0KGg',
+    b'"/9j/',
+    b'"R0lGOD',
+    b'"UklGR',
+    b'"type":"image',
+    b'"type":"input_',
+    b'"type":"text"',
+    b"[[[",
+)
 
 
 class ToolOutput(Struct):
@@ -46,7 +58,7 @@ def quick_output(result: Any) -> ToolOutput | None:
         return result
     if result is None or isinstance(result, int | float):
         return ToolOutput(_as_text(result))
-    if isinstance(result, bytes | bytearray | memoryview):
+    if isinstance(result, bytes | bytearray | memoryview) or _is_frame(result):
         return None
     try:
         data = to_json(result)
@@ -93,11 +105,15 @@ def _take_images(value: Any, images: list[str], depth: int) -> Any:
         return IMAGE_MARK
     if isinstance(value, BaseModel):
         value = dict(value)
+    elif isinstance(value, Struct):
+        value = structs.asdict(value)
+    elif isinstance(value, SimpleNamespace):
+        value = vars(value)
     elif dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
         return {key: _take_images(item, images, depth - 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         return [_take_images(item, images, depth - 1) for item in value]
     return value
 
@@ -109,12 +125,23 @@ def _image_url(value: Any) -> str | None:
         return _url_of_bytes(bytes(value))
     if (pillow := sys.modules.get("PIL.Image")) and isinstance(value, pillow.Image):
         return _url_of_pillow(value)
+    if _is_frame(value):
+        from PIL import Image
+
+        return _url_of_pillow(Image.fromarray(value))
     if hasattr(type(value), "savefig"):  # A matplotlib figure.
         value.savefig(file := io.BytesIO(), format="png")
         return _url_of_bytes(file.getvalue())
     if hasattr(type(value), "to_image_content"):  # The MCP SDK's Image.
         value = value.to_image_content()
     return _url_of_part(dict(value) if isinstance(value, BaseModel) else value)
+
+
+def _is_frame(value: Any) -> bool:
+    """Whether it is an array of RGB or RGBA pixels, as a simulator renders."""
+    if not hasattr(value, "__array_interface__") or str(getattr(value, "dtype", "")) != "uint8":
+        return False
+    return len(shape := value.shape) == 3 and min(shape[:2]) >= SMALLEST_FRAME and shape[2] in (3, 4)
 
 
 def _url_of_part(part: Any) -> str | None:
@@ -133,6 +160,8 @@ def _url_of_part(part: Any) -> str | None:
             | {"type": "image", "mime_type": str(kind), "data": str(data)}
         ):
             return data_url(kind, data)
+        case {"type": "image", "image": str(url)} | {"type": "image", "url": str(url)} if url.startswith("data:image/"):
+            return url
     return None
 
 

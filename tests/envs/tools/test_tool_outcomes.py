@@ -8,7 +8,9 @@ import io
 import json
 import sys
 
+import numpy
 import pytest
+from matplotlib.figure import Figure
 from mcp.server.mcpserver import Image as SDKImage
 from PIL import Image
 
@@ -73,6 +75,7 @@ def test_forms_of_an_image(result, text):
         (URL, URL),
         ([{"type": "image", "name": "a.png"}], '[{"type":"image","name":"a.png"}]'),
         ([{"type": "text", "text": "a"}], "a"),
+        (numpy.zeros((1, 1, 3), "uint8"), "[[[0,0,0]]]"),
         (["a", "b"], '["a","b"]'),
         ([], "[]"),
     ],
@@ -80,6 +83,12 @@ def test_forms_of_an_image(result, text):
 def test_what_is_no_image(result, text):
     output = quick_output(result) or read_output(result)
     assert (output.text, output.images) == (text, ())
+
+
+def test_frames_and_figures_are_images():
+    frame = numpy.zeros((32, 32, 3), "uint8")
+    for result in (frame, {"screen": frame}, Figure(figsize=(1, 1))):
+        assert (quick_output(result) or read_output(result)).images[0].startswith("data:image/png;base64,iVBOR")
 
 
 def env_with(*tools, **attributes):
