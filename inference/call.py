@@ -5,7 +5,7 @@ from typing import Any
 
 from ..protocol.codec import to_json
 from ..protocol.messages import Budgets, ModelSpec
-from ..protocol.redaction import conceal
+from ..protocol.redaction import conceal, declared
 from ..protocol.trace import Message
 from .completion import Completion
 from .messages import same_message
@@ -31,7 +31,8 @@ class ModelCall:
     parallel: bool = False  # An identical call was made beside it, so its caller wants several samples.
 
     def __post_init__(self) -> None:
-        self.messages, self.tools = conceal(self.messages), conceal(self.tools)
+        if declared():
+            self.messages, self.tools = conceal(self.messages), conceal(self.tools)
 
     def body(self) -> dict[str, Any]:
         body = {"model": self.model.name, "messages": self.messages, **self.settings()}

@@ -10,7 +10,7 @@ _STRIDE = 0x9E3779B1
 
 def member_sampling(sampling: dict[str, Any], member: int) -> dict[str, Any]:
     """The settings for one member of a group. Member 0 keeps the seed as given."""
-    if not member:
+    if not (member and sampling):
         return sampling
     for name in _SEED_NAMES:
         if type(seed := sampling.get(name)) is int and seed != _RANDOM:

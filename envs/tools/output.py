@@ -31,17 +31,8 @@ _FORMATS = {
     "webp": re.compile(rb"RIFF...\0WEBPVP8", re.DOTALL),
 }
 _NEEDS_CONVERTING = re.compile(rb"II\*\0|MM\0\*|BM....\0\0\0\0..\0\0", re.DOTALL)  # TIFF and BMP.
-# In JSON, these show that a value may hold an image: its bytes in base64, a content part, or its pixels.
-_HINTS = (
-    b'"iVBORw0KGg',
-    b'"/9j/',
-    b'"R0lGOD',
-    b'"UklGR',
-    b'"type":"image',
-    b'"type":"input_',
-    b'"type":"text"',
-    b"[[[",
-)
+# In JSON, these show that a value may hold an image: its bytes in base64, or a content part.
+_HINTS = re.compile(rb'"(?:iVBORw0KGg|/9j/|R0lGOD|UklGR|type":"(?:image|input_|text"))')
 
 
 class ToolOutput(Struct):
@@ -54,20 +45,19 @@ def quick_output(result: Any) -> ToolOutput | None:
     """The output for a result that plainly holds no image. For any other, None: `read_output` may take a while."""
     if isinstance(result, str):
         return ToolOutput(clip(result, MAX_RESULT))
-    if isinstance(result, ToolOutput):
-        return result
-    if result is None or isinstance(result, int | float):
-        return ToolOutput(_as_text(result))
-    if isinstance(result, bytes | bytearray | memoryview) or _is_frame(result):
-        return None
+    if type(result) not in (dict, list):
+        if isinstance(result, ToolOutput):
+            return result
+        if result is None or isinstance(result, (int, float)):
+            return ToolOutput(_as_text(result))
+        if isinstance(result, (bytes, bytearray, memoryview)) or _is_frame(result):
+            return None
     try:
         data = to_json(result)
     except EncodeError:
         return None
-    for hint in _HINTS:
-        if hint in data:
-            return None
-    return ToolOutput(clip(data.decode(), MAX_RESULT))
+    text = data.decode()
+    return None if "[[[" in text or _HINTS.search(data) else ToolOutput(clip(text, MAX_RESULT))
 
 
 def read_output(result: Any) -> ToolOutput:

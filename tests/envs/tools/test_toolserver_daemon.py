@@ -30,9 +30,14 @@ urllib.request.urlopen(urllib.request.Request(os.environ["ROLLOUTD_MCP_URL"], js
 
 @pytest.fixture
 def payments(tmp_path):
-    """The manual's first example."""
+    """The manual's example of a tool with state."""
     file = tmp_path / "payments.py"
-    file.write_text(re.findall(r"```python\n(.*?)```", (ROOT / "docs/tools.md").read_text(), re.DOTALL)[0] + AGENT)
+    file.write_text(
+        re.findall(
+            r"```python\n(.*?)```", (ROOT / "docs/tools.md").read_text().partition("## Tools with state")[2], re.DOTALL
+        )[0]
+        + AGENT
+    )
     return file
 
 
