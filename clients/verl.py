@@ -45,11 +45,11 @@ class _VerlEngine:
         output = await self._servers.generate(
             self._session, prompt_ids=prompt, sampling_params={**sampling, "max_tokens": limit, "logprobs": True}
         )
-        if output.stop_reason in ("abort", "aborted"):
-            return [], [], "abort"
         versions = (output.extra_fields.get(name) for name in ("min_global_steps", "max_global_steps"))
         self.versions += [version for version in versions if version is not None]
         ids = output.token_ids
+        if output.stop_reason in ("abort", "aborted"):  # A server manager that goes on by itself never says this.
+            return ids, output.log_probs or [], "abort"
         # verl's vLLM server says "completed" either way.
         cut = len(ids) >= limit and ids[-1] not in sampling["stop_token_ids"]
         return ids, output.log_probs or [], "length" if cut else "stop"

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ..protocol.errors import Failure
     from ..protocol.trace import Trace
     from ..runtimes import Sandbox, SandboxSpec
     from .chat import Chat
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Chat",
     "Env",
+    "Failure",
     "Limit",
     "MCPTools",
     "Rollout",
@@ -40,6 +42,7 @@ __all__ = [
 _HOMES = {
     "Chat": ".chat",
     "Env": ".env",
+    "Failure": "..protocol.errors",
     "Limit": ".limits",
     "MCPTools": ".tools.mcp",
     "Rollout": ".rollout",

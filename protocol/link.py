@@ -88,6 +88,7 @@ class Beat(_LinkMessage):
     sent_at: float = 0.0  # On the worker's clock.
     model_counts: dict[str, int] = {}  # Of retries, and of replayed and discarded tokens.
     outages: list[OutageStatus] = []
+    tool_errors: float = 0.0
 
 
 class Done(_LinkMessage):

@@ -331,6 +331,7 @@ class Workers:
         counters.input_tokens += beat.input_tokens
         counters.output_tokens += beat.output_tokens
         counters.model.update(beat.model_counts)
+        counters.tool_errors += beat.tool_errors
         for phase, seconds in beat.seconds.items():
             counters.seconds[phase] += seconds
         if record.remote:

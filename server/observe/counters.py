@@ -30,6 +30,7 @@ class Counters:
     input_tokens: int = 0
     output_tokens: int = 0
     model: Counter[str] = field(default_factory=Counter)  # Retries of calls, and replayed and discarded tokens.
+    tool_errors: float = 0.0
     errors: Counter[str] = field(default_factory=Counter)
     refusals: Counter[str] = field(default_factory=Counter)
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))

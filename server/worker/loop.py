@@ -19,7 +19,7 @@ from ...protocol.codec import DecodeError, unpack
 from ...protocol.errors import Refused, SetupError
 from ...protocol.keys import ClientKey
 from ...protocol.messages import Failed, Generated, PolicyState
-from ...protocol.trace import Phase, Trace, TraceError
+from ...protocol.trace import TOOL_ERRORS, Phase, Trace, TraceError
 from ...protocol.trainer import TrainerState
 from ...protocol.wording import format_traceback
 from ...runtimes.owner import Owner
@@ -57,6 +57,7 @@ class WorkerLoop:
         self._lag = 0.0
         self._lease = Lease(spec, worker) if spec.remote else None
         self._throttle = Throttle(lines=20)
+        self._tool_errors = 0.0  # Since the last beat.
 
     async def serve(self) -> None:
         spec, lease = self._spec, self._lease
@@ -149,6 +150,7 @@ class WorkerLoop:
         self._finished.append(
             (usage.input_tokens, usage.output_tokens, t.model, t.tools, t.sandbox, t.scoring, t.total)
         )
+        self._tool_errors += max(0.0, trace.metrics.get(TOOL_ERRORS) or 0.0)
         if error := trace.error:
             self._throttle.warning("a rollout failed", task=trace.task_idx, phase=error.phase, cause=error.cause[:500])
 
@@ -202,6 +204,7 @@ class WorkerLoop:
             model_counts=counts,
             outages=outages,
         )
+        beat.tool_errors, self._tool_errors = self._tool_errors, 0.0
         self._send(beat)
 
 

@@ -14,6 +14,7 @@ from ...protocol.messages import EnvInfo
 from ...system.forkserver import describe_failure, run_template
 from ...system.linux import set_title
 from ...system.marker import install_marker
+from ...system.streams import conceal_prints
 from ..config import WorkerSpec
 from ..host import Host
 from ..observe.logs import configure_logs
@@ -36,6 +37,7 @@ class WorkerProgram:
             from ..verifiers.hosted import StockHost
 
             return StockHost(self._spec)
+        conceal_prints()
         return NativeHost(self._spec)
 
     def load(self) -> EnvInfo:

@@ -16,12 +16,18 @@ from tests.server.stage import PUPPET
 
 EXITING = Path(__file__).with_name("exiting.py")
 PATIENCE = 10
+QUICKLY = {"ROLLOUTD_RECONNECT_TIMEOUT": "0.2"}
+
+
+@pytest.fixture(scope="module")
+def daemon():
+    with Daemon(PUPPET, "--workers", "1", env=QUICKLY) as running:
+        yield running
 
 
 @pytest.fixture(scope="module")
 def tcp_daemon():
-    address, quickly = f"tcp://127.0.0.1:{free_port()}", {"ROLLOUTD_RECONNECT_TIMEOUT": "0.2"}
-    with Daemon(PUPPET, "--workers", "1", address=address, env=quickly) as running:
+    with Daemon(PUPPET, "--workers", "1", address=f"tcp://127.0.0.1:{free_port()}", env=QUICKLY) as running:
         yield running
 
 

@@ -176,9 +176,15 @@ async def test_a_prompts_rollouts_are_scored_as_a_group(generate, play):
     assert output.batch["rm_scores"].sum(dim=1).tolist() == [0, 1, 2, 0, 1]
 
 
+async def test_an_aborted_call_goes_on(generate, play):
+    _, reply = play(None, "ok")
+    batch = (await generate(0)).batch[0]
+    assert batch["responses"][batch["response_mask"].bool()].tolist() == reply
+
+
 async def test_a_failure_is_raised_and_never_scored(generate, play):
-    play(None)
-    with pytest.raises(RolloutdError, match="abort"):
+    play()
+    with pytest.raises(RolloutdError, match="model_callback"):
         await generate(0)
     with pytest.raises(RolloutdError, match="needs extra_info"):
         await generate(None)

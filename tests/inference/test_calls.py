@@ -45,7 +45,7 @@ async def test_sampling_passes_through_and_nothing_else_is_added():
     body = {"model": "policy", "messages": [user("one two")], "temperature": 0.5, "odd": [1], "min_p": 0.1}
     assert endpoint.requests == [body]
     headers = endpoint.headers[0]
-    assert (headers["authorization"], headers["x-team"], headers["x-session-id"]) == (f"Bearer {KEY}", "a", trace.id)
+    assert (headers["authorization"], headers["x-team"], headers["x-session-id"]) == (f"Bearer {KEY}", "a", "job")
     assert (trace.completion, trace.usage.input_tokens, trace.usage.output_tokens) == ("one two", 2, 2)
     assert trace.timings.model > 0
     assert "tokens=True" in trace.no_tokens

@@ -250,7 +250,7 @@ async def test_version_session_and_plain_sampling_reach_the_engine(tokenizers, k
     settings = body.get("sampling_params", body)
     assert (body["cache_salt"], settings["top_p"], settings["top_k"], settings["seed"]) == ("7", 0.9, -1, 1)
     assert long[-1] in settings["stop_token_ids"]
-    assert [headers["x-session-id"] for headers in engine.headers] == [trace.id] * 2
+    assert [headers["x-session-id"] for headers in engine.headers] == ["job"] * 2
     assert not trace.truncated  # The route's default of 16 tokens did not apply.
 
 

@@ -40,7 +40,7 @@ def use(task):
 
 
 class Player(Env[Game]):
-    sandbox = SandboxSpec(network=True)
+    sandbox = SandboxSpec(network="open")
 
     async def rollout(self, task, r):
         async def sleep() -> str:
