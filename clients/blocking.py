@@ -103,7 +103,8 @@ class Client:
             if self._closed or self._pid != os.getpid():
                 return
             self._closed = True
-        self._stop()
+        self._stop.detach()  # At exit, calling it would do nothing.
+        self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join(timeout)
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rolloutd.clients import Client, Forbidden, Model
+from rolloutd.clients import BadRequest, Client, Forbidden, Model
 from tests.daemon import Daemon, alive, free_port, rolloutd, until
 from tests.shared_data import ROOT, unavailable
 
@@ -83,6 +83,15 @@ def test_a_client_and_a_daemon_of_different_versions_agree(run_case, case, clien
 
 def test_an_old_client_gets_one_whole_reply_though_a_late_member_is_slow_to_stop(run_case):
     run_case("late_member_that_is_slow_to_stop", "release", "today")
+
+
+def test_a_pause_on_an_old_daemon_is_a_clear_error_and_leaves_the_client_as_it_was(daemons, keys):
+    with Client(daemons["release"].address, key=keys / "client.key") as client:
+        for call in (client.pause, lambda: client.resume(policy_version=3)):
+            with pytest.raises(BadRequest, match="Upgrade it"):
+                call()
+        trace = client.run_rollout(0, model=Model("toy", tokens=True), env="sums", policy_version=1)
+    assert (trace.reward, trace.policy_version, set(trace.sequences()[0].versions)) == (1, 1, {-1})
 
 
 def succeed(*args, **options):

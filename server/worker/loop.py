@@ -76,8 +76,10 @@ class WorkerLoop:
                 lease.start()
             self._beat(self._loop.time())
             refusal = await self._stopped
+            self._report_state()  # Or what was counted since the last beat would be lost.
             if tasks := [task for _, task in self._attempts.values() if task.cancel()]:
                 await asyncio.wait(tasks, timeout=TEARDOWN_TIMEOUT)
+        self._link.close(linger_ms=200)
         if refusal:
             raise SetupError(refusal)
 
@@ -175,6 +177,10 @@ class WorkerLoop:
         now, period = self._loop.time(), min(1.0, self._spec.env.stall_timeout / 4)
         self._loop.call_later(period, self._beat, now + period)  # First, so that one failed beat is not the last.
         self._lag = (self._lag + max(0.0, now - due)) / 2
+        self._report_state()
+
+    def _report_state(self) -> None:
+        now = self._loop.time()
         phases: Counter[str] = Counter()
         for number, (attempt, _) in list(self._attempts.items()):
             if (

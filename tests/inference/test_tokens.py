@@ -1,6 +1,7 @@
 """Token-exact traces, against stand-ins for vLLM and SGLang."""
 
 import asyncio
+import itertools
 import json
 import random
 import shutil
@@ -316,6 +317,24 @@ async def test_a_worker_loads_a_tokenizer_and_probes_an_engine_once(tokenizers, 
             await asyncio.gather(*calls[1:])
     assert (len(threads), engine.probes) == (1, 1)
     assert threads[0] is not threading.current_thread()
+
+
+async def test_a_probe_has_a_time_limit_and_a_late_one_holds_up_no_call(tokenizers, monkeypatch):
+    class Forgetful(VLLM):
+        async def handle(self, request, body):
+            if request.path == "/v1/models" and next(probes) != 1:
+                await asyncio.Future()
+            return await super().handle(request, body)
+
+    tokenizer, probes = tokenizers["chatml"], itertools.count()
+    monkeypatch.setattr("rolloutd.inference.tokens.routes.PROBE_TIMEOUT", 0.5)
+    monkeypatch.setattr(sampler, "_PROBE_SECONDS", 0)
+    with Forgetful(tokenizer, [encode(tokenizer, "hello<|im_end|>")] * 2, window=500) as engine:
+        async with rollout(token_in(engine)) as (session, _):
+            await session.complete([user("hi")])  # Its first probe is never answered.
+            monkeypatch.setattr("rolloutd.inference.tokens.routes.PROBE_TIMEOUT", 3600)
+            await session.complete([user("hi")])  # Nor is the third.
+    assert [body["max_tokens"] + len(body["prompt"]) for body in engine.requests] == [500, 500]
 
 
 async def cause_of(model, messages=None, **options):

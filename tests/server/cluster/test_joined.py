@@ -26,6 +26,8 @@ from tests.endpoint import ScriptedEndpoint
 from tests.envs.tools import desk
 from tests.envs.tools.test_tools_daemon import call_by_name
 from tests.server.stage import PUPPET, TOY
+from tests.server.training.conftest import PLAYER
+from tests.server.training.peers import Held
 
 HOLDERS = {"client": Role.CLIENT, "operator": Role.OPERATOR, "worker": Role.WORKER}
 
@@ -334,3 +336,22 @@ async def test_a_machine_needs_its_own_secret_and_redacts_it(keys, monkeypatch):
                 trace = await client.run_rollout(0, model=Model("buggy", endpoint.url))
             assert "with [redacted]" in trace.messages[2]["content"] and "a tool raised" in machine.log()
             assert "machines-key" not in repr([trace, endpoint.requests, machine.log(), daemon.log()])
+
+
+async def test_a_joined_worker_obeys_a_pause_and_its_successor_replays_its_calls(keys):
+    env, one = f"{PLAYER}:Player", ("--workers", "1", "--runtime", "subprocess")
+    with broker(keys, env, *one[2:]) as daemon, Machine(daemon, keys, env, *one), Held() as engine:
+        async with connected(daemon, keys) as client:
+            engine.holds = lambda prompt: "turn 1" in prompt
+            await client.resume(policy_version=1)
+            rollout = asyncio.create_task(client.run_rollout({"turns": 3}, model=Model("m", engine.url)))
+            await eventually(lambda: len(engine.requests) == 2)
+            await client.pause()
+            engine.holds = lambda prompt: False
+            await client.pause(wait=True)
+            os.kill(daemon.workers()[0]["pid"], signal.SIGKILL)
+            await eventually(lambda: daemon.status()["envs"][0]["replayed_tokens"] == 4)
+            assert len(engine.requests) == 2
+            await client.resume(policy_version=2)
+            trace = await rollout
+    assert (trace.attempts, [turn.policy_version for turn in trace.turns], len(engine.requests)) == (2, [1, 1, 2], 3)

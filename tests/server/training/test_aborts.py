@@ -37,7 +37,7 @@ def sampled(trace, arrays=False):
     """The id and version of each trained token. Every other token must have no version."""
     (row,) = trace.sequences(arrays=arrays)
     tokens = list(zip(row.token_ids, row.mask, row.logprobs, row.versions, strict=True))
-    assert all(logprob == logprob_of(token) if mask else version == -1 for token, mask, logprob, version in tokens)
+    assert all(logprob == logprob_of(int(token)) if mask else version == -1 for token, mask, logprob, version in tokens)
     return [(token, version) for token, mask, _, version in tokens if mask]
 
 

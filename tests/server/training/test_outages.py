@@ -29,8 +29,8 @@ async def test_an_outage_fails_nothing_is_shown_and_ends_in_no_stampede():
             assert f"OUTAGE of {engine.url}" in rolloutd("status", "--connect", daemon.address).stdout
             assert f"OUTAGE of {engine.url}" in rolloutd("top", "--connect", daemon.address).stdout
             metrics = urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics").read().decode()
-            assert 'rolloutd_model_outages{env="player"} 1.0' in metrics
-            assert 'rolloutd_model_retries_total{env="player"} 0.0' not in metrics
+            assert 'rolloutd_model_outages{env="Player"} 1.0' in metrics
+            assert 'rolloutd_model_retries_total{env="Player"} 0.0' not in metrics
             assert "has an outage" in daemon.log() and "503: not now" in daemon.log()
 
             engine.holds, engine.accepted, down = lambda prompt: True, [], False
