@@ -1,11 +1,14 @@
-"""Load an environment, validate its tasks, and run a few rollouts in this process."""
+"""Load an environment, validate its tasks, run a few rollouts in this process, and audit its rewards."""
 
 import argparse
 import asyncio
+from contextlib import aclosing
 from typing import Any
 
 from ..envs.load.loading import LoadedEnv, load_env
 from ..envs.run.local import local_runner
+from ..envs.run.runner import Runner
+from ..envs.testing import ScriptedModel
 from ..evals.breaker import ADVICE
 from ..evals.plan import PlannedModel
 from ..evals.run import read_key
@@ -18,15 +21,21 @@ from ..protocol.messages import ModelSpec, RunRequest
 from ..protocol.trace import Message, Phase, Trace, TraceError
 from ..protocol.wording import clip, format_traceback
 from ..server.config import Config
+from ..system.http import LoopbackServer
+from .check_audit import AUDIT_SECONDS, Audit, Findings, print_findings
+from .check_threads import DEBUG_NOTICE, is_being_debugged, warning_of_signals
 from .eval_flags import add_endpoint_arguments, check_model, count, json_object, seconds
 from .eval_report import TOY_NOTICE, note, say
 from .options import add_env_arguments, daemon_config
 
 SHOWN = 2_000  # Characters of one message.
+AUDIT_TIMEOUT = 900  # Seconds for a scripted rollout before its rewards. A remote sandbox can take minutes to start.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Exit status: 0 clean, 1 a rollout failed, 2 the environment did not load."
+    parser.epilog = (
+        "Exit status: 0 clean, 1 a rollout failed or a reference reply fell short, 2 the environment did not load."
+    )
     add = parser.add_argument
     add("environment", metavar="ENV", help="a built-in name, file.py or module:Class")
     add(
@@ -38,6 +47,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_endpoint_arguments(parser)
     add("--sampling", metavar="JSON", type=json_object, help="fields for each model call, such as temperature")
     add("--timeout", metavar="SECONDS", type=seconds, help="the limit for one task (default: none, for debuggers)")
+    add(
+        "--audit",
+        metavar="TASKS",
+        type=int,
+        help=f"score the reference and an empty reply on the first TASKS (default: all that {AUDIT_SECONDS} s allow)",
+    )
     add("--full", action="store_true", help="print long messages whole")
     add_env_arguments(parser)
 
@@ -45,6 +60,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.num_tasks < 0:
         raise SetupError(f"-n needs 0 or more, not {args.num_tasks}")
+    if (args.audit or 0) < 0:
+        raise SetupError(f"--audit needs 0 or more, not {args.audit}")
     if args.environment.startswith("verifiers:"):
         raise SetupError(
             f"check runs rolloutd's own environments. Try: rolloutd eval {args.environment} -n 3 --model toy"
@@ -62,7 +79,8 @@ def run(args: argparse.Namespace) -> int:
         indexes = args.task or list(range(min(args.num_tasks, loaded.info.num_tasks)))
         if not indexes and args.num_tasks:
             raise SetupError(f"{name} has no tasks to run. Give it some with --tasks FILE, or only load it with -n 0.")
-        traces = asyncio.run(_run_tasks(loaded, config, indexes, model, args))
+        with warning_of_signals():
+            traces, findings = asyncio.run(_check(loaded, config, indexes, model, args))
     except SetupError:
         raise
     except Refused as error:
@@ -70,33 +88,58 @@ def run(args: argparse.Namespace) -> int:
     except (Exception, SystemExit) as error:
         note(format_traceback(error))
         raise SetupError(f"{name} raised the error above while it was loaded or set up") from None
-    if not traces:
-        return 0
     rewards = [trace.reward for trace in traces if trace.reward is not None]
-    mean = f", mean reward {sum(rewards) / len(rewards):.3g}" if rewards else ""
-    say(f"\n{len(rewards)} scored, {len(traces) - len(rewards)} failed{mean}.")
-    if planned.is_toy:
-        say(TOY_NOTICE)
-    return int(len(rewards) < len(traces))
+    if traces:
+        mean = f", mean reward {sum(rewards) / len(rewards):.3g}" if rewards else ""
+        say(f"\n{len(rewards)} scored, {len(traces) - len(rewards)} failed{mean}.")
+        if planned.is_toy:
+            say(TOY_NOTICE)
+    print_findings(findings, loaded.info.num_tasks)
+    return int(len(rewards) < len(traces) or bool(findings.bad_references or findings.empty_fails))
+
+
+async def _check(
+    loaded: LoadedEnv, config: Config, indexes: list[int], model: ModelSpec, args: argparse.Namespace
+) -> tuple[list[Trace], Findings]:
+    if debug := is_being_debugged(loaded):
+        note(DEBUG_NOTICE)
+    if args.audit is None:
+        audited = args.task or range(loaded.info.num_tasks if indexes else 0)
+    else:
+        audited = (args.task or range(loaded.info.num_tasks))[: args.audit]
+    scripted = ScriptedModel([])
+    async with aclosing(LoopbackServer(scripted.answer)) as server:
+        url, settings = await server.url(), config.model
+        if settings.allowed_urls is not None:
+            settings = settings.model_copy(update={"allowed_urls": [*settings.allowed_urls, url]})
+        async with local_runner(loaded, Inference(settings), config.sandbox, debug=debug) as runner:
+            traces = await _run_tasks(loaded, runner, indexes, model, args)
+            if not audited or any(map(_left_debugger, traces)):
+                return traces, Findings()
+            audit = Audit(loaded, runner, scripted, url, args.timeout or AUDIT_TIMEOUT + loaded.reward_timeout)
+            return traces, await audit.run(audited, None if args.audit or args.task else AUDIT_SECONDS)
 
 
 async def _run_tasks(
-    loaded: LoadedEnv, config: Config, indexes: list[int], model: ModelSpec, args: argparse.Namespace
+    loaded: LoadedEnv, runner: Runner, indexes: list[int], model: ModelSpec, args: argparse.Namespace
 ) -> list[Trace]:
     n = args.rollouts_per_task or (2 if loaded.info.requires_group_scoring else 1)
     traces: list[Trace] = []
-    async with local_runner(loaded, Inference(config.model), config.sandbox, debug=True) as runner:
-        for index in indexes:
-            deadline = args.timeout and asyncio.get_running_loop().time() + args.timeout
-            job = Job(f"check-{index}", RunRequest(model, args.sampling or {}), index, n, True, deadline)
-            for member, trace in enumerate(await runner.run(job)):
-                traces.append(trace)
-                if trace.error and "BdbQuit" in trace.error.cause:  # The author left the debugger.
-                    return traces
-                _check_encoding(trace)
-                say(f"\n-- task {index}" + (f", rollout {member + 1} of {n}" if n > 1 else ""))
-                _print_trace(trace, 2**40 if args.full else SHOWN)
+    for index in indexes:
+        deadline = args.timeout and asyncio.get_running_loop().time() + args.timeout
+        job = Job(f"check-{index}", RunRequest(model, args.sampling or {}), index, n, True, deadline)
+        for member, trace in enumerate(await runner.run(job)):
+            traces.append(trace)
+            if _left_debugger(trace):
+                return traces
+            _check_encoding(trace)
+            say(f"\n-- task {index}" + (f", rollout {member + 1} of {n}" if n > 1 else ""))
+            _print_trace(trace, 2**40 if args.full else SHOWN)
     return traces
+
+
+def _left_debugger(trace: Trace) -> bool:
+    return trace.error is not None and "BdbQuit" in trace.error.cause
 
 
 def _check_encoding(trace: Trace) -> None:

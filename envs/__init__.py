@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from ..protocol.errors import Failure
     from ..protocol.trace import Trace
     from ..runtimes import Sandbox, SandboxSpec
+    from .answers import final_answer
     from .chat import Chat
     from .env import Env, Task
     from .judging import judge
@@ -32,6 +33,7 @@ __all__ = [
     "ToolError",
     "ToolServer",
     "Trace",
+    "final_answer",
     "group_reward",
     "judge",
     "metric",
@@ -53,6 +55,7 @@ _HOMES = {
     "ToolError": ".tools.functions",
     "ToolServer": ".tools.server",
     "Trace": "..protocol.trace",
+    "final_answer": ".answers",
     "group_reward": ".rewards",
     "judge": ".judging",
     "metric": ".rewards",

@@ -64,6 +64,10 @@ class Env(Generic[TaskT]):
         """One attempt at `task`."""
         await r.chat(tools=self.tools).send(task.prompt)
 
+    def reference_reply(self, task: TaskT) -> str | Sequence[str | Message] | None:
+        """A reply to `task` that deserves full marks, or a list with one for each turn. `rolloutd check` scores it."""
+        return None
+
     def sandbox_for(self, task: TaskT) -> SandboxSpec | None:
         """The sandbox that `task` needs. Override it to refine `sandbox` by the task's fields."""
         return self.sandbox

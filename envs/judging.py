@@ -9,6 +9,7 @@ from typing import Any
 from ..protocol.errors import Failure
 from ..protocol.messages import ModelSpec
 from ..protocol.trace import Phase, Trace
+from .answers import without_reasoning
 from .env import Task
 from .rewards import reward
 from .rollout import Rollout
@@ -60,14 +61,25 @@ def judge(
         elif model:
             r.scope.shared.inference.check(policy)
             spec = policy.sibling(model)
-        prompt = PROMPT.format(
-            task=task.prompt if isinstance(task.prompt, str) else _transcript(task.prompt),
-            reply=re.sub(r"<(?=\s*/?\s*(reply|task)\s*>)", "&lt;", trace.completion, flags=re.IGNORECASE),
-            question=question(task, trace) if callable(question) else _fill(question, task),
-            verdicts=", ".join(scores),
-        )
-        chat = r.chat(trained=False, model=spec, sampling={"temperature": 0} if sampling is None else sampling)
-        answer = await chat.send(prompt)
+        reply = re.sub(r"<(?=\s*/?\s*(reply|task)\s*>)", "&lt;", without_reasoning(trace), flags=re.IGNORECASE)
+
+        async def ask(reply: str) -> str | None:
+            """None if the prompt does not fit the judge's context window."""
+            prompt = PROMPT.format(
+                task=task.prompt if isinstance(task.prompt, str) else _transcript(task.prompt),
+                reply=reply,
+                question=question(task, trace) if callable(question) else _fill(question, task),
+                verdicts=", ".join(scores),
+            )
+            chat = r.chat(trained=False, model=spec, sampling={"temperature": 0} if sampling is None else sampling)
+            answer = await chat.send(prompt)
+            return answer if chat.messages[-1]["role"] == "assistant" else None
+
+        answer = await ask(reply)
+        if answer is None and await ask("") is not None:  # An error would let a long reply escape a bad verdict.
+            r.metrics["too_long_to_judge"] = 1
+            return (max if weight < 0 else min)(scores.values())
+        answer = answer or ""
         if (verdict := parse_verdict(answer)) not in scores:
             said = f"ended {answer[-200:]!r}" if answer else "was empty, or its prompt was too long"
             cause = f"the judge gave none of the verdicts {', '.join(scores)}. Its answer {said}."
@@ -79,7 +91,7 @@ def judge(
 
 def parse_verdict(answer: str) -> str:
     """Only the last line counts: earlier ones may quote a verdict that the graded reply planted."""
-    lines = [line for line in answer.splitlines() if line.strip(" \t`")]
+    lines = [line for line in without_reasoning(answer).splitlines() if line.strip(" \t`")]
     last = lines[-1].casefold() if lines else ""
     return re.sub(r"^.*verdict[*_ ]*:", "", last).strip(" \t*_`'\".![]")
 

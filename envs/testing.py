@@ -79,7 +79,7 @@ def run_group(
         settings["tasks"] = os.fspath(settings["tasks"])
     sandboxes = RuntimeSettings(runtime=runtime or os.environ.get("ROLLOUTD_RUNTIME"))
     loaded = load_class(cls.__name__, cls, EnvSettings(env=cls.__name__, **settings), sandboxes)
-    model = _ScriptedModel(replies)
+    model = ScriptedModel(replies)
     traces = run_blocking(_run(loaded, task, model, sandboxes, timeout))
     if model.error:
         raise model.error
@@ -92,7 +92,7 @@ def run_group(
 
 
 async def _run(
-    loaded: LoadedEnv, task: TaskLike, model: "_ScriptedModel", runtime: RuntimeSettings, timeout: float | None
+    loaded: LoadedEnv, task: TaskLike, model: "ScriptedModel", runtime: RuntimeSettings, timeout: float | None
 ) -> list[Trace]:
     if isinstance(task, Task):
         loaded.tasks.append(task)
@@ -121,7 +121,9 @@ class _ScriptedInference(Inference):
         )
 
 
-class _ScriptedModel:
+class ScriptedModel:
+    """A chat endpoint that answers calls to /N/v1 from script N."""
+
     def __init__(self, scripts: Sequence[Script]) -> None:
         self.scripts: list[Iterator[Reply] | Callable[[list[Message]], Any]] = [
             script if callable(script) else iter([script] if isinstance(script, str | dict) else script)

@@ -9,6 +9,7 @@ from decimal import Decimal
 from pydantic import BaseModel, PositiveInt
 
 from ...protocol.trace import Trace
+from ..answers import final_answer
 from ..env import Env, Task
 from ..rewards import reward
 
@@ -23,7 +24,7 @@ class Question(Task):
 
 
 class Arithmetic(Env[Question]):
-    """Scores 1 when the last number in the reply is the answer."""
+    """Scores 1 when the last number after the reply's reasoning is the answer."""
 
     class Options(BaseModel):
         count: PositiveInt = 100
@@ -39,7 +40,10 @@ class Arithmetic(Env[Question]):
             sign = rng.choice(list(OPERATIONS))
             yield Question(prompt=f"What is {a} {sign} {b}?", answer=OPERATIONS[sign](a, b))
 
+    def reference_reply(self, task: Question) -> str:
+        return f"{Decimal(task.answer):f}"
+
     @reward
     async def correct(self, task: Question, trace: Trace) -> bool:  # Async, because it is too quick to need a thread.
-        numbers = NUMBER.findall(trace.completion[-10_000:].replace("−", "-"))
+        numbers = NUMBER.findall(final_answer(trace)[-10_000:].replace("−", "-"))
         return bool(numbers) and Decimal(numbers[-1].replace(",", "")) == task.answer

@@ -1,75 +1,47 @@
-"""Function-writing tasks in HumanEval's format, scored by their tests in a sandbox."""
+"""Coding tasks, scored by their tests in a sandbox."""
 
-import ast
+import asyncio
 import json
-import keyword
 import secrets
-import warnings
 from pathlib import Path
-from typing import Self
+from typing import Literal, NamedTuple
 
-from pydantic import BaseModel, Field, PositiveFloat, field_validator, model_validator
+from pydantic import BaseModel, Field, PositiveFloat
 
-from ...protocol.trace import Trace
+from ...protocol.errors import Failure
+from ...protocol.trace import Phase, Trace
 from ...runtimes import SandboxError, SandboxSpec
 from ...runtimes.spec import GIB, MIB, Size
-from ..env import Env, Task
+from ..answers import answer_with_indent
+from ..env import Env
 from ..rewards import reward
 from ..rollout import Rollout
-from .code_reply import programs_in
+from .code_problem import Problem
 
-JUDGE = Path(__file__).with_name("code_judge.py").read_text()
+# The sandbox may lack rolloutd, so the judge's modules travel as arguments, each after those that it imports.
+_MODULES = ("code_values", "code_reply", "code_child", "code_remote", "code_blame", "code_cases", "code_judge")
+_LOADER = """
+import sys
+sys.modules["judge"] = type(sys)("judge")
+for name, source in zip(sys.argv[1::2], sys.argv[2::2]):
+    module = sys.modules["judge." + name] = type(sys)("judge." + name)
+    module.__package__ = "judge"
+    exec(compile(source, name, "exec"), vars(module))
+del sys.argv[1:]
+module.main()
+"""
+_JUDGE = ["python3", "-I", "-c", _LOADER]
+_JUDGE += [word for name in _MODULES for word in (name, Path(__file__).with_name(f"{name}.py").read_text())]
 
 
-class Problem(Task):
-    prompt: str  # pyright: ignore[reportIncompatibleVariableOverride]
-    entry_point: str
-    test: str
-    task_id: str | None = None
-
-    @field_validator("entry_point")
-    @classmethod
-    def _is_a_name(cls, name: str) -> str:
-        if not (name := name.strip()).isidentifier() or keyword.iskeyword(name):
-            raise ValueError(f"{name!r} is not the name of a function")
-        return name
-
-    @field_validator("test")
-    @classmethod
-    def _defines_check(cls, test: str) -> str:
-        # Found now, a broken test stops the start. Found later, it would score every reply 0.
-        try:
-            functions = _functions_in(test)
-        except SyntaxError as error:
-            raise ValueError(f"it is not valid Python: {error.msg}, in its line {error.lineno}") from None
-        if "check" not in functions:
-            raise ValueError("it must define `def check(candidate)`")
-        return test
-
-    @model_validator(mode="after")
-    def _prompt_is_code(self) -> Self:
-        if self.entry_point not in (functions := _functions_in(self.preamble())):
-            found = ", ".join(functions) or "no function"
-            raise ValueError(f"entry_point is {self.entry_point!r}, but the prompt defines {found}")
-        return self
-
-    def preamble(self) -> str:
-        """The prompt as a whole module. Tests and replies both use its imports and helpers."""
-        try:
-            _functions_in(self.prompt)
-        except SyntaxError as error:
-            try:
-                _functions_in(stubbed := f"{self.prompt}\n    pass\n")
-            except SyntaxError:
-                raise ValueError(
-                    f"the prompt must be Python that ends in a function's head: {error.msg}, in its line {error.lineno}"
-                ) from None
-            return stubbed
-        return self.prompt
+class Outcome(NamedTuple):
+    # "raised": the tests' own code raised, perhaps at a wrong result. "broken": it would have at any result.
+    verdict: Literal["passed", "failed", "raised", "broken"]
+    text: str
 
 
 class Code(Env[Problem]):
-    """The model completes a Python function, and earns 1 if the task's tests pass."""
+    """The model writes a Python function or program, and earns 1 if the task's tests pass."""
 
     class Options(BaseModel):
         timeout: PositiveFloat = Field(default=10, allow_inf_nan=False)  # seconds, without waits for a busy CPU
@@ -84,41 +56,70 @@ class Code(Env[Problem]):
         self.sandbox = self.options.sandbox
         # The judge keeps the time. This is for code that stops the judge, and leaves room for a crowded machine.
         self._patience = 60 + 15 * self.options.timeout
-        self.reward_timeout = self._patience + 900  # A remote sandbox can take minutes to start.
+        # The reference may run too, and a remote sandbox can take minutes to start.
+        self.reward_timeout = 2 * self._patience + 900
+
+    async def rollout(self, task: Problem, r: Rollout) -> None:
+        await r.chat(tools=self.tools).send(task.question())
+
+    def reference_reply(self, task: Problem) -> str | None:
+        return f"````python\n{source}\n````" if (source := task.reference()) else None
 
     @reward
     async def passed(self, task: Problem, trace: Trace, r: Rollout) -> bool:
-        started, passed = secrets.token_hex(16), secrets.token_hex(16)
-        order = {
-            "programs": programs_in(trace.completion, task.prompt, task.preamble(), task.entry_point),
-            "preamble": task.preamble(),
-            "entry_point": task.entry_point,
-            "test": task.test,
-            "timeout": self.options.timeout,
-            "memory": int(self.options.memory),
-            "started": started,
-            "passed": passed,
-        }
+        outcome = await self._test(task, answer_with_indent(trace), r)
+        r.info["outcome"] = outcome.text
+        broken = outcome.verdict == "broken"
+        if outcome.verdict in ("raised", "broken") and (reference := self.reference_reply(task)):
+            control = await self._test(task, reference, r)
+            broken = control == outcome or (broken and control.verdict != "passed")
+        if broken:
+            cause = f"the tests of {_name(task)} are broken: {outcome.text}. Mend the task, or remove it."
+            raise Failure(cause, phase=Phase.SCORING, code="bad_reward")
+        return outcome.verdict == "passed"
+
+    async def _test(self, task: Problem, reply: str, r: Rollout) -> Outcome:
+        words = {name: secrets.token_hex(16) for name in ("started", "passed", "raised", "broken")}
+        order = await asyncio.to_thread(self._order, task, reply, words)
         async with r.sandbox(keep=False) as box:
             result = await box.run(
-                ["python3", "-I", "-c", JUDGE],
-                stdin=json.dumps(order),
+                _JUDGE,
+                stdin=order,
                 env={"OPENBLAS_NUM_THREADS": "1"},  # Each thread reserves memory, which counts against the limit.
                 timeout=self._patience,
             )
-        if started not in result.stdout:  # None of the model's code has run, so this is not its doing.
+        if words["started"] not in result.stdout:  # None of the model's code has run, so this is not its doing.
             raise SandboxError(
-                f"the tests of {task.task_id or task.entry_point} did not start (status {result.exit_code}). "
+                f"the tests of {_name(task)} did not start (status {result.exit_code}). "
                 f"The sandbox needs python3 and what the task imports. {result.stderr[-2000:]}",
                 retryable=result.timed_out,
             )
-        if passed in result.stdout:
-            r.info["outcome"] = "passed"
-            return True
-        r.info["outcome"] = result.stderr.strip()[-500:] or "the code killed or stopped the tests"
-        return False
+        if words["passed"] in result.stdout:
+            return Outcome("passed", "passed")
+        verdict = "broken" if words["broken"] in result.stdout else "raised"
+        text = result.stderr.strip()[-600:] or "the code killed or stopped the tests"
+        return Outcome(verdict if words[verdict] in result.stdout else "failed", text)
+
+    def _order(self, task: Problem, reply: str, words: dict[str, str]) -> str:
+        inputs = task.base_input + task.plus_input
+        return json.dumps(
+            {
+                "reply": reply,
+                "names": task.reply_names(),
+                "head": task.prompt if task.is_completion else "",
+                "preamble": task.preamble(),
+                "test": task.test_code(),
+                "modules": task.test_modules(),
+                "cases": [(case.input, case.output) for case in task.cases()],
+                "inputs": inputs,
+                "reference": task.reference() if inputs else "",
+                "atol": task.atol,
+                "timeout": self.options.timeout,
+                "memory": int(self.options.memory),
+                **words,
+            }
+        )
 
 
-def _functions_in(source: str) -> list[str]:
-    with warnings.catch_warnings(action="ignore"):  # Docstrings in public data hold escapes such as \d.
-        return [node.name for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
+def _name(task: Problem) -> str:
+    return task.task_id or task.entry_point or f"{task.prompt!r:.60}"

@@ -1,126 +1,46 @@
-"""Runs inside the sandbox, on any Python from 3.8, and tests a reply's function without trusting it.
+"""Runs inside the sandbox, on any Python from 3.8, and tests a reply's code without trusting it.
 
 The tests run in this process, the judge. The reply runs in a child, forked before the judge has read the tests or the
-word that means "passed". Calls go to the child, and only plain data comes back. So no exit status, printed text, object
+word that means "passed". Calls go to the child, and only data comes back. So no exit status, printed text, object
 or frame of the reply's can pass for a result.
 """
 
 from __future__ import annotations
 
-import builtins
 import contextlib
+import copy
+import importlib
+import itertools
 import json
 import os
-import pickle
-import resource
 import select
 import signal
 import sys
 import time
+import traceback
 from collections.abc import Iterator
 from typing import Any, NoReturn
+
+from .code_blame import is_bug_of_tests
+from .code_cases import ReferenceCases, same_output, same_value
+from .code_child import ReplyServer
+from .code_remote import RemoteObject
+from .code_values import Transfer, describe_error, new_module, rebuild_error
 
 MAX_OUTPUT = 1 << 20
 MAX_VALUE = 64 << 20
 SET_DUMPABLE = 4
-COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+REFERENCE_TIMES = 4  # On EvalPlus's inputs, a reply also gets this many times what the reference took.
 
 
-class Opaque:
-    """Stands for a value that is not plain data. It equals nothing."""
-
-    def __init__(self, truth: bool) -> None:
-        self.truth = truth
-
-    def __bool__(self) -> bool:
-        return self.truth
-
-
-def encode(value: Any) -> Any:
-    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
-        value = value.tolist()
-    if value is None or isinstance(value, (bool, float, str)):
-        return value
-    if isinstance(value, int):
-        return value if abs(value) < 1 << 63 else ["int", hex(value)]  # Decimal text has a limit on digits.
-    if isinstance(value, dict):
-        return ["dict", [[encode(key), encode(item)] for key, item in value.items()]]
-    for name, kind in COLLECTIONS.items():
-        if isinstance(value, kind):
-            return [name, [encode(item) for item in value]]
-    if isinstance(value, (bytes, bytearray)):
-        return ["bytes", value.hex()]
-    if isinstance(value, complex) or type(value).__name__ in ("Decimal", "Fraction"):
-        return [type(value).__name__, str(value)]
-    if isinstance(value, Iterator):
-        return ["iterator", [encode(item) for item in value]]
-    if type(value).__name__ in ("range", "deque", "dict_keys", "dict_values", "dict_items"):
-        return ["iterator", [encode(item) for item in value]]
-    return ["opaque", bool(value)]
-
-
-def decode(data: Any) -> Any:
-    if not isinstance(data, list):
-        return data
-    kind, content = data
-    if kind in COLLECTIONS:
-        return COLLECTIONS[kind](map(decode, content))
-    if kind == "dict":
-        return {decode(key): decode(item) for key, item in content}
-    if kind in ("Decimal", "Fraction"):
-        return getattr(__import__("decimal" if kind == "Decimal" else "fractions"), kind)(content)
-    if kind == "iterator":
-        return iter([decode(item) for item in content])
-    if kind == "int":
-        return int(content, 16)
-    if kind == "bytes":
-        return bytes.fromhex(content)
-    return complex(content) if kind == "complex" else Opaque(bool(content))
-
-
-def new_module(name: str) -> dict[str, Any]:
-    sys.modules[name] = module = type(sys)(name)  # Dataclasses and pickle look their module up.
-    return vars(module)
-
-
-def load(programs: list[list[str]], name: str) -> Any:
-    faults = []
-    for sources in programs:
-        try:
-            compiled = [compile(source, "<reply>", "exec", dont_inherit=True) for source in sources]
-        except (SyntaxError, ValueError) as error:
-            faults.append(error)
-            continue
-        names = new_module("solution")
-        for code in compiled:
-            exec(code, names)
-        return names[name]
-    raise faults[0]
-
-
-def serve(calls_fd: int, answers_fd: int) -> None:
-    """The child: load the reply, then answer calls with a line of JSON each."""
-    with open(calls_fd, "rb") as calls, open(answers_fd, "w") as answers:
-        programs, name, memory = pickle.load(calls)
-        with contextlib.suppress(ValueError):  # The sandbox's own limit is lower.
-            resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
-        function = None
-        while True:
-            arguments, keywords = pickle.load(calls)
-            try:
-                function = function or load(programs, name)
-                answer = {"value": encode(function(*arguments, **keywords))}
-                answer["arguments"] = [
-                    encode(given) if type(given) in (list, dict, set) else None for given in arguments
-                ]
-            except BaseException as error:
-                kind = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
-                answer = {"raised": kind.__name__, "text": str(error)[:300], "loaded": function is not None}
-            print(json.dumps(answer), file=answers, flush=True)
+class UnsendableValue(Exception):
+    pass
 
 
 class Candidate:
     """The judge's handle on the child."""
+
+    program: int | None = None  # The pid of the reply, while it runs as a program.
 
     def __init__(self) -> None:
         calls, self.calls = os.pipe()
@@ -135,7 +55,7 @@ class Candidate:
                 os.dup2(output, 2)
                 for fd in (self.calls, self.answers, self.output, output):
                     os.close(fd)
-                serve(calls, answers)
+                ReplyServer(calls, answers).serve()
             finally:
                 os._exit(0)
         for fd in (calls, answers, output):
@@ -144,33 +64,72 @@ class Candidate:
         self.order: dict[str, Any] = {}
         self.start: tuple[float, float] | None = None
         self.printed = 0
+        self.scope: dict[str, Any] = {}  # The tests' globals.
+        self.callbacks: list[Any] = []
+        self.borrowed: dict[int | str, RemoteObject] = {}
 
-    def call(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        try:
-            request = pickle.dumps((arguments, keywords))
-        except Exception as error:
-            self.finish(f"the tests pass an argument that cannot be pickled: {error}")
+    def ask(self, action: str, *arguments: Any) -> Any:
+        """Have the child run its method `do_<action>`. What the reply raises is raised here."""
+        transfer = Transfer(self)
+        classes = [name for name, value in self.scope.items() if isinstance(value, type) and self.find_class(name)]
+        request = _line({"do": action, "with": transfer.dump(arguments), "classes": classes})
         if self.start is None:
             os.write(1, self.order["started"].encode())
-            request = pickle.dumps([self.order[key] for key in ("programs", "entry_point", "memory")]) + request
+            request = (
+                _line({key: self.order[key] for key in ("reply", "names", "head", "preamble", "memory")}) + request
+            )
             self.start = self.clocks()
             signal.signal(signal.SIGALRM, self.check_time)
             signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
         try:
-            answer = json.loads(self.exchange(request))
+            while "callback" in (answer := json.loads(self.exchange(request))):
+                request = _line(self.call_back(answer))
             if "raised" not in answer:
-                for given, after in zip(arguments, answer["arguments"]):  # noqa: B905
-                    copy_back(given, decode(after))
-                return decode(answer["value"])
-            kind, text = getattr(builtins, answer["raised"]), str(answer["text"])
+                return transfer.load(answer["value"])
+            error = rebuild_error(answer, self)
             # StopIteration would quietly end a test's loop over `map(candidate, ...)`.
-            if not (answer["loaded"] and issubclass(kind, Exception)) or kind in (MemoryError, StopIteration):
-                self.finish(f"{kind.__name__}: {text}")
-            error = kind.__new__(kind)
-            error.args = (text,)
+            if not (answer["loaded"] and isinstance(error, Exception)) or type(error) in (MemoryError, StopIteration):
+                self.finish(f"{type(error).__name__}: {answer['text']}")
+            vars(error)["from_reply"] = True
         except Exception:
             self.finish("the code broke the channel to the tests")
         raise error
+
+    def call_back(self, request: dict[str, Any]) -> dict[str, Any]:
+        transfer = Transfer(self)
+        arguments, keywords = transfer.load(request["with"])
+        try:
+            return {"value": transfer.dump(self.callbacks[request["callback"]](*arguments, **keywords))}
+        except Exception as error:
+            return describe_error(error)
+
+    def copies(self, kind: type) -> bool:
+        return kind.__module__ == "solution"
+
+    def find_class(self, name: str) -> Any:
+        found = self.scope.get(name)
+        return found if isinstance(found, type) and self.copies(found) else None
+
+    def lend(self, value: Any) -> Any:
+        """The reply may call a function of the tests, or read an iterator. Its attributes would lead to the answers."""
+        if isinstance(value, RemoteObject):
+            return value._handle
+        if isinstance(value, type) and self.copies(value):
+            return value.__name__
+        is_iterator = isinstance(value, Iterator)
+        if not (is_iterator or callable(value)):
+            raise UnsendableValue(f"the tests pass a {type(value).__name__}, which cannot be sent to the reply")
+        self.callbacks.append((lambda: list(itertools.islice(value, 1))) if is_iterator else value)
+        return {"number": len(self.callbacks) - 1, "iterator": is_iterator}
+
+    def borrow(self, handle: Any) -> Any:
+        return self.borrowed.setdefault(handle, RemoteObject(self.ask, handle))
+
+    def restart_clock(self, program: int | None = None) -> None:
+        if self.start is not None:
+            self.start = (float("inf"),) * 2  # The timer may fire between these lines.
+            self.program = program
+            self.start = self.clocks()
 
     def exchange(self, request: bytes) -> bytearray:
         answer = bytearray()
@@ -191,7 +150,7 @@ class Candidate:
     def clocks(self) -> tuple[float, float]:
         """Time without waits for a CPU, so that a busy machine fails no good answer, and time spent on a CPU."""
         now, running = time.monotonic(), 0.0
-        for pid in ("self", self.pid):
+        for pid in ("self", self.program or self.pid):
             with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/schedstat") as file:
                 ran, waited = file.read().split()[:2]
                 now, running = now - int(waited) / 1e9, running + int(ran) / 1e9
@@ -203,26 +162,77 @@ class Candidate:
         if spent > self.order["timeout"]:
             self.finish(f"timed out after {self.order['timeout']:g} s")
 
-    def finish(self, fault: str | None) -> NoReturn:
+    def finish(self, fault: str | None, verdict: str | None = None) -> NoReturn:
         """Exits, and does not raise, since tests may catch anything."""
         try:
-            os.write(2 if fault else 1, (fault or self.order["passed"]).encode(errors="replace"))
-            os.kill(self.pid, signal.SIGKILL)
+            os.write(2, (fault or "").encode(errors="replace"))
+            os.write(1, self.order.get(verdict or "", "").encode())
+            os.killpg(self.pid, signal.SIGKILL)
         finally:
             os._exit(1 if fault else 0)
 
 
-def copy_back(given: Any, after: Any) -> None:
-    """Tests may look at an argument that the function changed in place."""
-    if type(given) is type(after) and isinstance(given, (list, dict, set)) and given != after and is_plain(after):
-        given.clear()
-        given.extend(after) if isinstance(given, list) else given.update(after)
+def _line(message: dict[str, Any]) -> bytes:
+    return json.dumps(message).encode() + b"\n"
 
 
-def is_plain(value: Any) -> bool:
-    if isinstance(value, dict):
-        value = list(value.items())
-    return all(map(is_plain, value)) if isinstance(value, (list, tuple, set)) else not isinstance(value, Opaque)
+def run_test_code(candidate: Candidate, order: dict[str, Any]) -> None:
+    scope = candidate.scope
+    scope.update({name: importlib.import_module(name) for name in order["modules"]})
+    exec(compile(order["preamble"], "<prompt>", "exec", dont_inherit=True), scope)
+    scope.update({name: candidate.borrow(name) for name in order["names"]})
+    exec(compile(order["test"], "<test>", "exec", dont_inherit=True), scope)
+    if order["head"] and order["test"]:
+        scope["check"](candidate.borrow(order["names"][0]))
+
+
+def run_with_reference(candidate: Candidate, order: dict[str, Any]) -> None:
+    # The reference runs before the reply does, so its faults are errors whatever the reply.
+    started, scope = time.process_time(), new_module("reference")
+    exec(compile(order["reference"], "<reference>", "exec", dont_inherit=True), scope)
+    cases = ReferenceCases(order, scope)
+    order["timeout"] += REFERENCE_TIMES * (time.process_time() - started)
+    run_test_code(candidate, order)
+    for index, arguments in enumerate(cases.inputs):
+        if not cases.accepts(
+            index, candidate.ask("call", candidate.borrow(order["names"][0]), copy.deepcopy(arguments), {})
+        ):
+            candidate.finish(f"wrong result for input {index + 1} of {len(cases.inputs)}")
+
+
+def run_function_cases(candidate: Candidate, order: dict[str, Any]) -> None:
+    cases = [
+        ([json.loads(line) for line in given.split("\n") if line.strip()], json.loads(expected))
+        for given, expected in order["cases"]
+    ]
+    for number, (arguments, expected) in enumerate(cases, 1):
+        candidate.restart_clock()
+        if not same_value(candidate.borrow(order["names"][0])(*arguments), expected, 0, from_json=True):
+            candidate.finish(f"wrong result in test {number} of {len(cases)}")
+
+
+def run_program_cases(candidate: Candidate, order: dict[str, Any]) -> None:
+    for number, (given, expected) in enumerate(order["cases"], 1):
+        candidate.restart_clock()
+        candidate.restart_clock(candidate.ask("start", given))
+        status, printed, errors = candidate.ask("wait")
+        candidate.restart_clock()
+        if status or not same_output(printed, expected):
+            fault = f"exit status {status}" if status else "wrong output"
+            candidate.finish(f"{fault} in test {number} of {len(order['cases'])}. {errors}")
+
+
+def report(candidate: Candidate, error: BaseException) -> NoReturn:
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    text = f"{type(error).__name__}: {error}"[:500].rstrip(": ")
+    if isinstance(error, AssertionError) or hasattr(error, "from_reply"):
+        candidate.finish(text)
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == "<test>"]
+    sources = {"<test>": candidate.order["test"], "<prompt>": candidate.order["preamble"]}
+    is_broken = isinstance(error, UnsendableValue) or is_bug_of_tests(error, sources)
+    candidate.finish(
+        text + (f", in line {lines[-1]} of the test" if lines else ""), "broken" if is_broken else "raised"
+    )
 
 
 def main() -> None:
@@ -231,28 +241,23 @@ def main() -> None:
         import ctypes
 
         ctypes.CDLL(None).prctl(SET_DUMPABLE, 0, 0, 0, 0)
-    if any(os.access(folder, os.W_OK) for folder in sys.path):  # The child could rewrite what `decode` imports.
-        __import__("decimal")
-        __import__("fractions")
     candidate = Candidate()
     order = candidate.order = json.load(sys.stdin)
     with contextlib.suppress(OSError):  # Some runtimes keep the input in a file.
         os.truncate("/proc/self/fd/0", 0)
-
-    def function(*arguments: Any, **keywords: Any) -> Any:
-        return candidate.call(arguments, keywords)
-
+    if "numpy" in order["reply"]:  # Now, before the reply could rewrite it.
+        with contextlib.suppress(ImportError):
+            importlib.import_module("numpy")
     sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
-    names = new_module("solution")
+    candidate.scope = new_module("solution")
+    if order["cases"]:
+        run = run_function_cases if order["names"] else run_program_cases
+    else:
+        run = run_with_reference if order["inputs"] else run_test_code
     try:
-        exec(compile(order["preamble"], "<prompt>", "exec", dont_inherit=True), names)
-        names[order["entry_point"]] = function
-        exec(compile(order["test"], "<test>", "exec", dont_inherit=True), names)
-        names["check"](function)
+        run(candidate, order)
     except BaseException as error:
-        candidate.finish(f"{type(error).__name__}: {error}"[:500].rstrip(": "))
-    candidate.finish(None if candidate.start is not None else "the tests never call the function")
-
-
-if __name__ == "__main__":
-    main()
+        report(candidate, error)
+    if candidate.start is None:
+        candidate.finish("the tests never call the function")
+    candidate.finish(None, "passed")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel, PositiveInt
 
-from ...protocol.trace import Trace
+from ...protocol.trace import Message, Trace
 from ..env import Env, Task
 from ..rewards import group_reward, reward
 from ..rollout import Rollout
@@ -55,6 +55,10 @@ class Guess(Env[Secret]):
         if not over() and not r.stopped:
             await chat.send("You have not found it yet. Call the `guess` tool.")
         r.metrics["guesses"] = len(guesses)
+
+    def reference_reply(self, task: Secret) -> list[Message]:
+        function = {"name": "guess", "arguments": f'{{"number": {task.answer}}}'}
+        return [{"content": None, "tool_calls": [{"id": "reference", "type": "function", "function": function}]}]
 
     @reward
     async def found(self, task: Secret, trace: Trace) -> bool:

@@ -1,5 +1,7 @@
 """Math problems from a task file, checked by math-verify."""
 
+import ast
+import contextlib
 import importlib.util
 import re
 
@@ -7,6 +9,7 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt, field_validator
 
 from ...protocol.errors import missing_extra
 from ...protocol.trace import Trace
+from ..answers import final_answer
 from ..env import Env, Task
 from ..rewards import reward
 from .math_checker import Checkers
@@ -14,6 +17,20 @@ from .math_checker import Checkers
 
 class MathProblem(Task):
     answer: str
+    solution: str | None = None  # A worked solution, for `rolloutd check`.
+
+    @field_validator("answer", mode="before")
+    @classmethod
+    def _join_parts(cls, answer: object) -> object:
+        """Some data sets give a list of the answer's parts, or such a list as text."""
+        if isinstance(answer, str) and re.fullmatch(r"\s*\[\s*(['\"]).*\1\s*\]\s*", answer, re.DOTALL):
+            # A backslash that was not doubled starts a LaTeX command: \frac holds no form feed.
+            escaped = re.sub(r"""\\(\\|['"]|u[0-9a-f]{4})?""", lambda found: found[0] if found[1] else r"\\", answer)
+            with contextlib.suppress(ValueError, SyntaxError):
+                answer = ast.literal_eval(escaped.strip())
+        if isinstance(answer, list) and all(isinstance(part, str | int | float) for part in answer):
+            return ", ".join(map(str, answer))
+        return answer
 
     @field_validator("answer")
     @classmethod
@@ -21,8 +38,12 @@ class MathProblem(Task):
         answer = answer.rpartition("####")[2].strip()
         if not answer:
             raise ValueError("it is empty")
-        # A small or large float prints as 1e-05, where LaTeX would see Euler's number.
-        return re.sub(r"^(-?\d+(?:\.\d+)?)[eE]\+?(-?)0*(\d+)$", r"\1 \\times 10^{\2\3}", answer)
+        return answer
+
+    @field_validator("solution", mode="before")
+    @classmethod
+    def _only_text(cls, solution: object) -> str | None:
+        return solution if isinstance(solution, str) else None
 
 
 class Math(Env[MathProblem]):
@@ -46,8 +67,12 @@ class Math(Env[MathProblem]):
     async def teardown(self) -> None:
         await self._checkers.aclose()
 
+    def reference_reply(self, task: MathProblem) -> str:
+        boxed = (text for text in (task.solution, task.answer) if text and r"\boxed" in text)
+        return next(boxed, rf"\boxed{{{task.answer}}}")
+
     @reward
     async def correct(self, task: MathProblem, trace: Trace) -> bool:
-        verdict = await self._checkers.check(task.answer, trace.completion)
+        verdict = await self._checkers.check(task.answer, final_answer(trace))
         trace.metrics["check_timed_out"] = verdict == "timeout"
         return verdict == "equal"

@@ -48,22 +48,30 @@ class Checkers:
             await self._idle.pop().stop()
 
     async def _ask(self, answer: str, reply: str) -> str:
-        status = 0
-        for is_retry in (False, True):  # An idle helper may have been killed.
-            helper = self._idle.pop() if self._idle and not is_retry else Helper[str](self._command, str, stdout=2)
-            try:
-                helper.messages.post((answer, reply))
-                return await helper.messages.listen()
-            except EOFError:
-                status = await helper.stop(None)
-            finally:
-                if helper.process.returncode is None:
-                    self._idle.append(helper)
-            if status == -signal.SIGPROF:
-                return "timeout"
+        verdict = await self._ask_helper(answer, reply, self._idle.pop() if self._idle else None)
+        if isinstance(verdict, int) and verdict != -signal.SIGPROF:  # An idle helper may have been killed.
+            verdict = await self._ask_helper(answer, reply)
+        if isinstance(verdict, str):
+            return verdict
+        # If a helper survives the task without this reply, the reply ended the others, and must not escape its 0.
+        control = await self._ask_helper(answer, "")
+        if isinstance(control, str):
+            return control if control == "bad_answer" else "timeout"
         raise Failure(
-            f"math-verify's process {describe_exit(status)}", phase=Phase.SCORING, code="exception", retryable=True
+            f"math-verify's process {describe_exit(control)}", phase=Phase.SCORING, code="exception", retryable=True
         )
+
+    async def _ask_helper(self, answer: str, reply: str, helper: Helper[str] | None = None) -> str | int:
+        """The verdict, or the exit status of a helper that gave none."""
+        helper = helper or Helper[str](self._command, str, stdout=2)
+        try:
+            helper.messages.post((answer, reply))
+            return await helper.messages.listen()
+        except EOFError:
+            return await helper.stop(None)
+        finally:
+            if helper.process.returncode is None:
+                self._idle.append(helper)
 
 
 class _TooSlow(BaseException):
@@ -75,16 +83,15 @@ def _interrupt(*_: Any) -> None:
 
 
 def _verdict(answer: str, reply: str) -> str:
-    from math_verify import parse, verify
+    from .math_compare import read_answer, states
 
-    marked = r"\boxed" in answer or answer.replace(r"\$", "").count("$") >= 2
     try:
-        gold = parse(answer if marked else rf"\boxed{{{answer}}}", parsing_timeout=0)
+        expected = read_answer(answer)
     except _TooSlow:  # The task's fault, which must not score every reply 0.
-        gold = None
-    if not gold:
+        expected = []
+    if not expected:
         return "bad_answer"
-    return "equal" if verify(gold, parse(reply, parsing_timeout=0), timeout_seconds=0) else "different"
+    return "equal" if states(reply, expected) else "different"
 
 
 def _serve(seconds: float) -> None:

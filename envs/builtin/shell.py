@@ -1,14 +1,18 @@
 """Tasks that the model solves with a shell, and that a command checks afterwards."""
 
 import asyncio
+import json
 from pathlib import PurePosixPath
 
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, field_validator
 
+from ...protocol.errors import Failure
+from ...protocol.trace import Message, Phase
 from ...runtimes import RunResult, Sandbox, SandboxSpec
 from ..env import Env, Task
 from ..rewards import reward
 from ..rollout import Rollout
+from .shell_check import CheckProbe
 
 # Models write for bash, which not every image has.
 _SHELL = ("sh", "-c", 'command -v bash > /dev/null && exec bash -c "$1"; exec sh -c "$1"', "sh")
@@ -31,6 +35,7 @@ class ShellTask(Task):
     expected_output: str | None = None  # What the check must also print. It never enters the sandbox.
     keep_processes: bool = False  # for a task whose answer is a running server
     sandbox: SandboxSpec | None = None
+    solution: str | None = None  # commands that do the task, for `rolloutd check`
 
     @field_validator("check")
     @classmethod
@@ -90,7 +95,18 @@ class Shell(Env[ShellTask]):
                 return _report(result, self.options.command_timeout, self.options.max_output)
 
             await _put(box, task.files)
+            described = "\n".join([str(task.prompt), *task.files, *task.files.values()])
+            has_network = self.sandbox_for(task).network != "none"
+            if fault := await CheckProbe(task.check, task.check_files, described, has_network).find_fault(box):
+                cause = f"the task's check cannot run: {fault}. Mend the check, or add what it needs to the sandbox."
+                raise Failure(cause, phase=Phase.SETUP, code="bad_reward")
             await r.chat(tools=[shell]).send(task.prompt)
+
+    def reference_reply(self, task: ShellTask) -> list[Message] | None:
+        if not task.solution:
+            return None
+        function = {"name": "shell", "arguments": json.dumps({"command": task.solution})}
+        return [{"content": None, "tool_calls": [{"id": "reference", "type": "function", "function": function}]}]
 
     @reward
     async def passed(self, task: ShellTask, r: Rollout, box: Sandbox) -> bool:

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 import tempfile
@@ -106,3 +107,63 @@ def test_check_reports_a_broken_row():
     checked = check("--tasks", "tasks.csv")
     assert checked.returncode == 2
     assert "tasks.csv:3" in checked.stderr
+
+
+def test_check_runs_a_reward_that_uses_signals_as_a_daemon_would():
+    handler = "import signal; signal.signal(signal.SIGALRM, print)"
+    checked = check(reward=handler)
+    assert checked.returncode == 1 and "signal only works in main thread" in checked.stdout
+    checked = check(reward=f"try: {handler}\n        except ValueError: return 0")
+    assert "mean reward 0" in checked.stdout and "sets a signal handler" in checked.stderr
+
+
+AUDITED = """
+from rolloutd.envs import Env, reward
+
+class Mine(Env):
+    def tasks(self):
+        return [{"prompt": "?", "answer": answer} for answer in "abcdEfg"]
+
+    def reference_reply(self, task):
+        return task.answer
+
+    @reward
+    def right(self, task, trace):
+        if task.answer == "g":
+            return trace.completion[0] == "g"
+        return trace.completion.lower() == task.answer.strip("f")
+"""
+
+
+def test_check_audits_the_rewards_of_tasks_that_it_does_not_print():
+    Path("mine.py").write_text(AUDITED)
+    checked = run("rolloutd", "check", "mine.py")
+    assert checked.returncode == 1
+    for words in (
+        "full marks on 5 of 7. It does not on:\n  task 4: reward 0",
+        "An empty reply scores on 1 of 7. They are:\n  task 5: reward 1",
+        "no score, on 1. They are:\n  task 6: failed in scoring: reward right raised IndexError",
+    ):
+        assert words in checked.stdout
+    assert run("rolloutd", "check", "mine.py", "--audit", "4").returncode == 0
+
+
+@pytest.mark.rig
+@pytest.mark.parametrize(
+    ("name", "row"),
+    [
+        ("arithmetic", None),
+        ("guess", None),
+        ("math", {"problem": "?", "answer": "1.6e-19"}),
+        ("code", {"text": "?", "code": "def f(): return 1", "test_list": ["assert f() == 1"]}),
+        ("shell", {"prompt": "?", "check": "test -f done", "solution": "touch done"}),
+    ],
+)
+def test_each_built_in_environment_gives_references_that_score(name, row):
+    Path("tasks.jsonl").write_text(json.dumps(row))
+    checked = run(
+        "rolloutd", "check", name, "-n", "1", "--runtime", "subprocess", *["--tasks", "tasks.jsonl"] * bool(row)
+    )
+    count = 1 if row else 100
+    assert f"full marks on {count} of {count}.\nAn empty reply scores on 0 of {count}." in checked.stdout
+    assert checked.returncode == 0

@@ -104,3 +104,47 @@ def test_a_broken_task_stops_the_start(tmp_path, change, message):
     (tmp_path / "tasks.jsonl").write_text(json.dumps(TASK | change))
     with pytest.raises(SetupError, match=message):
         run_rollout(Shell, replies="", tasks=tmp_path / "tasks.jsonl", runtime="bubblewrap")
+
+
+@pytest.mark.parametrize(
+    ("check", "check_files", "cause"),
+    [
+        ("no-such-program sorted.txt", {}, "no-such-program: command not found"),
+        ("test -f sorted.txt && LC_ALL=C no-such-program | grep ok", {}, "command not found"),
+        ("no-such-program || exit 1", {}, "command not found"),
+        ("./check.sh", {}, "neither files nor check_files"),
+        ("python3 tests/verify.py", {}, "neither files nor check_files"),
+        ("./check.sh", {"check.sh": "#!/bin/sh\nset -e\nno-such-program\n"}, "command not found"),
+        ("./check.sh", {"check.sh": "#!/no/such/python\n"}, "needs /no/such/python"),
+        ("./check.sh", {"check.sh": "true"}, "not executable"),
+        ("python3 -I check.py", {"check.py": "def ("}, "SyntaxError"),
+        ('[ "$(no-such-program sorted.txt)" = ok ]', {}, "command not found"),
+        ("if true; then", {}, "syntax error"),
+    ],
+)
+def test_a_broken_check_is_an_error_before_any_token_is_spent(check, check_files, cause):
+    task = TASK | {"check": check, "check_files": check_files}
+    trace = run_rollout(Shell, task, replies=script(SOLVE), runtime="subprocess", allow_errors=True)
+    assert (trace.reward, trace.error.code, trace.turns) == (None, "bad_reward", [])
+    assert cause in trace.error.cause
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        "./solve",
+        "sh ./solve",
+        "PATH=.:$PATH solve",
+        "./solve || no-such-program",
+        "ok() { ./solve; }; ok",
+        "python3 -c 'import sys; print(1)' > /dev/null 2>&1 && ./solve",
+        'X="a b; c" ./solve # it is; fine',
+        "cat <<END\nno command\nEND\n./solve",
+        "find . -name solve -exec true {} \\; -print && ./solve",
+    ],
+)
+def test_the_model_cannot_make_a_check_look_broken(check):
+    task = {"prompt": "Write the program.", "check": check}
+    write = "printf '#!/bin/sh\\n%s\\n' '{}' > solve; chmod +x solve"
+    replies = [script(write.format("true")), script(), script(write.format("no-such-program"))]
+    assert [trace.reward for trace in run_group(Shell, task, replies=replies, runtime="subprocess")] == [1, 0, 0]

@@ -1,0 +1,54 @@
+import pytest
+
+from rolloutd.envs import final_answer, judge
+from rolloutd.envs.testing import run_rollout
+from tests.envs.harness import Base
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [
+        (" 5\n", "5"),
+        ("<think>4</think>\n5", "5"),
+        ("It's 4, I'd say.</think>It's 5", "It's 5"),
+        ("<think>4", ""),
+        ("<think>3</think>4<think>or is it", ""),
+        ("<think>I end with `</think>`, so 4", ""),
+        ("<think>```python\n4</think>```python\n5\n```", "```python\n5\n```"),
+        ("```python\n4\n</think>\n```python\n5\n```", "```python\n5\n```"),
+        ("<think>4</think>```\nx = 'a</think>b<think>'\n```", "```\nx = 'a</think>b<think>'\n```"),
+        ("    return s.split('a</think>b')", "return s.split('a</think>b')"),
+        ("[THINK]4[/THINK]5", "5"),
+        ("<|channel|>analysis<|message|>4<|end|><|start|>assistant<|channel|>final<|message|>5", "5"),
+        ("<think><answer>4</answer></think>5", "5"),
+        ("<answer>4</answer> no, <answer> 5 </answer> in <answer></answer> tags", "5"),
+        ("So <answer>5", "5"),
+    ],
+)
+def test_the_answer_follows_the_reasoning(reply, answer):
+    assert final_answer(reply) == answer
+
+
+@pytest.mark.parametrize(
+    ("message", "reward"),
+    [
+        ({"content": "Maybe 5"}, 0),
+        ({"content": "", "reasoning_content": "Maybe 5"}, 0),
+        ({"content": "4?</think>It is 5, since"}, 1),
+        ({"content": "It is 5, since", "reasoning_content": "4?"}, 1),
+    ],
+)
+def test_a_cut_off_reply_has_an_answer_only_if_its_reasoning_ended(message, reward):
+    trace = run_rollout("arithmetic", {"prompt": "?", "answer": 5}, replies=[message | {"finish_reason": "length"}])
+    assert (trace.reward, trace.completion) == (reward, message["content"])
+
+
+class Judged(Base):
+    good = judge("Is it good?")
+
+
+def test_a_judge_sees_no_reasoning_and_its_own_is_no_verdict():
+    trace = run_rollout(Judged, replies=["<think>a draft</think>final", "<think>Hm.</think>yes"])
+    assert trace.reward == 1 and "a draft" not in trace.branches[0].messages[0]["content"]
+    trace = run_rollout(Judged, replies=["final", "<think>\nVERDICT: yes"], allow_errors=True)
+    assert trace.error.code == "bad_verdict"
