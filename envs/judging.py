@@ -91,7 +91,9 @@ def judge(
 
 def parse_verdict(answer: str) -> str:
     """Only the last line counts: earlier ones may quote a verdict that the graded reply planted."""
-    lines = [line for line in without_reasoning(answer).splitlines() if line.strip(" \t`")]
+    if answer.lstrip().startswith(("<", "[")) or without_reasoning(answer):  # A tag in mid-answer is only a quote.
+        answer = without_reasoning(answer)
+    lines = [line for line in answer.splitlines() if line.strip(" \t`")]
     last = lines[-1].casefold() if lines else ""
     return re.sub(r"^.*verdict[*_ ]*:", "", last).strip(" \t*_`'\".![]")
 

@@ -16,7 +16,7 @@ from ..answers import answer_with_indent
 from ..env import Env
 from ..rewards import reward
 from ..rollout import Rollout
-from .code_problem import Problem
+from .code_problem import CodeCase, Problem
 
 # The sandbox may lack rolloutd, so the judge's modules travel as arguments, each after those that it imports.
 _MODULES = ("code_values", "code_reply", "code_child", "code_remote", "code_blame", "code_cases", "code_judge")
@@ -80,7 +80,8 @@ class Code(Env[Problem]):
 
     async def _test(self, task: Problem, reply: str, r: Rollout) -> Outcome:
         words = {name: secrets.token_hex(16) for name in ("started", "passed", "raised", "broken")}
-        order = await asyncio.to_thread(self._order, task, reply, words)
+        cases = await asyncio.to_thread(task.cases) if task.has_cases else []
+        order = self._order(task, cases, reply, words)
         async with r.sandbox(keep=False) as box:
             result = await box.run(
                 _JUDGE,
@@ -100,7 +101,7 @@ class Code(Env[Problem]):
         text = result.stderr.strip()[-600:] or "the code killed or stopped the tests"
         return Outcome(verdict if words[verdict] in result.stdout else "failed", text)
 
-    def _order(self, task: Problem, reply: str, words: dict[str, str]) -> str:
+    def _order(self, task: Problem, cases: list[CodeCase], reply: str, words: dict[str, str]) -> str:
         inputs = task.base_input + task.plus_input
         return json.dumps(
             {
@@ -110,7 +111,7 @@ class Code(Env[Problem]):
                 "preamble": task.preamble(),
                 "test": task.test_code(),
                 "modules": task.test_modules(),
-                "cases": [(case.input, case.output) for case in task.cases()],
+                "cases": [(case.input, case.output) for case in cases],
                 "inputs": inputs,
                 "reference": task.reference() if inputs else "",
                 "atol": task.atol,

@@ -20,17 +20,28 @@ def is_bug_of_tests(error: BaseException, sources: dict[str, str]) -> bool:
         name = missing[1] or missing[2]
         if missing[1] and any(name in bound_names(tree) for tree in trees.values()):
             return False  # As after a loop over the reply's empty result.
-    elif isinstance(error, ImportError):
-        name = ""
+    elif isinstance(error, ModuleNotFoundError) or (isinstance(error, ImportError) and "cannot import" in str(error)):
+        name = "import"
     else:
         return False
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in trees]
+    # The name must stand in the tests' text, and not in a result that they pass to `eval` or `getattr`.
+    if not frames or not any(_uses(node, name, frames[-1].lineno) for node in ast.walk(trees[frames[-1].filename])):
+        return False
     for frame, used in zip(frames, [*(frame.name for frame in frames[1:]), name]):  # noqa: B905
         for node in (node for branch in _branches(trees[frame.filename]) for node in ast.walk(branch)):
-            is_use = isinstance(node, ast.stmt) or used in (getattr(node, "id", None), getattr(node, "attr", None))
-            if is_use and getattr(node, "lineno", 0) <= (frame.lineno or 0) <= getattr(node, "end_lineno", -1):
+            if _uses(node, used, frame.lineno) or (isinstance(node, ast.stmt) and _spans(node, frame.lineno)):
                 return False
     return True
+
+
+def _uses(node: ast.AST, name: str, line: int | None) -> bool:
+    is_import = isinstance(node, (ast.Import, ast.ImportFrom))
+    return name == ("import" if is_import else getattr(node, "id", getattr(node, "attr", None))) and _spans(node, line)
+
+
+def _spans(node: ast.AST, line: int | None) -> bool:
+    return getattr(node, "lineno", 0) <= (line or 0) <= getattr(node, "end_lineno", -1)
 
 
 def bound_names(tree: ast.AST) -> set[str]:

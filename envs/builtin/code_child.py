@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import json
 import os
+import pickle
 import resource
 import subprocess
 import sys
@@ -59,6 +60,8 @@ class ReplyServer:
             return self._lent[handle]
         if isinstance(handle, str):
             return self._find(handle)
+        if "pickled" in handle:
+            return pickle.loads(bytes.fromhex(handle["pickled"]))
 
         def call_back(*arguments: Any, **keywords: Any) -> Any:
             transfer = Transfer(self)

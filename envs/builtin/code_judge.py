@@ -13,6 +13,7 @@ import importlib
 import itertools
 import json
 import os
+import pickle
 import select
 import signal
 import sys
@@ -41,6 +42,7 @@ class Candidate:
     """The judge's handle on the child."""
 
     program: int | None = None  # The pid of the reply, while it runs as a program.
+    last_times: dict[Any, list[float]] = {}  # By pid. A program that has ended has no file in /proc.
 
     def __init__(self) -> None:
         calls, self.calls = os.pipe()
@@ -118,7 +120,10 @@ class Candidate:
             return value.__name__
         is_iterator = isinstance(value, Iterator)
         if not (is_iterator or callable(value)):
-            raise UnsendableValue(f"the tests pass a {type(value).__name__}, which cannot be sent to the reply")
+            try:
+                return {"pickled": pickle.dumps(value).hex()}  # Safe in this direction only.
+            except Exception as error:
+                raise UnsendableValue(f"the tests pass an argument that cannot be pickled: {error}") from None
         self.callbacks.append((lambda: list(itertools.islice(value, 1))) if is_iterator else value)
         return {"number": len(self.callbacks) - 1, "iterator": is_iterator}
 
@@ -152,8 +157,9 @@ class Candidate:
         now, running = time.monotonic(), 0.0
         for pid in ("self", self.program or self.pid):
             with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/schedstat") as file:
-                ran, waited = file.read().split()[:2]
-                now, running = now - int(waited) / 1e9, running + int(ran) / 1e9
+                self.last_times[pid] = [int(field) / 1e9 for field in file.read().split()]
+            ran, waited = (self.last_times.get(pid) or [0, 0])[:2]
+            now, running = now - waited, running + ran
         return now, running
 
     def check_time(self, *_: object) -> None:

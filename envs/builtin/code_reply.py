@@ -32,7 +32,7 @@ def define(reply: str, names: list[str], head: str, scope: dict[str, Any]) -> No
         return
     last = found[-1]  # The last, as a reply may correct itself.
     code = _parse(pieces[last]) if last else _parse_amid_prose(pieces[0])
-    earlier, later = _helpers(pieces[1:last], names), _helpers(pieces[last + 1 :], names)
+    earlier, later = _helpers(pieces[1:last]), _helpers(pieces[last + 1 :])
     for statement in earlier + later:
         with contextlib.suppress(Exception):  # It may belong to an example of use.
             _run([statement], scope)
@@ -118,17 +118,13 @@ def _does_nothing(statement: ast.stmt) -> bool:
     return is_constant or isinstance(statement, ast.Pass)
 
 
-def _helpers(blocks: list[str], names: list[str]) -> list[ast.stmt]:
+def _helpers(blocks: list[str]) -> list[ast.stmt]:
     """The imports and definitions in the reply's other blocks."""
     statements: list[ast.stmt] = []
     for block in blocks:
         with contextlib.suppress(SyntaxError, ValueError):
             statements += [each for each in ast.parse(block).body if isinstance(each, _HELPERS)]
-    return [each for each in statements if getattr(each, "name", "") not in names or not _is_stub(each)]
-
-
-def _is_stub(definition: Any) -> bool:
-    return all(_does_nothing(each) or (isinstance(each, _FUNCTIONS) and _is_stub(each)) for each in definition.body)
+    return [each for each in statements if not (isinstance(each, _FUNCTIONS) and all(map(_does_nothing, each.body)))]
 
 
 def _with_body(head: str, bodies: list[str]) -> ast.Module:

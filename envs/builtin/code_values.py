@@ -85,9 +85,8 @@ class Transfer:
         for kind, head, _ in table[len(self._objects) :]:
             self._number(self._create(kind, head))
         # Sets and dicts come last, because they hash what they hold.
-        for number in sorted(
-            reversed(range(len(table))), key=lambda each: isinstance(self._objects[each], (set, dict))
-        ):
+        numbers = sorted(range(len(table)), key=lambda each: (isinstance(self._objects[each], (set, dict)), -each))
+        for number in numbers:
             self._fill(self._objects[number], self._decode_all(table[number][2]))
         return self._decode(root)
 
@@ -163,14 +162,15 @@ class Transfer:
 
     def _describe(self, value: Any) -> list[Any]:
         """An object's kind, what `_create` needs, and what `_fill` needs."""
-        kind = next((kind for kind in (*_CONTAINERS, bytearray, array.array) if isinstance(value, kind)), None)
-        if isinstance(value, dict):
-            factory = getattr(getattr(value, "default_factory", None), "__name__", None)
-            return [kind and kind.__name__, factory, self._encode_all(each for pair in value.items() for each in pair)]
-        if kind:
-            return [kind.__name__, getattr(value, "maxlen", getattr(value, "typecode", None)), self._encode_all(value)]
         if _is_ndarray(value):
             return ["ndarray", [value.shape, value.dtype.str], self._encode_all(value.ravel().tolist())]
+        for kind in (*_CONTAINERS, bytearray, array.array):
+            if isinstance(value, kind) and isinstance(value, dict):
+                factory = getattr(getattr(value, "default_factory", None), "__name__", None)
+                return [kind.__name__, factory, self._encode_all(each for pair in value.items() for each in pair)]
+            if isinstance(value, kind):
+                head = getattr(value, "maxlen", getattr(value, "typecode", None))
+                return [kind.__name__, head, self._encode_all(value)]
         pairs = attributes_of(value).items()
         return ["instance", type(value).__name__, self._encode_all(each for pair in pairs for each in pair)]
 

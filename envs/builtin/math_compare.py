@@ -18,6 +18,9 @@ ROUNDED_DIGITS = 6  # A decimal with this many significant digits may be a round
 # Its own removal of units takes the b of 3a+2b, so math_notation.py removes them.
 _NORMALIZATION = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="none")
 _NAMED = re.compile(r"([a-zA-Z](?:_\{?\w+\}?)?)\s*=")
+# A time is no ratio, and a date no difference.
+_TIME = re.compile(r"[012]?\d:[0-5]\d")
+_DATE = re.compile(r"\d{4}-\d\d?-\d\d?|\d\d?/\d\d?/\d{4}")
 
 
 def read_answer(answer: str) -> list[list[Part]]:
@@ -107,7 +110,7 @@ def _same(gold: Part, given: Part) -> bool:
         return True
     if words := in_words(gold.latex):
         return words == in_words(rf"\text{{{given.latex}}}")
-    if {gold.unit, given.unit} & {"am", "pm"}:  # A time is no ratio.
+    if {gold.unit, given.unit} & {"am", "pm"} or (_TIME.fullmatch(a) and ":" in b) or _DATE.fullmatch(a):
         return a.lstrip("0").removesuffix(":00") == b.lstrip("0").removesuffix(":00")
     if re.search(r"\d\s+\d", given.latex):  # The parser would add or multiply the two numbers.
         return False

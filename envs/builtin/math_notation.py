@@ -1,4 +1,4 @@
-"""Rewrites an answer as LaTeX that math-verify reads rightly. The task's answer and the reply's both pass through here."""
+"""Rewrites an answer as LaTeX that math-verify reads rightly. It is used for both the task and the reply."""
 
 import re
 import unicodedata
@@ -38,11 +38,20 @@ _REWRITES = [
     for pattern, replacement in (
         (r"(?<=\$) +([a-zA-Z])\.?$", r"\\text{ \1}"),  # A letter after the formula is no variable.
         (r"(?<!\\)\\[()\[\]]|\\?\$|\\(?:displaystyle|left|right|[bB]igg?[lr]?)(?![a-zA-Z])", ""),
+        (r"(?<=[\d})])\*\*(?=[-\d(])", "^"),
+        (r"([_^])(-?\d+)", r"\1{\2}"),
+        (r"(\\[dt]?frac) *(\d) *(\d)", r"\1{\2}{\3}"),
         (r"(?<=\d)(?:\{,\}|,\\!|\\[,;: ]| )\s*(?=\d{3}(?!\d))", ""),  # Thousands.
         (r"(?<=\d)\{,\}(?=\d)", "."),
         (r"(?<!\\)\\(?:[,;:! ]|q?quad)|\s", " "),
         (r"^[\s*]+|[\s*.]+$", ""),
         (r"\*\*", "^"),
+        (r"(?<=\d) +x +(?=10\^)", r"\\times "),
+        (r"(?<=\d)" + _TEXT + r"\{([eE][-+]?)\}(?:\{([-+]?\d+)\}|([-+]?\d+))", r"\1\2\3"),
+        (r"(?<=\d)(?:st|nd|rd|th|\^\{?" + _TEXT + r"\{(?:st|nd|rd|th)\}\}?)$", ""),
+        (r"^" + _TEXT + r"\{[^{}\d]*(?:\bis|:) *\}(?=.)", ""),  # A label, as in "Answer: 5".
+        (r"\\langle(.*?)\\rangle", r"(\1)"),
+        (r"\\varnothing|^\\\{ *\\\}$", r"\\emptyset"),
         (r"\\(?:mathbf|boldsymbol|bm|boxed|fbox|underline)\s*\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}", r"\1"),
         (r"\\(?:bf|rm)(?![a-zA-Z])", ""),
         (_TEXT + r"\{(\s*(?:[^{}]*\d[^{}]*|,?\s*(?:and|or)|[,;ei%]|\\%|\(?[A-E]\))\s*)\}", r" \1 "),
@@ -62,7 +71,7 @@ _EXPONENT = re.compile(r"(?<![\w.^])(\d+(?:\.\d*)?)[eE]\+?(-?)0*(\d+)(?![\w.])")
 _EULER = re.compile(r"(?<![\d.])\d+e[-+][1-9](?!\d)")  # 2e-1 may be 0.2, or twice Euler's number less one.
 _THOUSANDS = re.compile(r"(?<![\d.])[1-9]\d{0,2}(?:,\d{3})+(?!\d)")
 _CHOICE = re.compile(r"\(?([A-E])(?:\)|[.:] )\s*([\w\\$].*|-\d.*)")
-_SEPARATOR = re.compile(r"\\[{}]|\\[lr]angle|[(\[{}\])]|(?P<cut>[,;]|(?<![\\a-zA-Z])(?:and|or)(?![a-zA-Z]))")
+_SEPARATOR = re.compile(r"\\[{}]|[(\[{}\])]|(?P<cut>[,;]|(?<![\\a-zA-Z])(?:and|or)(?![a-zA-Z]))")
 _POWER = r"(?:\s*\^\s*\{?-?\d\}?)?"
 _TEXT_UNIT = re.compile(rf"(?<=[\w}})\]!%])\s*((?:\\text\{{[^{{}}]*\}}{_POWER}\s*(?:/|\\cdot)?\s*)+)$")
 _BARE_UNIT = re.compile(rf"(?:(?<=[\d}}%])|(?<=\\pi ))\s*([a-zA-Z][a-zA-Z./]+(?: +[a-zA-Z./]+)*{_POWER})$")
@@ -97,7 +106,7 @@ def split(latex: str) -> list[str]:
     pieces, depth, start = [], 0, 0
     for token in _SEPARATOR.finditer(latex):
         if not token["cut"]:
-            depth += 1 if token[0] in ("(", "[", "{", r"\{", r"\langle") else -1
+            depth += 1 if token[0] in ("(", "[", "{", r"\{") else -1
         elif not depth:
             pieces.append(latex[start : token.start()])
             start = token.end()
@@ -164,6 +173,10 @@ def _without_unit(latex: str) -> Part:
         first = re.split(r"[ /^]", name)[0]
         is_named = (len(first) > 1 and _known_unit(first) and first not in _PRODUCTS) or _is_word(first)
         is_certain = found.re is _TEXT_UNIT or is_named or first == "sq" or ":" in latex or re.search("[./]", found[1])
+        # A lone letter is a variable if the formula has others, or if no unit is written so.
+        others = re.search("[a-zA-Z]", re.sub(r"\\[a-zA-Z]+|^\w *=", "", latex[: found.start()]))
+        if len(name) == 1 and (others or name not in "acfghjklmnstvw") and " " not in found[1]:
+            return Part(latex[: found.start()] + " " + re.sub(r"\\text|[{}]", "", found[1]))
         if is_certain and not _QUALIFIER.search(name) and not re.fullmatch(r"[a-z]+/(?![sh]\b)[a-z]", found[1]):
             latex, unit = latex[: found.start()].strip(), _known_unit(name)
     if _DEGREES.search(latex) and not re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", latex):
@@ -177,7 +190,7 @@ def _known_unit(name: str) -> str:
     units = [_UNITS.get(word) or _UNITS.get(word.removesuffix("s")) for word in words if word.isalpha()]
     if len(known := [unit for unit in units if unit]) != 1:  # A rate has too many spellings to compare.
         return ""
-    return known[0] + "".join(powers.get(word, word) for word in words if word in powers or word.isdigit())
+    return known[0] + "".join(powers.get(word) or word for word in words if word in powers or word.isdigit())
 
 
 def _is_word(letters: str) -> bool:

@@ -18,20 +18,22 @@ _ALTERNATIVE = re.compile(
 _CORRECTION = re.compile(r"\b(?:wait|no|actually|rather|wrong|mistake|incorrect|instead|should|sorry|correct\w*)\b")
 
 _MARKER = re.compile(
-    r"^\s*A:|(?<!#)####(?=\s*[-−$\\\d])|\banswer\b[*_ ]*(?:is\b[*_ ]*:?|[:=]|$)", re.IGNORECASE | re.MULTILINE
+    r"^ *A:(?=.*\s*\Z)|(?<!#)####(?=\s*[-−$\\\d])"
+    r"|(?<!(?:find|heck|rify) the )\banswer\b[*_\" ]*(?:(?:to (?:\w+ ){1,4})?is\b[*_ ]*:?|[:=]|$)",
+    re.IGNORECASE | re.MULTILINE,
 )
 _FORMULA = re.compile(
     r"\$\$(.{1,500}?)\$\$|\\\[(.{1,500}?)\\\]|\\\((.{1,500}?)\\\)|(?<![\\\d])\$([^$\n]+)\$(?!\d)", re.S
 )
 _BOLD = re.compile(r"(?<![\w)])\*\*([^*\n]+)\*\*")
 _WORD = re.compile(r"\W*([^\W\d_π]+(?:['’./-][^\W\d_]+)*)\W*")
-_OPERATOR = re.compile(r"[-+*/=<>^−×≤≥]|\\(?:times|cdot|[lg]eq?|in|pm)")
+_OPERATOR = re.compile(r"[-+*/=<>^−×≤≥]+|\\(?:times|cdot|[lg]eq?|in|pm)")
 _MATH_WORDS = {"or", "and", "percent", "pi", "sqrt", "sin", "cos", "tan", "ln", "log", *SCALES}
 _JOINT = "\ue000"  # Stands for a space inside a formula, while a line is split into words.
 
 
 def box_groups(reply: str) -> list[list[str]]:
-    """The content of each complete box, in order. Boxes that are listed together, or offered as a choice, are a group."""
+    """The content of each complete box, in order. Boxes that form a list or a choice are one group."""
     groups: list[list[str]] = []
     position = previous_end = 0
     while box := _BOX.search(reply, position):
@@ -64,8 +66,10 @@ def unboxed_answer(reply: str, in_words: bool) -> str:
     for marker in reversed(list(_MARKER.finditer(reply))):
         line = reply[marker.end() :].lstrip("*_: \t\r\n").partition("\n")[0]
         sentence = re.split(r"(?<![ap]\.m)\.\s", line)[0].replace("**", "^" if re.search(r"\w\*\*\d", line) else "")
+        sentence = re.split(r",? (?:because|since|as|which)\b", sentence)[0].replace("`", "")
+        sentence = sentence if "{" in sentence else sentence.rstrip('}"').lstrip('"')  # As in JSON.
         if in_words or re.fullmatch(r"\W*[A-Za-z]\W*", sentence):
-            return re.split(r",? (?:because|since|as|which)\b", sentence)[0].replace(_JOINT, " ")
+            return sentence.replace(_JOINT, " ")
         if results := _results(sentence):
             # In "the answer is 3 rows of 7 = 21", the first number is only an operand.
             return results[-1] if "=" in results[-1] and results[0][:1].isdigit() else results[0]
@@ -92,7 +96,8 @@ def _results(sentence: str) -> list[str]:
     for index, token in enumerate(tokens):
         word = None if re.search(r"[$\\]", token) else _WORD.fullmatch(token)
         name = word[1].lower() if word else ""
-        is_variable = len(name) == 1 and any(map(_OPERATOR.search, tokens[max(index - 1, 0) : index + 2]))
+        is_variable = len(name) == 1 and any(map(_OPERATOR.fullmatch, tokens[max(index - 1, 0) : index + 2]))
+        is_variable |= len(name) == 1 and bool(_OPERATOR.search(token))
         if not word or is_variable or name in _MATH_WORDS:
             runs[-1].append(token)
         elif runs[-1] and is_unit(name):

@@ -2,7 +2,7 @@ import pytest
 
 from rolloutd.envs import final_answer, judge
 from rolloutd.envs.testing import run_rollout
-from tests.envs.harness import Base
+from tests.envs.harness import Base, serve
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def test_layouts():
         "```python def twice(n): return 2 * n```",
         f"```python\n{RIGHT}\n```\n```python\ndef twice(n):\n    ...\n```",
         f"```python\n{RIGHT}\n```\n```python\nfrom mine import twice\nx = twice(int(input()))\n```",
-        "```python\nimport math\ndef twice(n): return 0\n```\nFixed:\n```python\ndef twice(n): return math.fabs(2*n)\n```",
+        "```python\nimport math\ndef twice(n): 0\n```\nOr:\n```python\ndef twice(n): return math.fabs(2*n)\n```",
         "It's easy.\nK = 2\ndef twice(n):\n    return K * n\nDone",
         "```python\ndef twice(n):\n    fence = '```'  # or ``` and </think>\n    return 2 * n\n```",
     ]
@@ -81,6 +81,7 @@ def check(run):
     assert run("x.next", head) is head.next
     run("setattr(x, 'next', x)", head)
     assert head.next is head and isinstance(run("Node(1, None)", 0), Node)
+    assert run("x.pattern", re.compile("a")) == "a"
     assert run("x(3) + 1", lambda n: n * n) == 10
     assert run("next(x)", itertools.count(5)) == 5
     assert list(itertools.islice(run("(n for n in itertools.count())", 0), 200)) == list(range(200))
@@ -115,6 +116,7 @@ def test_the_replys_methods_never_decide_a_comparison():
         ("assert f(2) == 4, mesage", 1, 0),
         ("if f(2) != 4:\n        fail()", 1, 0),
         ("if f(2) == 4:\n        return\n    fail()", 1, 0),
+        ("assert eval({4: '1'}.get(f(2), 'unknown'))", 1, 0),
         ("assert 1 / (f(2) - 2)", 1, 0),
         ("for x in range(f(2) - 2): last = x\n    assert last", 1, 0),
     ],

@@ -73,6 +73,11 @@ x^2+1 | x²+1 | 2x+1
 \frac{\sqrt{3}}{2} | sqrt(3)/2 | sqrt(3/2)
 \frac{2}{3} | \frac{2}{3} \approx 0.67 | 0.67
 ['\frac{1}{2}', '3'] | 3, 0.5 | 3
+1.5e-12 | 1.5 x 10^-12 | 1.5\text{e-}11
+\log_2 100 | 2\log_2 10 | \log 2100
+3a+2b | 3a+2\mathrm{b} | 3a+2\mathrm{c}
+5 | \text{Answer: } 5 | \text{at least } 5
+4:30 | 04:30 | 2:15
 The answer is $5$. | 5 | 6
 """  # noqa: E501
 
@@ -109,6 +114,10 @@ REPLIES = [
     ("x+1", "Answer: 1 + x", 1),
     ("C", "The answer is (C).", 1),
     ("Yes", "Answer: **yes**, because 2 is even", 1),
+    ("21", "The answer is 18, since 3 + 18 = 21", 0),
+    ("21", "To find the answer: 3 rows of 7.\nThat makes 21.", 1),
+    ("21", '{"answer": 21}', 1),
+    ("1.6e-19", "Answer: 1.6e-19 C", 1),
     ("0", "", 0),
 ]
 

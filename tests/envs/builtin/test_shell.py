@@ -115,7 +115,7 @@ def test_a_broken_task_stops_the_start(tmp_path, change, message):
         ("./check.sh", {}, "neither files nor check_files"),
         ("python3 tests/verify.py", {}, "neither files nor check_files"),
         ("./check.sh", {"check.sh": "#!/bin/sh\nset -e\nno-such-program\n"}, "command not found"),
-        ("./check.sh", {"check.sh": "#!/no/such/python\n"}, "needs /no/such/python"),
+        ("./check.sh", {"check.sh": "#!/no/such/python\n"}, "needs '/no/such/python'"),
         ("./check.sh", {"check.sh": "true"}, "not executable"),
         ("python3 -I check.py", {"check.py": "def ("}, "SyntaxError"),
         ('[ "$(no-such-program sorted.txt)" = ok ]', {}, "command not found"),
