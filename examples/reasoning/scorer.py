@@ -16,7 +16,9 @@ EVALUATING = {
     *("binary_matrix", "n_queens", "spiral_matrix", "string_insertion"),
     *("countdown", "puzzle24", "intermediate_integration", "simple_integration", "polynomial_multiplication"),
 }
-MATHEMATICS = re.compile(r"(?:a|arc)?(?:sin|cos|tan|cot|sec|csc)h?|exp|log|ln|sqrt|pi|[aA]bs|[a-zA-Z_]|[A-Z]+")
+MATHEMATICS = re.compile(
+    r"(?:a|arc)?(?:sin|cos|tan|cot|sec|csc)h?|exp|log|ln|sqrt|pi|erf|Integral|Rational|[aA]bs|[a-zA-Z_]|[A-Z]+"
+)
 
 
 def is_only_data(answer: str) -> bool:
@@ -37,7 +39,7 @@ def main() -> None:
             if answer == entry["answer"].strip():
                 answer = entry["answer"]  # Some end in white space, which a final answer never does.
     print("ready", flush=True)
-    if order["generator"] in EVALUATING and not is_only_data(answer):
+    if order["generator"] in EVALUATING and answer != entry["answer"] and not is_only_data(answer):
         sys.exit("the answer is code")
     signal.setitimer(signal.ITIMER_PROF, order["seconds"])  # CPU time, so that a busy machine fails no right answer.
     with contextlib.redirect_stdout(sys.stderr):

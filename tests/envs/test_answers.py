@@ -1,4 +1,5 @@
 import pytest
+from aiohttp import web
 
 from rolloutd.envs import final_answer, judge
 from rolloutd.envs.testing import run_rollout
@@ -52,3 +53,15 @@ def test_a_judge_sees_no_reasoning_and_its_own_is_no_verdict():
     assert trace.reward == 1 and "a draft" not in trace.branches[0].messages[0]["content"]
     trace = run_rollout(Judged, replies=["final", "<think>\nVERDICT: yes"], allow_errors=True)
     assert trace.error.code == "bad_verdict"
+
+
+async def test_a_reply_too_long_for_the_judge_gets_the_worst_verdict():
+    def reply(body):
+        prompt = body["messages"][-1]["content"]
+        if len(prompt) > 2000:
+            return web.json_response({"error": {"message": "This model's maximum context length is 8"}}, status=400)
+        return "VERDICT: yes" if "VERDICT" in prompt else prompt * 100
+
+    async with serve(Judged, reply) as served:
+        short, long = await served.one({"prompt": "a"}), await served.one({"prompt": "a" * 50})
+    assert (short.reward, long.reward, long.metrics) == (1, 0, {"too_long_to_judge": 1})
