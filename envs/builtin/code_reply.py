@@ -11,7 +11,12 @@ from typing import Any
 
 _OPENING = re.compile(r"([ \t]*)(`{3,}|~{3,})[ \t]*([\w+-]*)[^`]*|().*?(`{3,})([\w+-]*)[ \t]*")
 _ONE_LINE = re.compile(r"```(?:(?i:python3?|py)\s+)?([^`]+)```")
-_PYTHON = re.compile(r"(?i)(?:(?:python|py|pypy)[\d.]*)?")
+_PYTHON = re.compile(r"(?i)(?:(?:python|py|pypy)[\d.]*|code)?")
+# What may stand round bare code: a byte order mark, a label, a tag, or single backticks.
+_WRAPPER = re.compile(
+    r"\A\ufeff|\A\s*\w+: (?=def )|\A\s*`(?=def )|(?<![`])`\s*\Z|^<(?:code|solution)>|</(?:code|solution)>$",
+    re.MULTILINE,
+)
 _DEFINITION = re.compile(r"(?:async def|def|class) \w+ *[(:]|import \w|from [\w.]+ import |@\w|\w+ = ")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _HELPERS = (*_FUNCTIONS, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Assign, ast.AnnAssign)
@@ -67,10 +72,11 @@ def _split(reply: str) -> tuple[str, list[str]]:
     before: list[str] = []
     blocks: list[list[str]] = []
     lines, indent, fence = before, "", ""
-    for line in reply.replace("\r\n", "\n").split("\n"):
+    for line in _WRAPPER.sub("", reply.replace("\r\n", "\n")).split("\n"):
         if fence:
             text = line.strip()
-            if text.startswith(fence) and len(line) - len(line.lstrip()) < len(indent) + 4:
+            in_string = fence in line and any("\n".join(lines).count(quotes) % 2 for quotes in ('"""', "'''"))
+            if text.startswith(fence) and not in_string:
                 lines, fence = [], ""
                 if not re.fullmatch(r"[`~]+\w+", text):  # With a language, it also opens the next block.
                     continue
@@ -79,7 +85,7 @@ def _split(reply: str) -> tuple[str, list[str]]:
                 code, closing, prose = line.partition(fence)
                 # The fence may close on the last line of code. In a string or a comment it is text.
                 closes = closing and not re.search("['\"#]", prose) and (not prose or not re.search("['\"#]", code))
-                closes = closes and code.strip() and "#" not in code
+                closes = closes and not in_string and code.strip() and "#" not in code
                 lines.append(code if closes else line)
                 if closes:
                     lines, fence = [], ""
@@ -132,7 +138,8 @@ def _with_body(head: str, bodies: list[str]) -> ast.Module:
     faults = []
     for body in [body for body in bodies if body.strip()] or [""]:
         # As it is; with another indent or none; with its first line stripped, as some servers send it.
-        for indented in (body, textwrap.indent(textwrap.dedent(body), "    "), f"    {body.lstrip()}"):
+        readings = [body, textwrap.indent(textwrap.dedent(body), "    "), f"    {body.lstrip()}"]
+        for indented in (*readings, re.sub(r"\A\s*[A-Z].*\n+", "", body)):  # Or after a line of prose.
             try:
                 return _parse_amid_prose(indented, head) if indented[:1].isspace() else _parse(head + indented)
             except (SyntaxError, ValueError) as error:
@@ -160,7 +167,8 @@ def _without_prose(text: str, head: str) -> str:
         except SyntaxError as error:
             start = end = (error.lineno or 0) - 1 - head.count("\n")
             line = lines[start] if 0 <= start < len(lines) else ""
-            if not line[:1].strip() or keyword.iskeyword(line.split()[0]) or _DEFINITION.match(line):
+            opens_block = "".join(lines[start + 1 : start + 2])[:1].isspace()
+            if not line[:1].strip() or (opens_block and keyword.iskeyword(line.split()[0])) or _DEFINITION.match(line):
                 raise
             while end < len(lines) and not _DEFINITION.match(lines[end]):
                 end += 1

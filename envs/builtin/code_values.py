@@ -12,8 +12,10 @@ import datetime
 import decimal
 import enum
 import fractions
+import pathlib
 import sys
 import types
+import uuid
 from typing import Any, Protocol
 
 _SCALARS = {type(None), bool, float, str}
@@ -38,6 +40,8 @@ _BY_VALUE: dict[type, tuple[Any, Any]] = {
     frozenset: (lambda value: [tuple(value)], frozenset),
     decimal.Decimal: (lambda value: [str(value)], decimal.Decimal),
     fractions.Fraction: (lambda value: [value.numerator, value.denominator], fractions.Fraction),
+    pathlib.Path: (lambda value: [str(value)], pathlib.Path),
+    uuid.UUID: (lambda value: [str(value)], uuid.UUID),
     datetime.datetime: (lambda value: [value.isoformat()], datetime.datetime.fromisoformat),
     datetime.date: (lambda value: [value.isoformat()], datetime.date.fromisoformat),
     datetime.time: (lambda value: [value.isoformat()], datetime.time.fromisoformat),

@@ -51,6 +51,11 @@ def test_layouts():
         f"```python\n{RIGHT}\n```\n```python\ndef twice(n):\n    ...\n```",
         f"```python\n{RIGHT}\n```\n```python\nfrom mine import twice\nx = twice(int(input()))\n```",
         "```python\nimport math\ndef twice(n): 0\n```\nOr:\n```python\ndef twice(n): return math.fabs(2*n)\n```",
+        f"<code>{RIGHT}</code>",
+        f"```python\n{RIGHT}\n    ```",
+        f"{RIGHT}\n\nfor example, twice(2) is 4",
+        "Here is the body:\n\n    return 2 * n",
+        '```python\ndef twice(n):\n    """Use:\n```\ntwice(2)\n```\n"""\n    return 2 * n\n```',
         "It's easy.\nK = 2\ndef twice(n):\n    return K * n\nDone",
         "```python\ndef twice(n):\n    fence = '```'  # or ``` and </think>\n    return 2 * n\n```",
     ]
@@ -62,7 +67,7 @@ def test_layouts():
 
 
 VALUES = """
-import array, collections, datetime, itertools, re
+import array, collections, datetime, itertools, pathlib, re, uuid
 import numpy as np
 def check(run):
     Point = collections.namedtuple("Point", "x y")
@@ -70,6 +75,7 @@ def check(run):
         range(1, 9, 2), datetime.date(2020, 1, 2), datetime.datetime(2020, 1, 2, 3, tzinfo=datetime.timezone.utc),
         datetime.timedelta(1, 2), collections.deque([1], 3), collections.OrderedDict(a=1), collections.Counter("aab"),
         collections.defaultdict(list, a=[1]), bytearray(b"a"), array.array("i", [1]), {1: 2}.keys(), Color.RED, int,
+        pathlib.Path("a"), uuid.UUID(int=1),
     ]:
         copy = run("copy.copy(x) if x != {1: 2}.keys() else x", value)
         assert copy == value and type(copy) is type(value), value
