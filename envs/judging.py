@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..inference.faults import ContextOverflow
 from ..protocol.errors import Failure
 from ..protocol.messages import ModelSpec
 from ..protocol.trace import Phase, Trace
@@ -63,8 +64,7 @@ def judge(
             spec = policy.sibling(model)
         reply = re.sub(r"<(?=\s*/?\s*(reply|task)\s*>)", "&lt;", without_reasoning(trace), flags=re.IGNORECASE)
 
-        async def ask(reply: str) -> str | None:
-            """None if the prompt does not fit the judge's context window."""
+        async def ask(reply: str) -> str:
             prompt = PROMPT.format(
                 task=task.prompt if isinstance(task.prompt, str) else _transcript(task.prompt),
                 reply=reply,
@@ -72,16 +72,19 @@ def judge(
                 verdicts=", ".join(scores),
             )
             chat = r.chat(trained=False, model=spec, sampling={"temperature": 0} if sampling is None else sampling)
-            answer = await chat.send(prompt)
-            return answer if chat.messages[-1]["role"] == "assistant" else None
+            return await chat.send(prompt)
 
-        answer = await ask(reply)
-        if answer is None and await ask("") is not None:  # An error would let a long reply escape a bad verdict.
+        try:
+            answer = await ask(reply)
+        except Failure as failure:
+            if not isinstance(failure.__context__, ContextOverflow):
+                raise
+            await ask("")  # If this fits, the reply was too long, and an error would let it escape a bad verdict.
+            r.scope.session.dismiss(failure)
             r.metrics["too_long_to_judge"] = 1
             return (max if weight < 0 else min)(scores.values())
-        answer = answer or ""
         if (verdict := parse_verdict(answer)) not in scores:
-            said = f"ended {answer[-200:]!r}" if answer else "was empty, or its prompt was too long"
+            said = f"ended {answer[-200:]!r}" if answer else "was empty"
             cause = f"the judge gave none of the verdicts {', '.join(scores)}. Its answer {said}."
             raise Failure(cause, phase=Phase.SCORING, code="bad_verdict", retryable=True)
         return scores[verdict]

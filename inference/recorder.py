@@ -187,6 +187,9 @@ class Repeats:
     def resolve(self, calls: list[ModelCall]) -> None:
         self._failed = [entry for entry in self._failed if entry[0] not in calls]
 
+    def dismiss(self, failure: Failure) -> None:
+        self._failed = [entry for entry in self._failed if entry[1] is not failure]
+
     def answered(self, call: ModelCall, answer: RecordedTurn) -> None:
         self._answered.append(_Answered(call, answer))
 

@@ -87,6 +87,10 @@ class Session:
         """Give this member of a group a sampling seed of its own, if the request has one."""
         self._sampling = member_sampling(self._sampling, member)
 
+    def dismiss(self, failure: Failure) -> None:
+        """Forget a fault that proved to be the policy's doing, so that the rollout is scored."""
+        self._repeats.dismiss(failure)
+
     async def complete(
         self,
         messages: list[Message],
