@@ -90,7 +90,7 @@ class Audit:
         """Without group rewards, which mean nothing for a rollout that has no peers."""
         return {scorer.name: scorer.weight for scorer in self.loaded.scorers if scorer.kind == "reward"}
 
-    async def _play(self, index: int, replies: list[Reply]) -> Trace:
+    async def _play(self, index: int, replies: Sequence[Reply]) -> Trace:
         self.model.scripts.append(itertools.chain(replies, itertools.repeat("")))
         model = ModelSpec("scripted", f"{self.url}/{len(self.model.scripts) - 1}/v1")
         budgets = Budgets(max_turns=self.loaded.default_budgets.max_turns or len(replies) + SPARE_TURNS)

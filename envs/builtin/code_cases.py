@@ -54,19 +54,16 @@ class ReferenceCases:
         example = _example_arguments(order["test"], self._name) if not order["head"] else None
         self.inputs = [_shaped_like(arguments, example) for arguments in order["inputs"]]
         self._outputs = [scope[self._name](*copy.deepcopy(arguments)) for arguments in self.inputs]
+        self._gives_matches = any(isinstance(output, re.Match) for output in self._outputs)
 
     def accepts(self, index: int, value: Any) -> bool:
-        expected = self._outputs[index]
+        expected: Any = self._outputs[index]
         if self._name == "find_zero" and "poly" in self._scope:  # HumanEval/32, where any root is right.
             residuals = [abs(self._scope["poly"](*self.inputs[index], root)) for root in (value, expected)]
             return residuals[0] <= max(residuals[1], self._tolerance or TOLERANCE)
-        if isinstance(expected, re.Match) or (expected is None and any(map(_is_match, self._outputs))):
+        if self._gives_matches:
             return bool(value) == bool(expected)
         return set(value) == set(expected) if self._as_sets else same_value(value, expected, self._tolerance)
-
-
-def _is_match(value: Any) -> bool:
-    return isinstance(value, re.Match)
 
 
 def _example_arguments(test: str, name: str) -> list[Any] | None:

@@ -124,7 +124,7 @@ class Candidate:
                 return {"pickled": pickle.dumps(value).hex()}  # Safe in this direction only.
             except Exception as error:
                 raise UnsendableValue(f"the tests pass an argument that cannot be pickled: {error}") from None
-        self.callbacks.append((lambda: list(itertools.islice(value, 1))) if is_iterator else value)
+        self.callbacks.append((lambda: list(itertools.islice(value, 1))) if isinstance(value, Iterator) else value)
         return {"number": len(self.callbacks) - 1, "iterator": is_iterator}
 
     def borrow(self, handle: Any) -> Any:
@@ -132,7 +132,7 @@ class Candidate:
 
     def restart_clock(self, program: int | None = None) -> None:
         if self.start is not None:
-            self.start = (float("inf"),) * 2  # The timer may fire between these lines.
+            self.start = (float("inf"), float("inf"))  # The timer may fire between these lines.
             self.program = program
             self.start = self.clocks()
 
