@@ -6,9 +6,11 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..inference.faults import ContextOverflow
 from ..protocol.errors import Failure
 from ..protocol.messages import ModelSpec
 from ..protocol.trace import Phase, Trace
+from .answers import without_reasoning
 from .env import Task
 from .rewards import reward
 from .rollout import Rollout
@@ -60,16 +62,29 @@ def judge(
         elif model:
             r.scope.shared.inference.check(policy)
             spec = policy.sibling(model)
-        prompt = PROMPT.format(
-            task=task.prompt if isinstance(task.prompt, str) else _transcript(task.prompt),
-            reply=re.sub(r"<(?=\s*/?\s*(reply|task)\s*>)", "&lt;", trace.completion, flags=re.IGNORECASE),
-            question=question(task, trace) if callable(question) else _fill(question, task),
-            verdicts=", ".join(scores),
-        )
-        chat = r.chat(trained=False, model=spec, sampling={"temperature": 0} if sampling is None else sampling)
-        answer = await chat.send(prompt)
+        reply = re.sub(r"<(?=\s*/?\s*(reply|task)\s*>)", "&lt;", without_reasoning(trace), flags=re.IGNORECASE)
+
+        async def ask(reply: str) -> str:
+            prompt = PROMPT.format(
+                task=task.prompt if isinstance(task.prompt, str) else _transcript(task.prompt),
+                reply=reply,
+                question=question(task, trace) if callable(question) else _fill(question, task),
+                verdicts=", ".join(scores),
+            )
+            chat = r.chat(trained=False, model=spec, sampling={"temperature": 0} if sampling is None else sampling)
+            return await chat.send(prompt)
+
+        try:
+            answer = await ask(reply)
+        except Failure as failure:
+            if not isinstance(failure.__context__, ContextOverflow):
+                raise
+            await ask("")  # If this fits, the reply was too long, and an error would let it escape a bad verdict.
+            r.scope.session.dismiss(failure)
+            r.metrics["too_long_to_judge"] = 1
+            return (max if weight < 0 else min)(scores.values())
         if (verdict := parse_verdict(answer)) not in scores:
-            said = f"ended {answer[-200:]!r}" if answer else "was empty, or its prompt was too long"
+            said = f"ended {answer[-200:]!r}" if answer else "was empty"
             cause = f"the judge gave none of the verdicts {', '.join(scores)}. Its answer {said}."
             raise Failure(cause, phase=Phase.SCORING, code="bad_verdict", retryable=True)
         return scores[verdict]
@@ -79,6 +94,8 @@ def judge(
 
 def parse_verdict(answer: str) -> str:
     """Only the last line counts: earlier ones may quote a verdict that the graded reply planted."""
+    if answer.lstrip().startswith(("<", "[")) or without_reasoning(answer):  # A tag in mid-answer is only a quote.
+        answer = without_reasoning(answer)
     lines = [line for line in answer.splitlines() if line.strip(" \t`")]
     last = lines[-1].casefold() if lines else ""
     return re.sub(r"^.*verdict[*_ ]*:", "", last).strip(" \t*_`'\".![]")
