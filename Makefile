@@ -9,7 +9,7 @@ PYTEST := $(BIN)/pytest --numprocesses $$(($$(nproc) + 1)) --maxprocesses 8 --di
 # We install without compiling, so the first import must be free to keep its bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-rigs lint check-install bench
+.PHONY: demo test test-rigs lint check-install check-versions bench
 
 demo: .venv/.core
 	$(BIN)/rolloutd eval arithmetic --model toy
@@ -29,6 +29,9 @@ lint: .venv/.lint
 
 check-install: .venv/.lint
 	.ci/check-install
+
+check-versions: .venv/.test
+	.ci/check-versions
 
 bench: .venv/.test
 	tests/rigs/verifiers.sh

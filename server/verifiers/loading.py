@@ -31,7 +31,9 @@ from .wire import V02, V03, V04, Record
 
 log = structlog.get_logger()
 
-TESTED = ("0.2.0", "0.3.1", "0.4.0")
+TESTED = ("0.1.12", "0.2.0", "0.3.0", "0.3.1", "0.4.0", "0.4.1.dev86")
+OLDEST = 0, 1, 12  # Before it, a classic environment took its client in another way.
+NAMES = ("id", "type", "name")  # Fields that are text in every config. Read as JSON, the harness "null" would be none.
 # verifiers' HTTP clients import these at their first call. Each worker would wait for them, and hold its own copy.
 LATE_IMPORTS = ("httpcore", "anyio._backends._asyncio")
 # OpenAI's SDK, with which verifiers calls the URL that a request names, would send these along.
@@ -48,14 +50,19 @@ def load_stock(settings: EnvSettings) -> tuple[StockEnv, dict[str, str]]:
     budgets = {name: value for name in BUDGET_NAMES if (value := getattr(settings, name))}
     with _forkable():
         module = _import(env_id, release)
-        options = nest_options(settings.options, _text_parameters(module))
-        try:
-            env = _build(env_id, module, release, copy.deepcopy(options), budgets)
-        except pydantic.ValidationError as error:
-            if not error.title.endswith("Config"):
-                raise
-            problems = explain(error, values=False)
-            raise SetupError(f"bad options for {settings.env}: {problems}. Set one with --option NAME=VALUE.") from None
+        as_text = _text_parameters(module)
+        while True:
+            options = nest_options(settings.options, as_text)
+            try:
+                env = _build(env_id, module, release, copy.deepcopy(options), budgets)
+                break
+            except pydantic.ValidationError as error:
+                if not error.title.endswith("Config"):
+                    raise
+                if not (misread := _wanted_as_text(error, settings.options) - as_text):
+                    fix = "Set one with --option NAME=VALUE."
+                    raise SetupError(f"bad options for {settings.env}: {explain(error, values=False)}. {fix}") from None
+                as_text |= misread
         tasks = fingerprints.of_models(map(_Fields, env.all_task_fields()))
     if removed := [name for name in SDK_HEADER_VARIABLES if os.environ.pop(name, None)]:
         log.warning("unset for rollouts, because they would be sent to any URL that a request names", variables=removed)
@@ -70,11 +77,17 @@ def nest_options(options: Record, as_text: Container[str] = ()) -> Record:
     """`agent.runtime.type=docker` as nested tables. Text that is JSON is read as such: a flag has no other types."""
     nested: Record = {}
     for key, value in options.items():
-        if isinstance(value, str) and key not in as_text:
+        if isinstance(value, str) and key not in as_text and key.rpartition(".")[2] not in NAMES:
             with suppress(ValueError):
                 value = json.loads(value)
         nested = merge_setting(nested, key.split("."), copy.deepcopy(value))
     return nested
+
+
+def _wanted_as_text(error: pydantic.ValidationError, options: Record) -> set[str]:
+    """The flags that were read as JSON, such as `taskset.split=2024`, for fields that take text."""
+    fields = {problem["loc"][-1] for problem in error.errors() if problem["type"] == "string_type"}
+    return {key for key, value in options.items() if isinstance(value, str) and key.rpartition(".")[2] in fields}
 
 
 def _text_parameters(module: ModuleType) -> set[str]:
@@ -91,13 +104,20 @@ def _release(env_id: str) -> str:
             f"verifiers is not installed for {sys.executable}. Install it and {env_id} in a virtual environment, "
             "and pass --python with that one's interpreter."
         ) from None
+    if _numbers(release)[:3] < OLDEST:
+        oldest = ".".join(map(str, OLDEST))
+        raise SetupError(f"{sys.executable} has verifiers {release}, and rolloutd hosts {oldest} or later. Upgrade it.")
     if release not in TESTED:
         log.warning(f"verifiers {release} has not been tested with rolloutd; {', '.join(TESTED)} have")
     return release
 
 
+def _numbers(release: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", release)))
+
+
 def _series(release: str) -> tuple[int, ...]:
-    return tuple(int(number) for number in re.findall(r"\d+", release)[:2])
+    return _numbers(release)[:2]
 
 
 def _import(env_id: str, release: str) -> ModuleType:

@@ -2,12 +2,15 @@
 
 # pyright: reportMissingImports=false
 
+import importlib
 import itertools
 import os
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, contextmanager
+from importlib.metadata import version
 from typing import Any
 
+import numpy
 import pydantic
 import structlog
 import verifiers.v1 as vf
@@ -25,6 +28,16 @@ log = structlog.get_logger()
 
 ENDLESS_TASKS = 1000  # How many tasks of an infinite taskset get an index.
 
+_STREAMS = (
+    "token_ids",
+    "mask",
+    "is_content",
+    "logprobs",
+    "advantages",
+    "reference_logprobs",
+    "trainer_logprobs",
+    "entropies",
+)
 _client_configs = pydantic.TypeAdapter(ClientConfig)
 
 
@@ -86,11 +99,10 @@ class Taskset03(_Taskset):
     """verifiers 0.3 and 0.4: the request has the task, and one episode holds a trace for each agent."""
 
     def __init__(self, config: Record, budgets: Record, dialect: str) -> None:
-        from verifiers.v1.serve.encoding import msgpack_encoder
         from verifiers.v1.utils.loaders import load_environment, resolve_env_config
 
         self.dialect = dialect
-        self._encoder = msgpack_encoder
+        self._encoder = _moved("v1.serve.encoding", "utils.serve_utils").msgpack_encoder
         resolved = resolve_env_config(config)
         agents = {name: value for name, value in resolved if isinstance(value, vf.AgentConfig)}
         for name, agent in agents.items():
@@ -144,6 +156,8 @@ class Taskset03(_Taskset):
 
         async def forward(delta: Record) -> None:
             _echo_request(delta.get("set", {}), context, policy)
+            for node in delta.get("nodes", ()):
+                _streams_as_lists(node)
             await send(pack_stock(delta, self._encoder))
 
         # A retry after this worker's death has new trace ids, and the client drops those that the reply does not list.
@@ -151,6 +165,23 @@ class Taskset03(_Taskset):
             episode = await self._env.run_slot(slot, context, on_trace=deltas.watch)
         counts = [{"id": trace.id, "nodes": len(trace.nodes), "calls": len(trace.calls)} for trace in episode.traces]
         return succeeded(head=dump(episode, exclude={"traces"}), traces=counts)
+
+
+def _moved(module: str, in_030: str) -> Any:
+    """A module of verifiers that had another name in 0.3.0."""
+    return importlib.import_module(f"verifiers.{in_030 if version('verifiers') == '0.3.0' else module}")
+
+
+def _streams_as_lists(node: Record) -> None:
+    """After 0.4.0 these are raw arrays, which a 0.4.0 client refuses. Later clients read lists too."""
+
+    def as_list(stream: Any) -> Any:
+        is_raw = isinstance(stream, dict) and stream.get("__nd__")
+        return numpy.frombuffer(stream["data"], stream["dtype"]).tolist() if is_raw else stream
+
+    node |= {name: as_list(node[name]) for name in _STREAMS if name in node}
+    if weights := node.get("loss_weights"):
+        node["loss_weights"] = {name: as_list(stream) for name, stream in weights.items()}
 
 
 @contextmanager
@@ -187,8 +218,7 @@ def _check_runtime(name: str, agent: Any) -> None:
     """The default runtime is a paid, hosted one. Without a login, verifiers exits the process at the first rollout."""
     if agent.runtime.type != "prime":
         return
-    from verifiers.v1.utils.prime import load_prime_config
-
+    load_prime_config = _moved("v1.utils.prime", "utils.client_utils").load_prime_config
     elsewhere = f"To run it on this machine, pass --option {name}.runtime.type=docker (or subprocess)."
     if not (os.environ.get("PRIME_API_KEY") or load_prime_config().get("api_key")):
         raise SetupError(f"`{name}` runs in Prime's hosted sandboxes, and PRIME_API_KEY is not set. {elsewhere}")

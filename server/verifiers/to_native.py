@@ -78,7 +78,12 @@ def _from_traces(traces: list[Record]) -> Trace:
     if trace.turns and (last := trace.turns[-1]).conversation == 0:
         trace.completion = text_of(trace.messages[last.message])
         trace.truncated = last.finish_reason == "length"
-    trace.truncated |= bool(main.get("is_truncated")) or trace.stop_condition.startswith(TRUNCATING)
+    if "is_truncated" in main:  # A classic environment says so itself. Its own last turn is no limit of ours.
+        trace.truncated = bool(main["is_truncated"])
+        if trace.stop_condition == "max_turns_reached" and not trace.truncated:
+            trace.stop_condition = "completed"
+    else:
+        trace.truncated |= trace.stop_condition.startswith(TRUNCATING)
     trace.token_breaks = max(0, len(trace.token_rows) - len(policy))
     if not trace.token_rows:
         trace.no_tokens = "not asked for with tokens=True"

@@ -12,8 +12,9 @@ from ...protocol.trace import Message, Trace, TraceError, Turn
 from .wire import V03, Record, pack, plain, succeeded
 
 ERROR_TYPES = {"model": "ProviderError", "sandbox": "SandboxError", "agent": "HarnessError", "scoring": "TaskError"}
-# A stock trace counts as truncated by the name of its stop condition. After 0.2 none stands for the context window.
-STOPS = {"completed": "agent_completed", "max_turns_reached": "max_turns", "context_overflow": "max_total_tokens"}
+# A stock trace counts as truncated by the name of its stop condition. None stands for the context window, or for time.
+STOPS = {"completed": "agent_completed", "max_turns_reached": "max_turns"}
+STOPS |= dict.fromkeys(("context_overflow", "max_seconds", "agent_timeout"), "max_total_tokens")
 
 
 class Tree:

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Makes .peers/verifiers-0.2.0, -0.3.1 and -0.4.0: one virtual environment for each release, without rolloutd.
+# Makes .peers/verifiers-0.2.0, -0.3.1, -0.4.0 and so on: one virtual environment for each release, without rolloutd.
+# With the argument `all`, also the older ones that only slow tests use.
 # Safe to repeat. Compiling all their bytecode would take minutes, so that is left to the first import.
 set -eu
 root="$(cd "$(dirname "$0")/../.." && pwd)"
@@ -20,6 +21,12 @@ peer() {
 peer 0.4.0 verifiers==0.4.0
 peer 0.2.0 verifiers==0.2.0 renderers==0.1.8  # Its `train` client fails with later renderers.
 peer 0.3.1 verifiers==0.3.1 transformers  # Its `train` client needs them, and it does not say so.
+peer 0.4.1.dev86 verifiers==0.4.1.dev86
+if [ "${1:-}" = all ]; then
+    for release in 0.1.7 0.1.12 0.3.0; do
+        peer "$release" "verifiers==$release"
+    done
+fi
 
 # verifiers' `null` harness installs these with uv at its first rollout, and the tests run it off the network.
 wheels="$root/.peers/verifiers-wheels"

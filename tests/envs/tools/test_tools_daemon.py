@@ -131,6 +131,6 @@ def test_an_eval_counts_tool_errors_and_varies_its_seed(served, tmp_path):
     assert len(seeds_of(served.endpoint)) == 3
 
 
-def test_a_missing_secret_fails_the_start(tmp_path):
-    done = rolloutd("serve", desk.__file__, "--bind", f"ipc://{tmp_path}/s", env={"ROLLOUTD_STATE_DIR": str(tmp_path)})
-    assert done.returncode == 2 and "Desk needs the secret DESK_KEY" in done.stderr
+def test_a_missing_secret_fails_the_start():
+    with Daemon(desk.__file__, wait=False) as daemon:
+        assert daemon.process.wait(90) == 2 and "Desk needs the secret DESK_KEY" in daemon.log()

@@ -23,7 +23,8 @@ from tests.shared_data import ROOT, shared, unavailable
 
 HERE = Path(__file__).parent
 RELEASES = ("0.2.0", "0.3.1", "0.4.0")
-STOCK = {"0.2.0": "stock_env_020", "0.3.1": "stock_env_040", "0.4.0": "stock_env_040"}
+NEWEST = "0.4.1.dev86"  # A pre-release, which speaks 0.4's dialect.
+STOCK = {"0.2.0": "stock_env_020"} | dict.fromkeys(("0.3.1", "0.4.0", NEWEST), "stock_env_040")
 NULL_HARNESS = {"agent": {"harness": {"id": "null"}, "runtime": {"type": "subprocess"}}}
 VARIABLES = {"LISTED_KEY": "listed-0123456789", "LISTED_TEAM": "team-0123456789", "PRIVATE": "private-0123456789"}
 PATIENCE = 240  # A dozen programs import verifiers at once.
@@ -32,7 +33,7 @@ PATIENCE = 240  # A dozen programs import verifiers at once.
 def python_of(release):
     python = ROOT / ".peers" / f"verifiers-{release}" / "bin" / "python"
     if not python.exists():
-        unavailable("run tests/rigs/verifiers.sh first")
+        unavailable("run `tests/rigs/verifiers.sh all` first")
     return str(python)
 
 
@@ -42,6 +43,7 @@ def environments(slow):
     for release in RELEASES:
         envs[f"native-{release}"] = {"env": str(HERE / "native_sums.py"), "dialect": f"verifiers-{release[:3]}"}
         envs[f"stock-{release}"] = {"env": f"verifiers:{STOCK[release]}", "python": python_of(release)}
+    envs[f"stock-{NEWEST}"] = {"env": f"verifiers:{STOCK[NEWEST]}", "python": python_of(NEWEST)}
     for release in RELEASES[: 2 if slow else 1]:
         classic = {"env": "verifiers:classic-sums", "python": python_of(release), "options": {"count": 3}}
         envs[f"classic-{release}"] = classic
@@ -159,7 +161,7 @@ def full_rig(folder, slow):
         stack.enter_context(loopback_only())
         model = stack.enter_context(Model(save_tokenizer(folder / "tokenizer")))
         log = stack.enter_context((folder / "peers.log").open("w"))
-        peers = {release: Peer(release, variables, log) for release in RELEASES}
+        peers = {release: Peer(release, variables, log) for release in (*RELEASES, NEWEST)}
         for peer in peers.values():
             stack.callback(peer.close)
         config = {

@@ -11,8 +11,9 @@ import pytest
 
 from rolloutd.clients import BadRequest, Client, Model
 from tests.daemon import rolloutd, until
+from tests.endpoint import ScriptedEndpoint
 from tests.server.verifiers.dealer import dealer
-from tests.server.verifiers.rig import PATIENCE, RELEASES, STOCK, VARIABLES, StockError, full_rig, python_of
+from tests.server.verifiers.rig import NEWEST, PATIENCE, RELEASES, STOCK, VARIABLES, StockError, full_rig, python_of
 from tests.shared_data import shared
 
 pytestmark = [pytest.mark.rig, pytest.mark.timeout(600), pytest.mark.xdist_group("verifiers")]
@@ -62,6 +63,18 @@ def test_train_client_gets_exactly_the_engines_tokens(rig, env):
         settings = body | body["sampling_params"]  # Before 0.4, verifiers itself leaves the salt among the latter.
         assert (settings["cache_salt"], settings["temperature"]) == ("7", 0.5)
         assert "x-ambient" not in headers
+
+
+@pytest.mark.parametrize(
+    ("client", "env"),
+    [(NEWEST, f"stock-{NEWEST}"), ("0.4.0", f"stock-{NEWEST}"), (NEWEST, "stock-0.4.0"), (NEWEST, "native-0.4.0")],
+)
+def test_the_pre_release_and_0_4_0_read_each_others_tokens(rig, client, env):
+    model, family = f"{client} on {env}", env.split("-")[0]
+    taskset = {"id": STOCK[client]} if family == "stock" else {"id": "rolloutd-taskset", "address": rig.address(env)}
+    request = {"client": rig.client("train"), "model": model, "task": 1, "taskset": taskset, "sampling": SAMPLING}
+    trace = check_outcome(env, rig.peers[client].call("run", address=rig.address(env), **request))
+    assert trace["samples"] == [rig.model.expected_sample(model)]
 
 
 def without_ids_and_times(value):
@@ -269,11 +282,58 @@ def test_the_shared_driver_passes(rig, tmp_path, family, taskset):
     assert json.loads(done.stdout)["rewards"] == [REWARDS[family]] * 20
 
 
-def test_eval_command_runs_a_stock_environment(rig, tmp_path):
-    arguments = ["verifiers:stock_env_040", "--python", python_of("0.4.0"), "--model", "toy", "--tokens", "-n", "2"]
-    done = rolloutd("eval", *arguments, "-o", str(tmp_path / "run"), env=rig.variables)
+def evaluate(rig, folder, env, release, *flags):
+    done = rolloutd(
+        "eval",
+        f"verifiers:{env}",
+        "--python",
+        python_of(release),
+        *flags,
+        "-o",
+        folder,
+        env=rig.variables,
+        timeout=PATIENCE,
+    )
     assert done.returncode == 0, done.stderr
-    rows = [json.loads(line) for line in (tmp_path / "run" / "results.jsonl").read_text().splitlines()]
+    return [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
+
+
+def test_the_harness_called_null_can_be_named_by_a_flag(rig, tmp_path):
+    flags = "--option", "agent.harness.id=null", "--option", "agent.runtime.type=subprocess", "-n", "1"
+    with ScriptedEndpoint() as endpoint:
+        evaluate(rig, tmp_path / "run", "tool_sums", "0.4.0", *flags, "--model", "m", "--base-url", endpoint.url)
+    [tool] = endpoint.requests[0]["tools"]  # The default harness would add a shell.
+    assert tool["function"]["name"].endswith("add")
+
+
+@pytest.mark.parametrize("release", ["0.2.0", *slow("0.1.12", "0.3.1")])
+def test_a_classic_single_turn_is_truncated_only_if_its_reply_was(rig, tmp_path, release):
+    reasons = iter(["stop", "length"])
+    with ScriptedEndpoint(lambda body: {"content": "41", "finish_reason": next(reasons)}) as endpoint:
+        flags = "--model", "m", "--base-url", endpoint.url, "-r", "2"
+        rows = evaluate(rig, tmp_path / "run", "classic-once", release, *flags)
+    assert sorted((row["truncated"], row["turns"][0]["finish_reason"]) for row in rows) == [
+        (False, "stop"),
+        (True, "length"),
+    ]
+
+
+@pytest.mark.slow
+def test_a_taskset_is_hosted_on_0_3_0(rig, tmp_path):
+    rows = evaluate(rig, tmp_path / "run", "stock_env_040", "0.3.0", "--model", "toy", "--tokens", "-n", "2")
+    assert [(row["reward"], bool(row["token_rows"])) for row in rows] == [(0, True)] * 2
+
+
+@pytest.mark.slow
+def test_a_release_that_is_too_old_is_told_the_oldest(rig):
+    done = rolloutd(
+        "eval", "verifiers:classic-once", "--python", python_of("0.1.7"), "--model", "toy", env=rig.variables
+    )
+    assert (done.returncode, "0.1.12 or later" in done.stderr, "Traceback" in done.stderr) == (2, True, False)
+
+
+def test_eval_command_runs_a_stock_environment(rig, tmp_path):
+    rows = evaluate(rig, tmp_path / "run", "stock_env_040", "0.4.0", "--model", "toy", "--tokens", "-n", "2")
     assert sorted(row["messages"][0]["content"] for row in rows) == ["Repeat: amber", "Repeat: birch"]
     assert all(row["reward"] == 0.0 and row["token_rows"] for row in rows)
 

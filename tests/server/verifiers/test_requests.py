@@ -144,3 +144,11 @@ def test_flags_become_the_environments_nested_config():
         "year": "2024",
         "x": [1],
     }
+
+
+def test_a_name_stays_text_though_it_is_json():
+    options = {"agent.harness.id": "null", "taskset.name": "2024", "agent.max_turns": "null"}
+    assert nest_options(options) == {
+        "agent": {"harness": {"id": "null"}, "max_turns": None},
+        "taskset": {"name": "2024"},
+    }

@@ -39,6 +39,10 @@ def load_tasks(taskset):
     return list(vf.load_taskset(vf.taskset_config_type(taskset["id"])(**taskset)))
 
 
+def plain(stream):
+    return stream.tolist() if hasattr(stream, "tolist") else stream
+
+
 def as_trainer_sees(trace):
     """Through verifiers' own properties, which are what prime-rl reads."""
     return {
@@ -47,7 +51,10 @@ def as_trainer_sees(trace):
         "turns": trace.num_turns,
         "truncated": trace.is_truncated,
         "output_tokens": trace.num_output_tokens,
-        "samples": [{"ids": b.token_ids, "mask": b.sampled_mask, "logprobs": b.logprobs} for b in trace.branches],
+        "samples": [
+            {"ids": plain(b.token_ids), "mask": plain(b.sampled_mask), "logprobs": plain(b.logprobs)}
+            for b in trace.branches
+        ],
         "record": trace.model_dump(mode="json"),
     }
 
