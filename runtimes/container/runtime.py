@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field
 
 from ...protocol.errors import SetupError
-from ..errors import SandboxError, SandboxStartError
+from ..errors import SandboxError, SandboxGone, SandboxStartError
 from ..guest import WORKDIR
 from ..owner import Owner
 from ..runtime import Runtime, RuntimeOptions, refuse
@@ -27,6 +28,8 @@ SOCKETS = "/run/rolloutd"
 # What package managers and tar need, out of the engines' default set.
 CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE", "SETGID", "SETUID"]
 SWEEP_TIMEOUT = 120
+# Docker passes a registry's refusal on with the status 500, or inside a 200.
+_DENIED = re.compile(r"unauthorized|denied|authentication required|no basic auth|manifest unknown", re.IGNORECASE)
 
 
 class ContainerOptions(RuntimeOptions):
@@ -125,7 +128,11 @@ class ContainerRuntime(Runtime):
                     await link.boot()
             except SandboxError as error:
                 await link.close()
-                raise SandboxStartError(str(error)) from error
+                if not isinstance(error, SandboxGone):
+                    raise SandboxStartError(str(error)) from error
+                said = link.last_words.decode(errors="replace").strip() or "nothing"
+                cause = f"`sh` ended at once in {config['Image']}, and said: {said}. Use an image for this machine."
+                raise SandboxStartError(cause, retryable=False) from error
             return link
 
         # A delete sent while the engine is still creating would miss, so a cancel leaves this for `destroy` to await.
@@ -141,7 +148,7 @@ class ContainerRuntime(Runtime):
             except EngineError as error:
                 raise SandboxStartError(
                     f"{error}. Check the name, or pull the image beforehand if it needs a login.",
-                    retryable=error.status not in (401, 403, 404),
+                    retryable=error.status not in (401, 403, 404) and not _DENIED.search(str(error)),
                 ) from error
 
         if image not in self._pulls or self._pulls[image].done():

@@ -84,12 +84,13 @@ class ContainerLink:
         self._processes = processes
         self._tools = 0
         self._requests = itertools.count()
-        self._keeper = container.attach(stdin=True, stdout=True)
+        self._keeper = container.attach(stdin=True, stdout=True, stderr=True)
+        self.last_words = b""  # The end of the keeper's stderr.
         self._turn = asyncio.Lock()
 
     async def boot(self) -> None:
+        await self._keeper.__aenter__()  # First: on a container that has ended, Docker would wait for its next start.
         await self.container.start()
-        await self._keeper.__aenter__()
         _, self._tools = await self._ask("")
 
     async def close(self) -> None:
@@ -117,7 +118,11 @@ class ContainerLink:
             heard = b""
             with suppress(OSError, AssertionError):  # aiodocker asserts that its connection is open.
                 await self._keeper.write_in(f"{number} {request}\n".encode())
+            with suppress(OSError, AssertionError):
                 while message := await self._keeper.read_out():
+                    if message.stream == 2:
+                        self.last_words = (self.last_words + message.data)[-500:]
+                        continue
                     heard = heard[-64:] + message.data
                     if answer := re.search(rb"<%d (\d+) (\d+)>" % number, heard):
                         return int(answer[1]), int(answer[2])

@@ -72,7 +72,8 @@ def save_tokenizer(folder):
 
 def check_daemon(client, metrics):
     client.wait_ready(timeout=300)
-    assert {trace.reward for trace in client.run_group(0, 2, model=Model("toy"), env="tools")} == {1}
+    group = client.run_group(0, 2, model=Model("toy"), env="tools")
+    assert [trace.reward for trace in group] == [1, 1], group
 
     ids = save_tokenizer("tokenizer").encode("\\boxed{0.5}<|im_end|>", add_special_tokens=False)
     model = Model(os.path.abspath("tokenizer"), generate=lambda prompts, _: [(ids, [-1.0] * len(ids))] * len(prompts))
