@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
-from ...inference.proxy.link import Link
+from ...inference.proxy.link import HELD_SECONDS, Link
 from ...inference.proxy.server import Proxy
 from ...inference.session import MAX_SECONDS, Session
 from ...protocol.codec import to_json
@@ -78,6 +78,9 @@ async def run_agent(
             # It may have given up on its calls, and exited as if it were done.
             if link.stalled and not (link.refused or r.stop_called):
                 _check_engine(link, scope.session.clock.now() - started)
+        if link.held > HELD_SECONDS and not (link.refused or r.stop_called or result.timed_out):
+            cause = f"{words[0]} gave up on a call that a pause, an outage or a limit held. Raise its own time-out."
+            link.fault = link.fault or Failure(cause, phase=Phase.MODEL, code="model_unavailable", retryable=True)
         if not r.stop_called or scope.session.failure or link.fault:
             _conclude(scope, link, result, words[0], check=check, tunnelled=box.host.route == "tunnel")
     except Failure as failure:

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -24,6 +25,7 @@ MAX_OPEN_BYTES = 1 << 30  # Of their bodies together, unless one body may be lar
 # sub-agents each get their refusal, and the agent end in its own way.
 PATIENCE_CALLS = 32
 PATIENCE_SECONDS = 5.0
+HELD_SECONDS = 1.0  # An agent that ends after calls were held for this long has likely given up on them.
 
 
 class ModelFault(Rejected):
@@ -54,6 +56,7 @@ class Link:
         self._patience_ended: float | None = None
         self._waited = 0.0  # Seconds with a call in flight, from the last answer until `_tallied`.
         self._tallied = 0.0
+        self.held = 0.0  # Seconds that calls since the last answer spent in a pause, an outage or a limit's queue.
         self._reasoning_field = "reasoning_content"
 
     @property
@@ -116,7 +119,7 @@ class Link:
     ) -> Completion:
         """Ask the model, streaming to `emit` if there is one. Raises Rejected."""
         self._calls.append(began := self._tally())
-        answer = None
+        answer, really_began = None, time.monotonic()
         try:
             answer = await self._ask(call, hidden, retry, emit)
             if answer.message.get("reasoning") and not answer.message.get("reasoning_content"):
@@ -127,9 +130,12 @@ class Link:
             problem = f"the model call failed ({failure.code}). The rollout's trace has the cause."
             raise ModelFault(problem, 502 if failure.retryable else 400) from None
         finally:
-            self._tally()
+            own = self._tally() - began
+            held = time.monotonic() - really_began - own
             self._calls.remove(began)
-            self._count(answer, hidden)
+            self.held = 0.0 if answer else self.held + held
+            if answer or held <= own or self._session.failure:  # An agent may ask again for as long as we hold it up.
+                self._count(answer, hidden)
 
     async def _ask(self, call: AgentCall, hidden: bool, retry: bool | None, emit: Emit | None) -> Completion:
         messages = call.messages

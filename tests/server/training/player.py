@@ -22,6 +22,24 @@ for turn in range(3):
     messages.append(json.load(urllib.request.urlopen(request))["choices"][0]["message"])
 """
 
+# It has a time-out of its own, and exits with status 0 when its tries are used up.
+IMPATIENT = """
+import json, os, sys, urllib.request
+headers = {"authorization": "Bearer " + os.environ["OPENAI_API_KEY"], "content-type": "application/json"}
+def ask(prompt, timeout):
+    body = json.dumps({"messages": [{"role": "user", "content": prompt}]}).encode()
+    request = urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers)
+    urllib.request.urlopen(request, timeout=timeout).read()
+ask("first", None)
+for attempt in range(int(sys.argv[1])):
+    open(sys.argv[2], "a").write(".")
+    try:
+        ask("second", 0.05 if attempt < 40 else 30)
+        break
+    except TimeoutError:
+        pass
+"""
+
 
 class Game(Task):
     prompt: str = "turn"
@@ -30,6 +48,7 @@ class Game(Task):
     then: str | None = None
     notes: Path | None = None
     agent_timeout: float | None = None
+    agent_tries: int | None = None
 
 
 def use(task):
@@ -50,6 +69,8 @@ class Player(Env[Game]):
         member = r.info["member"] = int(r.trace.id.rpartition("-")[2])
         if task.agent_timeout:
             await r.run_agent([sys.executable, "-c", AGENT], timeout=task.agent_timeout)
+        elif task.agent_tries:
+            await r.run_agent([sys.executable, "-c", IMPATIENT, str(task.agent_tries), task.notes])
         else:
             chat = r.chat(tools=[sleep] if task.then == "has a tool" else [])
             for turn in range(task.turns):

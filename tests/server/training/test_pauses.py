@@ -59,6 +59,22 @@ async def test_a_pause_does_not_count_against_an_agents_time_out(daemon, client)
     assert (trace.error, trace.stop_condition, versions(trace)) == (None, "completed", [None, None, 1])
 
 
+@pytest.mark.parametrize(("tries", "outcome"), [(41, (1, None, 2)), (40, (None, "model_unavailable", 1))])
+async def test_an_agent_may_ask_again_all_through_a_pause_and_is_not_scored_if_it_gives_up(
+    client, tmp_path, tries, outcome
+):
+    notes = tmp_path / "tries"
+    with Held(lambda prompt: True) as engine:
+        rollout = start(client.run_rollout({"agent_tries": tries, "notes": str(notes)}, model=Model("m", engine.url)))
+        await eventually(lambda: engine.holding)
+        await client.pause()
+        engine.holds = lambda prompt: False
+        await eventually(lambda: rollout.done() or (notes.exists() and len(notes.read_text()) == 41))
+        await client.resume()
+        trace = await rollout
+    assert (trace.reward, trace.error and trace.error.code, len(trace.turns)) == outcome
+
+
 async def test_a_pause_and_a_version_survive_a_new_broker():
     with Daemon(f"{PLAYER}:Player", "--workers", "1") as daemon, Held() as engine:
         async with AsyncClient(daemon.address) as client:
