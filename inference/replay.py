@@ -74,10 +74,10 @@ class CallLog:
             completion.tokens = Sampled(ids[: len(ids) - len(entry.token_ids)], entry.token_ids, entry.logprobs)
         return completion, entry.elapsed
 
-    def unused_tokens(self) -> int:
-        """The sampled tokens of trained answers whose prompts did not come again."""
-        entries = (self._saved[index] for indexes in self._unused.values() for index in indexes)
-        return sum(entry.output_tokens for entry in entries if entry.trained)
+    def drop_unused(self) -> int:
+        """Forget the trained answers whose prompts did not come again, and give their sampled tokens."""
+        keys = [key for key, indexes in self._unused.items() if self._saved[indexes[0]].trained]
+        return sum(self._saved[index].output_tokens for key in keys for index in self._unused.pop(key))
 
     def add(self, call: ModelCall, completion: Completion, elapsed: float) -> None:
         if self._delayed:

@@ -139,7 +139,7 @@ class Session:
             self._unwritten = False
             self._recorder.write()
         if not scoring:
-            self._discard(self._log.unused_tokens() if self._job.attempts > 1 else 0)
+            self._discard(self._log.drop_unused())
             if self._job.trainer.policy:
                 oldest = self._recorder.oldest_version
                 trace.policy_version = self._job.version_in_force if oldest is None else oldest

@@ -111,6 +111,7 @@ class StockHost:
 
     async def _run_members(self, job: Job, task: Any, members: list[int]) -> None:
         started, clock = time.time(), time.monotonic()
+        version = job.version_in_force  # For calls that verifiers makes itself, whose oldest may begin now.
         limit = job.trainer.clock.timeout_at(job.deadline)
         try:
             async with limit:
@@ -123,7 +124,7 @@ class StockHost:
             trace.id = trace.id or f"{job.id}-{member}"
             trace.env, trace.task_idx, trace.task = self.info.name, job.task_idx, job.request.task
             trace.attempts, trace.tags = job.attempts, job.tags
-            trace.policy_version = job.version_in_force if trace.policy_version is None else trace.policy_version
+            trace.policy_version = version if trace.policy_version is None else trace.policy_version
             trace.timings.started, trace.timings.queue = started, job.queued
             trace.timings.total = time.monotonic() - clock
             job.report(member, trace, freed=True)
