@@ -182,8 +182,17 @@ class AsyncClient:
 
         It returns when every worker has obeyed, and with `wait` when the calls in flight have ended too.
         """
-        policy = self._connect()[0].policy
-        await self._set_policy(SetPolicy(True, policy and policy.policy_version, wait), timeout)
+        connection, batcher = self._connect()
+        policy, ends = connection.policy, connection.loop.time() + timeout
+        try:
+            await self._set_policy(SetPolicy(True, policy and policy.policy_version, wait), timeout)
+            if not wait or await batcher.wait_for_calls(ends - connection.loop.time()):
+                return
+        except Unreachable:
+            if not (wait and connection.connected):
+                raise
+        fix = "The client is paused all the same. Abort the engine's calls, or raise timeout."
+        raise Unreachable(f"model calls were still in flight after {timeout:g} s. {fix}")
 
     async def resume(self, policy_version: SupportsIndex | None = None, *, timeout: float = 600) -> None:
         """End a pause, if there is one. Calls that begin from now on are labelled with `policy_version`."""
@@ -210,11 +219,6 @@ class AsyncClient:
             raise BadRequest(
                 f"the daemon at {self.address} cannot pause or resume. Upgrade it to rolloutd 0.2."
             ) from None
-        except Unreachable:
-            if not (wanted.wait and connection.connected):
-                raise
-            fix = "The client is paused all the same. Abort the engine's calls, or raise timeout."
-            raise Unreachable(f"model calls were still in flight after {timeout:g} s. {fix}") from None
 
     async def _operate(self, method: str, timeout: float) -> None:
         await self._ask(method, Any, timeout)

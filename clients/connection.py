@@ -122,9 +122,7 @@ class Connection:
     def close(self) -> None:
         if self._pending:
             self.notify(Header(self.new_id(), "cancel"), pack(CancelRequest()))
-        if (
-            self.policy and self.policy.paused
-        ):  # Or `status` would show a paused client until its time to reconnect ends.
+        if self.policy and self.policy.paused:  # Or `status` would show it until its time to reconnect ends.
             self.notify(Header(self.new_id(), "set_policy"), pack(PolicyState()))
         self._disconnect(lambda: Cancelled("the client was closed"))
 

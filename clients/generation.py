@@ -28,6 +28,7 @@ class Batcher:
         self._connection = connection
         self._waiting: dict[Hashable, list[Call]] = {}
         self._unanswered: set[str] = set()  # After a reconnect, the daemon asks for these again.
+        self._running: set[asyncio.Future[None]] = set()  # One for each call of a function, done when it ends.
         self._tasks = BackgroundTasks()
 
     def add(self, generate: GenerateFunction, pending: Pending, payload: Any) -> None:
@@ -39,6 +40,10 @@ class Batcher:
             self._waiting[key] = []
             self._tasks.add(asyncio.create_task(self._serve(generate, key)))
         self._waiting[key].append(call)
+
+    async def wait_for_calls(self, timeout: float) -> bool:
+        """Say whether the running functions ended in time. A thread runs on after its requests have ended."""
+        return not self._running or not (await asyncio.wait(self._running, timeout=timeout))[1]
 
     def close(self) -> None:
         if not self._connection.loop.is_closed():
@@ -64,6 +69,7 @@ class Batcher:
         del self._waiting[key]
 
     async def _answer(self, generate: GenerateFunction, batch: list[Call]) -> None:
+        self._running.add(ended := self._connection.loop.create_future())
         try:
             if (policy := self._connection.policy) and policy.paused:  # The function must not start during a pause.
                 for pending, wanted in batch:
@@ -71,6 +77,9 @@ class Batcher:
             elif wanted_calls := [call for call in batch if not call[0].outcome.done()]:
                 await self._generate(generate, wanted_calls, policy and policy.policy_version)
         finally:
+            self._running.remove(ended)
+            if not self._connection.loop.is_closed():
+                ended.set_result(None)
             self._unanswered.difference_update(wanted.call for _, wanted in batch)
 
     def _send(self, pending: Pending, answer: Generated) -> None:

@@ -1,10 +1,12 @@
 """An aborted call goes on from its tokens, and each token names the weights that sampled it."""
 
 import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rolloutd.clients import AsyncClient, Model
+from rolloutd.clients import AsyncClient, Client, Model, Unreachable
 from tests.daemon import Daemon, eventually
 from tests.inference.engines import logprob_of
 from tests.inference.families import encode
@@ -128,6 +130,25 @@ async def test_a_callback_goes_on_after_an_abort_under_the_version_that_ran_it(c
     await client.resume(policy_version=2)
     assert sampled(await rollout) == labelled((first, 1), (rest, 2))
     assert prompts[1:] == [prompts[0] + first]
+
+
+def test_a_pause_waits_for_a_plain_callback_whose_request_was_cancelled(daemon, tokenizer):
+    began, may_end, ended = threading.Event(), threading.Event(), threading.Event()
+
+    def generate(batch, sampling):
+        began.set()
+        may_end.wait(30)
+        ended.set()
+        return [([], [], "abort")]
+
+    with Client(daemon.address) as client, ThreadPoolExecutor() as threads:
+        threads.submit(client.run_rollout, {}, model=Model(tokenizer.name_or_path, generate=generate), tags=["old"])
+        assert began.wait(30) and client.cancel(tag="old") == 1
+        with pytest.raises(Unreachable, match="still in flight"):
+            client.pause(wait=True, timeout=0.5)
+        may_end.set()
+        client.pause(wait=True)
+        assert ended.is_set()
 
 
 async def test_a_workers_death_loses_neither_whole_turns_nor_the_start_of_an_aborted_one(daemon, client, tokenizer):
