@@ -28,7 +28,7 @@ class Tries:
 
     __slots__ = (
         *("_changes", "_clock", "_endpoint", "_endpoints", "_fault", "_give_up", "_job", "_link", "_model", "_moves"),
-        *("_permit", "_pool", "_retries", "_tries", "discarded"),
+        *("_began", "_permit", "_pool", "_retries", "_tries", "discarded"),
     )
 
     def __init__(
@@ -54,7 +54,7 @@ class Tries:
             key = quote(job.id, errors="replace")  # The whole group's, as its members share a prompt.
             headers = {**headers, "x-session-id": key, "x-sgl-routing-key": key}
         self._link = ModelLink(pool, endpoint, headers, job.version_in_force if is_policy else None)
-        self._changes = trainer.changes
+        self._changes, self._began = trainer.changes, trainer.clock.now()
         trainer.call_began()
         return self._link
 
@@ -104,7 +104,10 @@ class Tries:
         # An API that limits its rate refuses at once, and may take long over the first calls that it accepts.
         limited = fault.rate_limited and pool.settings.patience > 0 and self._link.others_were_accepted
         if fault.outage and (self._is_patient() or limited):
-            self._give_up = self._give_up or trainer.clock.now() + pool.settings.patience
+            now, patience = trainer.clock.now(), pool.settings.patience
+            was_back = now - self._began > patience / 2 and not fault.slow  # It sampled for long, so this is a new one.
+            if was_back or self._give_up is None:
+                self._give_up = now + patience
             return
         self._give_up = None
         if self._moves < len(self._endpoints) - 1 and self._endpoint not in self._live_endpoints():

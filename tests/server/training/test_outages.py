@@ -7,9 +7,11 @@ import urllib.request
 from collections import Counter
 
 import pytest
+from aiohttp import web
 
 from rolloutd.clients import AsyncClient, BadRequest, Model
 from tests.daemon import Daemon, eventually, free_port, rolloutd
+from tests.endpoint import ScriptedEndpoint
 from tests.server.training.conftest import PLAYER, env_status, outlast, start
 from tests.server.training.peers import Held
 
@@ -73,6 +75,21 @@ async def test_an_outage_that_outlasts_the_deadline_is_named_as_the_cause(client
         trace = await client.run_rollout({"turns": 2}, model=Model("m", engine.url), timeout=2)
     assert (trace.error.code, trace.reward, len(trace.turns)) == ("model_unavailable", None, 1)
     assert "deadline" in trace.error.cause
+
+
+async def test_a_long_call_between_two_outages_does_not_use_up_the_outage_timeout(tmp_path):
+    statuses = iter([None, 503, 503, None])
+
+    async def reply(body):
+        if len(engine.requests) == 3:  # The endpoint is back, and works on the call until the next outage.
+            await asyncio.sleep(1.2)
+        return web.json_response({}, status=status) if (status := next(statuses)) else "answer"
+
+    (tmp_path / "short.toml").write_text("[model]\noutage_timeout = 1\nbackoff = 0.01\n")
+    with Daemon(f"{PLAYER}:Player", "-c", str(tmp_path / "short.toml")) as daemon, ScriptedEndpoint(reply) as engine:
+        async with AsyncClient(daemon.address) as client:
+            trace = await client.run_rollout({"turns": 2}, model=Model("m", engine.url))
+    assert (trace.error, len(engine.requests)) == (None, 4)
 
 
 async def test_a_rate_limit_is_waited_for_while_the_first_answer_is_still_coming(daemon, client):
