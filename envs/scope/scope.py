@@ -146,7 +146,7 @@ class Scope:
             stack = self._exits() if (env.keep_sandbox if keep is None else keep) else block
             asked_permits.set((*self._kept_permits, *asked_permits.get()))
             try:
-                with self.doing(Phase.SANDBOX):
+                with self.doing(Phase.SANDBOX), self.session.clock.stopped():  # A slow start is not the policy's.
                     box = await stack.enter_async_context(self.shared.sandboxes.open(spec))
             except Failure as failure:
                 self.fail(failure)

@@ -67,7 +67,10 @@ class Player(Env[Game]):
             await asyncio.Future()
 
         member = r.info["member"] = int(r.trace.id.rpartition("-")[2])
-        if task.agent_timeout:
+        if task.then == "in a sandbox":
+            async with r.sandbox():
+                await r.chat().send(task.prompt)
+        elif task.agent_timeout:
             await r.run_agent([sys.executable, "-c", AGENT], timeout=task.agent_timeout)
         elif task.agent_tries:
             await r.run_agent([sys.executable, "-c", IMPATIENT, str(task.agent_tries), task.notes])

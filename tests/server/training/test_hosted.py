@@ -75,6 +75,8 @@ def daemon(tmp_path_factory):
         yield running
 
 
-@pytest.mark.parametrize("run", [rough_group, group_with_other_prompts_in_its_rerun, group_sent_before_the_first_resume])
+@pytest.mark.parametrize(
+    "run", [rough_group, group_with_other_prompts_in_its_rerun, group_sent_before_the_first_resume]
+)
 def test_a_hosted_environment_keeps_and_labels_its_turns(daemon, run):
     asyncio.run(run(daemon))

@@ -50,6 +50,20 @@ async def test_an_outage_does_not_count_against_max_seconds(daemon, client):
     assert (trace.stop_condition, len(trace.turns)) == ("completed", 2)
 
 
+async def test_the_wait_for_a_sandbox_does_not_count_against_max_seconds():
+    flags = "--workers", "1", "--runtime", "subprocess", "--max-sandboxes", "1"
+    with Daemon(f"{PLAYER}:Player", *flags) as daemon, Held(lambda prompt: True) as engine:
+        async with AsyncClient(daemon.address) as client:
+            task, model = {"then": "in a sandbox"}, Model("m", engine.url)
+            first = start(client.run_rollout(task, model=model))
+            await eventually(lambda: engine.holding)
+            second = start(client.run_rollout(task, model=model, budgets={"max_seconds": 1}))
+            await outlast(daemon, 1.5)
+            engine.holds = lambda prompt: False
+            traces = await asyncio.gather(first, second)
+    assert [(trace.stop_condition, len(trace.turns)) for trace in traces] == [("completed", 1)] * 2
+
+
 def members(traces):
     return [trace.info.get("member") for trace in traces]
 
