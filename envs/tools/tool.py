@@ -140,7 +140,8 @@ async def run_tool(tools: dict[str, Tool], name: Any, arguments: Any, scope: Sco
         if isinstance(error, AttributeError) and inspect.iscoroutine(error.obj):
             error.obj.close()
             raise scope.fail(scope.bug(f"tool {name} raised {describe(error)}. Is an `await` missing?")) from error
-        health.raised(name, error, scope.trace)
+        if not timeout.expired() or seconds == scope.shared.env.tool_timeout:  # `max_seconds` is no fault of the tool.
+            health.raised(name, error, scope.trace)
         if timeout.expired():
             return _error(f"{name} did not finish in {seconds:g} s.")
         return _error(str(error) if isinstance(error, ToolError) else describe(error))

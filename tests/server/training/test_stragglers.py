@@ -38,6 +38,7 @@ async def test_max_seconds_cuts_a_tool_short(client):
         1,
         True,
     )
+    assert "tool_errors" not in trace.metrics
 
 
 async def test_an_outage_does_not_count_against_max_seconds(daemon, client):
