@@ -6,6 +6,8 @@ from contextlib import AbstractAsyncContextManager
 from functools import cached_property
 from typing import Any, Protocol
 
+import msgspec
+
 from ..protocol.messages import ModelSpec
 from ..protocol.trace import Message, Phase, Trace
 from ..runtimes import RunResult, Sandbox, SandboxSpec
@@ -116,4 +118,8 @@ def _spec_of(model: ClientModel | ModelSpec | None) -> ModelSpec | None:
         raise TypeError(f"`model` is a rolloutd.clients.Model(name, base_url), not a {type(model).__name__}")
     if spec.callback:
         raise ValueError("a chat's own model needs a base_url. Only the trainer's model can have `generate`.")
+    try:  # The trainer's model was checked as it was decoded.
+        msgspec.convert({"name": "", "concurrency": spec.concurrency, "rate": spec.rate}, ModelSpec)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"a model's concurrency is a number of calls, and its rate calls a second: {error}") from None
     return spec

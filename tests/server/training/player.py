@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+from rolloutd.clients import Model
 from rolloutd.envs import Env, Limit, SandboxSpec, Task, group_reward, reward
 
 SERVICE = Limit("service", concurrency=2)
@@ -49,6 +50,7 @@ class Game(Task):
     notes: Path | None = None
     agent_timeout: float | None = None
     agent_tries: int | None = None
+    judge_limits: dict | None = None
 
 
 def use(task):
@@ -67,7 +69,9 @@ class Player(Env[Game]):
             await asyncio.Future()
 
         member = r.info["member"] = int(r.trace.id.rpartition("-")[2])
-        if task.then == "in a sandbox":
+        if task.judge_limits:
+            await r.chat(trained=False, model=Model("toy", **task.judge_limits)).send("1 + 1")
+        elif task.then == "in a sandbox":
             async with r.sandbox():
                 await r.chat().send(task.prompt)
         elif task.agent_timeout:

@@ -153,3 +153,10 @@ def test_eval_keeps_to_a_rate_and_stores_it(tmp_path):
 def test_a_bad_limit_is_refused_where_it_is_declared(limits):
     with pytest.raises(ValueError, match="as in Limit"):
         Limit("search", **limits)
+
+
+@pytest.mark.parametrize("limits", [{"concurrency": -1}, {"rate": "40/min"}])
+async def test_a_judges_bad_limit_is_an_error_and_no_endless_wait(client, limits):
+    trace = await client.run_rollout({"judge_limits": limits}, model=Model("toy"), timeout=5)
+    assert (trace.error.code, "calls a second" in trace.error.cause) == ("exception", True)
+    assert (await client.run_rollout({"judge_limits": {"concurrency": 1, "rate": 5}}, model=Model("toy"))).reward == 1
