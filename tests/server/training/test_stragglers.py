@@ -38,6 +38,7 @@ async def test_max_seconds_cuts_a_tool_short(client):
         1,
         True,
     )
+    assert "tool_errors" not in trace.metrics
 
 
 async def test_an_outage_does_not_count_against_max_seconds(daemon, client):
@@ -48,6 +49,20 @@ async def test_an_outage_does_not_count_against_max_seconds(daemon, client):
         engine.refuses = lambda prompt: None
         trace = await rollout
     assert (trace.stop_condition, len(trace.turns)) == ("completed", 2)
+
+
+async def test_the_wait_for_a_sandbox_does_not_count_against_max_seconds():
+    flags = "--workers", "1", "--runtime", "subprocess", "--max-sandboxes", "1"
+    with Daemon(f"{PLAYER}:Player", *flags) as daemon, Held(lambda prompt: True) as engine:
+        async with AsyncClient(daemon.address) as client:
+            task, model = {"then": "in a sandbox"}, Model("m", engine.url)
+            first = start(client.run_rollout(task, model=model))
+            await eventually(lambda: engine.holding)
+            second = start(client.run_rollout(task, model=model, budgets={"max_seconds": 1}))
+            await outlast(daemon, 1.5)
+            engine.holds = lambda prompt: False
+            traces = await asyncio.gather(first, second)
+    assert [(trace.stop_condition, len(trace.turns)) for trace in traces] == [("completed", 1)] * 2
 
 
 def members(traces):
@@ -138,3 +153,10 @@ def test_eval_keeps_to_a_rate_and_stores_it(tmp_path):
 def test_a_bad_limit_is_refused_where_it_is_declared(limits):
     with pytest.raises(ValueError, match="as in Limit"):
         Limit("search", **limits)
+
+
+@pytest.mark.parametrize("limits", [{"concurrency": -1}, {"rate": "40/min"}])
+async def test_a_judges_bad_limit_is_an_error_and_no_endless_wait(client, limits):
+    trace = await client.run_rollout({"judge_limits": limits}, model=Model("toy"), timeout=5)
+    assert (trace.error.code, "calls a second" in trace.error.cause) == ("exception", True)
+    assert (await client.run_rollout({"judge_limits": {"concurrency": 1, "rate": 5}}, model=Model("toy"))).reward == 1
