@@ -69,7 +69,10 @@ class StockHost:
             return await self._run_job(attempt.start_job(parse_run_request(attempt)))
         if dialect == self.loaded.dialect and self.loaded.replies_itself:
             request = wire.read_request(attempt.payload, dialect)
-            if PLUGIN_INDEX not in (request.task_data or ()):
+            data = request.task_data or {}
+            if PLUGIN_INDEX not in data:
+                if dialect == wire.V04 and wire.is_after_040(data) != self.loaded.is_after_040:
+                    return await self._translator.run(attempt, wire.across_040(data))
                 return await self._answer_stock(attempt, dialect, request)
         return await self._translator.run(attempt)
 

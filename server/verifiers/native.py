@@ -12,7 +12,7 @@ from ..config import WorkerSpec
 from ..host import Attempt
 from .guards import Secrets
 from .to_stock import episode_bodies, prompt_text, task_02, trace_02
-from .wire import Record, delta_frames, pack, read_request, task_hash
+from .wire import Record, across_040, delta_frames, is_after_040, pack, read_request, task_hash
 
 PLUGIN_INDEX = "rolloutd_task"  # The field in which the taskset plug-in keeps a task's index.
 USE_PLUGIN = "To run the daemon's own tasks, give the trainer the taskset `rolloutd-taskset`."
@@ -36,12 +36,14 @@ class StockClients:
         self._fields_of = fields_of
         self._play = play
 
-    async def run(self, attempt: Attempt) -> None:
+    async def run(self, attempt: Attempt, fields: Record | None = None) -> None:
+        """`fields` are those of the task to run, if they are not the ones that a native task would have."""
         dialect, idx = attempt.dialect, attempt.header.task
         assert dialect is not None
         stock = read_request(attempt.payload, dialect)
         request = RunRequest(self.secrets.model_of(stock), stock.flat_sampling())
         task = self._episode_task(attempt, request, stock.task_data or {}) if idx is None else {}
+        request.task = fields or request.task
 
         def encode(trace: Trace) -> bytes:
             # A stock trace cannot say why it has no tokens, and the trainer would skip it in silence.
@@ -89,6 +91,6 @@ def _own_fields(data: Record) -> Record:
     """The fields of a task from a taskset of the trainer's own, for a native task with the same ones."""
     return {
         name: value
-        for name, value in data.items()
+        for name, value in (across_040(data) if is_after_040(data) else data).items()
         if name not in STOCK_SETTINGS and not (name in STOCK_OPTIONAL and value in (None, []))
     }

@@ -42,6 +42,7 @@ class StockEnv(ABC):
     dialect: str
     num_tasks: int
     requires_group_scoring: bool = False
+    is_after_040: bool = False
     replies_itself: bool = True  # Whether `reply` can answer in `dialect`. If not, replies are made of native traces.
 
     @abstractmethod

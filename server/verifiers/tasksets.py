@@ -10,7 +10,6 @@ from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanage
 from importlib.metadata import version
 from typing import Any
 
-import numpy
 import pydantic
 import structlog
 import verifiers.v1 as vf
@@ -22,22 +21,12 @@ from ...protocol.wording import explain
 from .guards import TaskGuard
 from .stock import Clients, Policy, SendDelta, StockEnv, lend_key, pack_stock, reply_02
 from .to_native import episode_of, reward_fault, scoring_error, summary
-from .wire import V02, V04, Record, pack, request_failed, succeeded
+from .wire import V02, V04, Record, is_after_040, pack, request_failed, succeeded
 
 log = structlog.get_logger()
 
 ENDLESS_TASKS = 1000  # How many tasks of an infinite taskset get an index.
 
-_STREAMS = (
-    "token_ids",
-    "mask",
-    "is_content",
-    "logprobs",
-    "advantages",
-    "reference_logprobs",
-    "trainer_logprobs",
-    "entropies",
-)
 _client_configs = pydantic.TypeAdapter(ClientConfig)
 
 
@@ -112,6 +101,7 @@ class Taskset03(_Taskset):
         taskset = self._env.taskset
         self._task_type = type(taskset).task_type()
         self._data_type = self._task_type.data_type()
+        self.is_after_040 = is_after_040(self._data_type.model_fields)
         if hidden := [name for name, field in self._data_type.model_fields.items() if field.exclude]:
             raise SetupError(f"a trainer could not send this taskset's tasks whole: remove exclude=True from {hidden}")
         super().__init__(itertools.islice(taskset, ENDLESS_TASKS if taskset.INFINITE else None))
@@ -156,8 +146,6 @@ class Taskset03(_Taskset):
 
         async def forward(delta: Record) -> None:
             _echo_request(delta.get("set", {}), context, policy)
-            for node in delta.get("nodes", ()):
-                _streams_as_lists(node)
             await send(pack_stock(delta, self._encoder))
 
         # A retry after this worker's death has new trace ids, and the client drops those that the reply does not list.
@@ -170,18 +158,6 @@ class Taskset03(_Taskset):
 def _moved(module: str, in_030: str) -> Any:
     """A module of verifiers that had another name in 0.3.0."""
     return importlib.import_module(f"verifiers.{in_030 if version('verifiers') == '0.3.0' else module}")
-
-
-def _streams_as_lists(node: Record) -> None:
-    """After 0.4.0 these are raw arrays, which a 0.4.0 client refuses. Later clients read lists too."""
-
-    def as_list(stream: Any) -> Any:
-        is_raw = isinstance(stream, dict) and stream.get("__nd__")
-        return numpy.frombuffer(stream["data"], stream["dtype"]).tolist() if is_raw else stream
-
-    node |= {name: as_list(node[name]) for name in _STREAMS if name in node}
-    if weights := node.get("loss_weights"):
-        node["loss_weights"] = {name: as_list(stream) for name, stream in weights.items()}
 
 
 @contextmanager

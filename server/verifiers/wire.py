@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Container
 from typing import Annotated, Any, Literal
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
@@ -61,13 +62,28 @@ def read_request(payload: bytes, dialect: str) -> StockRequest:
     return request
 
 
+def is_after_040(task_fields: Container[str]) -> bool:
+    """Whether a task is from a release after 0.4.0. Those speak its dialect, but 0.4.0 cannot read their traces."""
+    return "network" in task_fields and "scoring" in task_fields and "network_allow" not in task_fields
+
+
+def across_040(data: Record) -> Record:
+    """A task from either side of 0.4.0, as the other side spells it. Left as it is, it would lose its network rules."""
+    kept = {name: value for name, value in data.items() if name not in ("network", "network_allow", "network_block")}
+    if not is_after_040(data):
+        return kept | {"network": {"allow": data.get("network_allow", ["*"]), "block": data.get("network_block", [])}}
+    network = data["network"] if isinstance(data["network"], dict) else {}
+    del kept["scoring"]
+    return kept | {"network_allow": network.get("allow", ["*"]), "network_block": network.get("block", [])}
+
+
 def task_hash(data: Record) -> str:
     """The identity that a trainer computed for the task that it sent as `data`.
 
     That leaves out the null fields of pydantic models, but not the nulls in plain dicts. The wire does not tell
     the two apart, so the fields that every stock task has are taken as models, and any others as dicts.
     """
-    models = ("prompt", "timeout", "resources", "artifacts")
+    models = ("prompt", "timeout", "resources", "artifacts", *(("scoring", "network") if is_after_040(data) else ()))
     kept = {key: _without_nulls(value) if key in models else value for key, value in data.items() if value is not None}
     try:
         return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()

@@ -14,7 +14,7 @@ from rolloutd.server.verifiers import dialects
 from rolloutd.server.verifiers.dialects import StockDialect
 from rolloutd.server.verifiers.guards import Secrets, TaskGuard
 from rolloutd.server.verifiers.loading import nest_options
-from rolloutd.server.verifiers.wire import V02, V03, V04, StockRequest
+from rolloutd.server.verifiers.wire import V02, V03, V04, StockRequest, across_040
 from tests.server.verifiers.dealer import recorded
 
 URL = "http://127.0.0.1:8000/v1"
@@ -152,3 +152,9 @@ def test_a_name_stays_text_though_it_is_json():
         "agent": {"harness": {"id": "null"}, "max_turns": None},
         "taskset": {"name": "2024"},
     }
+
+
+def test_a_task_keeps_its_network_rules_across_0_4_0():
+    old = {"prompt": "hi", "network_allow": ["example.test"], "network_block": []}
+    new = {"prompt": "hi", "network": {"allow": ["example.test"], "block": []}}
+    assert (across_040(old), across_040(new | {"scoring": {}})) == (new, old)
