@@ -50,12 +50,12 @@ ROWS = {
 }
 
 
-def prepare() -> None:
+def prepare(module: str) -> None:
     """Gives every side the same conditions."""
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ[KEY_VARIABLE] = KEY
     if not netns.is_isolated():
-        command = netns.command([sys.executable, "-m", __package__, *sys.argv[1:]])
+        command = netns.command([sys.executable, "-m", module, *sys.argv[1:]])
         os.execvpe(command[0], command, netns.without_proxies(os.environ))
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -72,7 +72,7 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := [row for row in args.rows if row not in ROWS]:
         parser.error(f"there is no row {unknown[0]!r}. Choose from {', '.join(ROWS)}")
-    prepare()
+    prepare("benchmarks")
 
     print(TABLE_HEAD, flush=True)
     figures = []

@@ -1,0 +1,1 @@
+"""The parts of `benchmarks.rough_day`."""
