@@ -36,7 +36,7 @@ class Size:
     updates_between_faults: int
 
 
-LONG, SHORT = Size(384, 256, 100, 0.03, 1, 4, 2), Size(64, 64, 40, 0.008, 0.3, 1.5, 1)
+LONG, SHORT = Size(384, 256, 100, 0.03, 1, 4, 2), Size(96, 96, 30, 0.012, 0.3, 1.5, 1)
 
 
 def assignments(size: Size, rng: random.Random) -> Iterator[Assignment]:
@@ -152,7 +152,7 @@ def column(found: Audit) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.rough_day", description=__doc__)
     parser.add_argument("sides", nargs="*", metavar="SIDE", help=f"{', '.join(SIDES)}; all of them by default")
-    parser.add_argument("--short", action="store_true", help="64 rollouts of 20 to 40 turns, on quicker engines")
+    parser.add_argument("--short", action="store_true", help="96 rollouts of 20 to 30 turns, on quicker engines")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     if unknown := [side for side in args.sides if side not in SIDES]:

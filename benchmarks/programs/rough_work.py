@@ -15,7 +15,7 @@ def prompt(seed: int, poison: bool) -> str:
 
 def turn_length(seed: int, turn: int) -> int:
     """In tokens, with the closing one. Half of the turns have under 13, and one in 100 has over 170."""
-    return min(int(8 * random.Random(f"turn {seed} {turn}").paretovariate(1.5)), 400)
+    return min(int(8 * random.Random(f"turn {seed} {turn}").paretovariate(1.5)), 256)
 
 
 async def use_tool(seed: int, turn: int, poison: bool) -> str:

@@ -22,7 +22,9 @@ class Engines:
     def __init__(self, tokenizer: str, ledger: Ledger, token_seconds: float) -> None:
         ports = free_port(), free_port()
         self.urls = [f"http://127.0.0.1:{port}/v1" for port in ports]
-        self._settings = [EngineSettings(p, tokenizer, str(ledger.path), 0, token_seconds, p == ports[0]) for p in ports]
+        self._settings = [
+            EngineSettings(p, tokenizer, str(ledger.path), 0, token_seconds, p == ports[0]) for p in ports
+        ]
         self._first_serials = itertools.count(1, SERIALS // 4)
         self._processes: dict[int, asyncio.subprocess.Process] = {}
         self._serving: set[int] = set()

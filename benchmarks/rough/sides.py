@@ -163,6 +163,8 @@ class Verifiers(Side):
                 yield
             finally:
                 receiver.cancel()
+        late = sum(not inbox.empty() for inbox in self._inboxes.values())
+        require(not late, f"{late} rollouts that were taken for lost were only slow. Try a quieter machine")
 
     async def _receive(self) -> None:
         while True:

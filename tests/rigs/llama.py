@@ -37,8 +37,8 @@ def _is_ready(port):
     return False
 
 
-def forward_pass(token_ids):
+def forward_pass(token_ids, model=MODEL):
     """Each token's logprob given those before it. The first has none, and gets 0."""
-    command = [PEERS / "torch/bin/python", RIGS / "forward_pass.py", MODEL]
+    command = [PEERS / "torch/bin/python", RIGS / "forward_pass.py", model]
     done = subprocess.run(command, input=json.dumps(token_ids), stdout=subprocess.PIPE, text=True, check=True)
     return [0.0, *json.loads(done.stdout)]
