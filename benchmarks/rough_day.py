@@ -18,9 +18,9 @@ from tests.inference.families import build
 
 from .__main__ import prepare
 from .figures import WrongWork, require
-from .rough.audit import Assignment, Audit, Ledger, Result, audit
+from .rough.audit import Assignment, Audit, Delivery, TokenLedger, audit
 from .rough.faults import Cable, Engines
-from .rough.sides import SIDES, Policy, Side
+from .rough.sides import SIDES, ServedPolicy, Side
 
 TURNS_BETWEEN_UPDATES = 4  # For each rollout that is running.
 
@@ -46,8 +46,8 @@ def assignments(size: Size, rng: random.Random) -> Iterator[Assignment]:
 
 
 class Day:
-    def __init__(self, side: Side, engines: Engines, cable: Cable, ledger: Ledger, size: Size, seed: int) -> None:
-        self.results: dict[Assignment, Result] = {}
+    def __init__(self, side: Side, engines: Engines, cable: Cable, ledger: TokenLedger, size: Size, seed: int) -> None:
+        self.results: dict[Assignment, Delivery] = {}
         self._side, self._engines, self._cable, self._ledger, self._size = side, engines, cable, ledger, size
         self._rng = random.Random(seed)
         self._tasks = iter(list(assignments(size, self._rng)))
@@ -66,7 +66,7 @@ class Day:
                     fault = self._faults.pop()
                     print(f"{self._side.name}: {fault.__name__[1:]}, {len(self.results)} have ended", file=sys.stderr)
                     group.create_task(fault())
-        require(not self._faults, "the work ended before the faults did", set(r.error for r in self.results.values()))
+        require(not self._faults, "the work ended before the faults did", {r.error for r in self.results.values()})
 
     async def _lane(self) -> None:
         for task in self._tasks:
@@ -117,9 +117,9 @@ class Day:
 async def measure(kind: type[Side], tokenizer: str, size: Size, seed: int) -> tuple[Audit, dict[str, str]]:
     """The audit, and the side's column of the table."""
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
-        ledger = Ledger(Path(folder, "ledger"))
+        ledger = TokenLedger(Path(folder, "ledger"))
         engines = Engines(tokenizer, ledger, size.token_seconds)
-        side = kind(Policy(engines.urls, tokenizer))
+        side = kind(ServedPolicy(engines.urls, tokenizer))
         cable = Cable(side.server.address)
         await cable.plug()
         with side.server:

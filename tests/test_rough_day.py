@@ -5,17 +5,17 @@ import sys
 
 import pytest
 
-from benchmarks.programs.rough_engine import SERIALS, Answer, digest
-from benchmarks.rough.audit import Assignment, Result, audit
+from benchmarks.programs.rough_engine import SERIALS, LedgerLine, digest
+from benchmarks.rough.audit import Assignment, Delivery, audit
 from rolloutd.protocol.tokens import Sequence
 from tests.shared_data import ROOT
 
 TASK, POISON = Assignment(7, turns=1), Assignment(0, turns=1, poison=True)
 LEDGER = [  # One turn, aborted after two tokens.
-    Answer(7, True, "abort", 0, digest([5]), 1, [10, 11]),
-    Answer(7, True, "refused", 0, digest([5, 10, 11]), 3, []),
-    Answer(7, True, "stop", 1, digest([5, 10, 11]), 3, [12]),
-    Answer(0, False, "stop", 1, digest([6]), 4, [13]),
+    LedgerLine(7, True, "abort", 0, digest([5]), 1, [10, 11]),
+    LedgerLine(7, True, "refused", 0, digest([5, 10, 11]), 3, []),
+    LedgerLine(7, True, "stop", 1, digest([5, 10, 11]), 3, [12]),
+    LedgerLine(0, False, "stop", 1, digest([6]), 4, [13]),
 ]
 
 
@@ -27,18 +27,18 @@ def row(ids=(5, 10, 11, 12), versions=(-1, 0, 0, 1)):
 @pytest.mark.parametrize(
     ("result", "counts", "broken"),
     [
-        (Result(None, 1, [row()]), {"returned": 3, "once": 3}, 0),
-        (Result("model_unavailable"), {"failures": {"model_unavailable": 1}, "once": 0}, 2),
-        (Result(None, 0, [row()]), {"wrong_rewards": 1}, 1),
-        (Result(None, 1, [row(versions=(-1, 0, 0, 0))]), {"wrong_version": 1}, 1),
-        (Result(None, 1, [row(versions=None)]), {"no_version": 3, "wrong_version": 0}, 1),
-        (Result(None, 1, [row(), row()]), {"once": 0, "repeated": 3}, 2),
-        (Result(None, 1, [row(ids=(6, 10, 11, 12))]), {"once": 0, "foreign": 3}, 2),
-        (Result(None, 1, [row(ids=(5, 10, 11))]), {"once": 2, "cut_turns": 1}, 2),
+        (Delivery(None, 1, [row()]), {"returned": 3, "once": 3}, 0),
+        (Delivery("model_unavailable"), {"failures": {"model_unavailable": 1}, "once": 0}, 2),
+        (Delivery(None, 0, [row()]), {"wrong_rewards": 1}, 1),
+        (Delivery(None, 1, [row(versions=(-1, 0, 0, 0))]), {"wrong_version": 1}, 1),
+        (Delivery(None, 1, [row(versions=None)]), {"no_version": 3, "wrong_version": 0}, 1),
+        (Delivery(None, 1, [row(), row()]), {"once": 0, "repeated": 3}, 2),
+        (Delivery(None, 1, [row(ids=(6, 10, 11, 12))]), {"once": 0, "foreign": 3}, 2),
+        (Delivery(None, 1, [row(ids=(5, 10, 11))]), {"once": 2, "cut_turns": 1}, 2),
     ],
 )
 def test_the_audit_counts_each_kind_of_loss(result, counts, broken):
-    found = audit(LEDGER, {TASK: result, POISON: Result("worker_died")})
+    found = audit(LEDGER, {TASK: result, POISON: Delivery("worker_died")})
     assert {name: getattr(found, name) for name in counts} == counts
     assert len(found.broken_promises()) == broken
 

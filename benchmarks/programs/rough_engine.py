@@ -33,7 +33,7 @@ class EngineSettings(msgspec.Struct):
     reports_versions: bool
 
 
-class Answer(msgspec.Struct, array_like=True):
+class LedgerLine(msgspec.Struct, array_like=True):
     """A line of the ledger. A 503 has no tokens, and "refused" as its finish reason."""
 
     seed: int
@@ -68,7 +68,7 @@ class Engine:
     async def generate(self, request: web.Request) -> web.Response:
         prompt = msgspec.json.decode(await request.read(), type=_Request).token_ids
         _, kind, seed = self._tokenizer.decode(prompt[:32]).partition(".")[0].split()
-        answer = Answer(int(seed), kind == "task", "refused", self._version, digest(prompt), self._serial, [])
+        answer = LedgerLine(int(seed), kind == "task", "refused", self._version, digest(prompt), self._serial, [])
         if self._paused.is_set():
             self._record(answer)
             return web.json_response({"error": PAUSED}, status=503)
@@ -84,12 +84,12 @@ class Engine:
         self._record(answer)
         return web.Response(body=self._reply(answer, len(prompt)), content_type="application/json")
 
-    def _record(self, answer: Answer) -> None:
+    def _record(self, answer: LedgerLine) -> None:
         """Before the reply is sent, so a token that is lost on the way counts against the server under test."""
         self._ledger.write(msgspec.json.encode(answer) + b"\n")
         self._serial += len(answer.token_ids)
 
-    def _reply(self, answer: Answer, prompt_length: int) -> bytes:
+    def _reply(self, answer: LedgerLine, prompt_length: int) -> bytes:
         # verifiers 0.4.0 refuses an entry without `token`, which vLLM 0.35 has replaced with `token_id`.
         logprobs = [
             {"token_id": token, "token": f"token_id:{token}", "logprob": -serial / SERIALS}

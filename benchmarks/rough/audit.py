@@ -9,7 +9,7 @@ import msgspec
 
 from rolloutd.protocol.tokens import Sequence
 
-from ..programs.rough_engine import SERIALS, Answer, digest
+from ..programs.rough_engine import SERIALS, LedgerLine, digest
 
 
 class Assignment(NamedTuple):
@@ -19,7 +19,7 @@ class Assignment(NamedTuple):
 
 
 @dataclass
-class Result:
+class Delivery:
     """How a rollout ended for the trainer."""
 
     error: str | None = None
@@ -27,23 +27,23 @@ class Result:
     rows: list[Sequence] = field(default_factory=list)
 
 
-class Ledger:
+class TokenLedger:
     """The file to which all engines append."""
 
     def __init__(self, path: Path) -> None:
         path.touch()
         self.path = path
-        self.answers: list[Answer] = []
+        self.answers: list[LedgerLine] = []
         self._offset = 0
 
-    def read(self) -> list[Answer]:
+    def read(self) -> list[LedgerLine]:
         """The answers since the last read."""
         with self.path.open("rb") as file:
             file.seek(self._offset)
             data = file.read()
         whole = data[: data.rfind(b"\n") + 1]
         self._offset += len(whole)
-        self.answers += (new := msgspec.json.Decoder(Answer).decode_lines(whole))
+        self.answers += (new := msgspec.json.Decoder(LedgerLine).decode_lines(whole))
         return new
 
 
@@ -79,7 +79,7 @@ class Audit:
         return [promise for promise, broken in promises.items() if broken]
 
 
-def audit(answers: list[Answer], results: dict[Assignment, Result]) -> Audit:
+def audit(answers: list[LedgerLine], results: dict[Assignment, Delivery]) -> Audit:
     found, answers = Audit(), [answer for answer in answers if answer.innocent]
     sources = {answer.first_serial + at: answer for answer in answers for at in range(len(answer.token_ids))}
     reasons = Counter(answer.finish_reason for answer in answers)
@@ -102,7 +102,7 @@ def audit(answers: list[Answer], results: dict[Assignment, Result]) -> Audit:
     return found
 
 
-def _trace_row(task: Assignment, row: Sequence, sources: dict[int, Answer], found: Audit) -> list[int]:
+def _trace_row(task: Assignment, row: Sequence, sources: dict[int, LedgerLine], found: Audit) -> list[int]:
     """The serial numbers of a row's genuine tokens. What is wrong with the row is counted in `found`."""
     serials, before = [], 0  # A digest of the ids so far.
     for at, token in enumerate(row.token_ids):
@@ -120,7 +120,7 @@ def _trace_row(task: Assignment, row: Sequence, sources: dict[int, Answer], foun
     return serials
 
 
-def _fits(source: Answer, serial: int, task: Assignment, token: int, before: int) -> bool:
+def _fits(source: LedgerLine, serial: int, task: Assignment, token: int, before: int) -> bool:
     at = serial - source.first_serial
     sampled = source.seed, source.token_ids[at], digest(source.token_ids[:at], source.prompt_digest)
     return sampled == (task.seed, token, before)

@@ -13,13 +13,13 @@ from tests.daemon import eventually, free_port
 from tests.shared_data import ROOT
 
 from ..programs.rough_engine import SERIALS, EngineSettings
-from .audit import Ledger
+from .audit import TokenLedger
 
 
 class Engines:
     """Two stand-ins. The first reports `weight_versions`, and the second does not."""
 
-    def __init__(self, tokenizer: str, ledger: Ledger, token_seconds: float) -> None:
+    def __init__(self, tokenizer: str, ledger: TokenLedger, token_seconds: float) -> None:
         ports = free_port(), free_port()
         self.urls = [f"http://127.0.0.1:{port}/v1" for port in ports]
         self._settings = [

@@ -25,7 +25,7 @@ from ..figures import require
 from ..load import KEY_VARIABLE, PATIENCE, PoolLoad
 from ..programs.rough_work import prompt
 from ..servers import POOL, PROGRAMS, Program, new_address, stock_server
-from .audit import Assignment, Result
+from .audit import Assignment, Delivery
 
 WORKERS = 4  # verifiers replaces no worker, and the day kills three.
 RENDERER = {"name": "qwen3", "thinking_retention": "all"}
@@ -33,7 +33,7 @@ SILENCE = 60  # Seconds without a turn, after which a rollout on verifiers' serv
 
 
 @dataclass
-class Policy:
+class ServedPolicy:
     urls: list[str]
     tokenizer: str
     version: int = 0
@@ -42,7 +42,7 @@ class Policy:
 class Side(ABC):
     name: str
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: ServedPolicy) -> None:
         self.policy = policy
         self.server = self.program()
 
@@ -54,7 +54,7 @@ class Side(ABC):
         """Entering waits until the server is ready. `address` leads to it through the connection that is cut."""
 
     @abstractmethod
-    async def run(self, task: Assignment) -> Result: ...
+    async def run(self, task: Assignment) -> Delivery: ...
 
     @abstractmethod
     async def busy_workers(self) -> list[psutil.Process]: ...
@@ -96,17 +96,17 @@ class Today(Side):
         tokens = {"tokenizer": self.policy.tokenizer, "renderer": RENDERER, "engine": "vllm-native"}
         return Model("policy", base_url, tokens=True, **tokens)
 
-    async def run(self, task: Assignment) -> Result:
+    async def run(self, task: Assignment) -> Delivery:
         return await self.request(task, model=self.model(self.policy.urls))
 
-    async def request(self, task: Assignment, **options: Any) -> Result:
+    async def request(self, task: Assignment, **options: Any) -> Delivery:
         try:
             trace = await self.client.run_rollout(fields(task), **options)
         except RolloutdError as error:
-            return Result(type(error).__name__)
+            return Delivery(type(error).__name__)
         if trace.error:
-            return Result(trace.error.code or trace.error.cause)
-        return Result(None, trace.reward, trace.sequences())
+            return Delivery(trace.error.code or trace.error.cause)
+        return Delivery(None, trace.reward, trace.sequences())
 
     async def busy_workers(self) -> list[psutil.Process]:
         workers = (await self.operator.status(timeout=60)).workers
@@ -122,7 +122,7 @@ class Today(Side):
         await self.client.resume(policy_version=self.policy.version)
 
 
-class Release(Today):
+class FirstRelease(Today):
     """It takes one engine for a request, and names one version: the one at which the request was sent."""
 
     name = "rolloutd 0.1.0"
@@ -133,7 +133,7 @@ class Release(Today):
         require(python.with_name("transformers").exists(), "the release is not installed. Run tests/rigs/release.sh")
         return self.daemon(python, {"ROLLOUTD_MODEL__RETRIES": "1000", "ROLLOUTD_MODEL__MAX_BACKOFF": "1"})
 
-    async def run(self, task: Assignment) -> Result:
+    async def run(self, task: Assignment) -> Delivery:
         version = self.policy.version
         result = await self.request(task, model=self.model(self.policy.urls[task.seed % 2]), policy_version=version)
         for row in result.rows:
@@ -171,7 +171,7 @@ class Verifiers(Side):
             request, kind, body = await self._socket.recv_multipart()
             self._inboxes[request].put_nowait((kind, body))
 
-    async def run(self, task: Assignment) -> Result:
+    async def run(self, task: Assignment) -> Delivery:
         client = {"type": "train", "base_url": self.policy.urls[task.seed % 2], "api_key_var": KEY_VARIABLE}
         client |= {"renderer": RENDERER, "renderer_model_name": self.policy.tokenizer}
         request = {"task_data": fields(task), "client": client, "model": "policy", "sampling": {}}
@@ -182,17 +182,17 @@ class Verifiers(Side):
             try:
                 kind, data = await asyncio.wait_for(inbox.get(), SILENCE if self.policy.version else PATIENCE)
             except TimeoutError:
-                return Result("no reply")
+                return Delivery("no reply")
             body = msgpack.unpackb(data, strict_map_key=False)
             if kind != b"delta":
                 break
             nodes += body.get("nodes", ())
             trace |= body.get("set", {})
         if not (body["success"] and body["head"]["ok"]):
-            return Result(str(body["error"] or body["head"]["errors"] or "failed")[:200])
+            return Delivery(str(body["error"] or body["head"]["errors"] or "failed")[:200])
         if len(nodes) != body["traces"][0]["nodes"]:
-            return Result("turns missing")  # Its own client raises here.
-        return Result(None, trace["rewards"]["turns"]["score"], _rows(nodes))
+            return Delivery("turns missing")  # Its own client raises here.
+        return Delivery(None, trace["rewards"]["turns"]["score"], _rows(nodes))
 
     async def busy_workers(self) -> list[psutil.Process]:
         return [process for process in self.server.tree() if alive(process) and "spawn_main" in str(process.cmdline())]
@@ -216,4 +216,4 @@ def _rows(nodes: list[dict[str, Any]]) -> list[Sequence]:
     return rows
 
 
-SIDES = {"rolloutd": Today, "release": Release, "verifiers": Verifiers}
+SIDES = {"rolloutd": Today, "release": FirstRelease, "verifiers": Verifiers}
