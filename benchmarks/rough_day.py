@@ -168,6 +168,7 @@ def main() -> None:
             except WrongWork as error:
                 sys.exit(f"{side}: {error}")
             columns[SIDES[side].name] = cells
+            print(f"{SIDES[side].name}: {cells}", file=sys.stderr)  # The table comes only after the slow peers.
             broken += found.broken_promises() if side == "rolloutd" else []
     print("| |", " | ".join(columns), "|\n|---|" + "---|" * len(columns))
     for row in cells:
