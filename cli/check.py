@@ -22,6 +22,7 @@ from ..protocol.trace import Message, Phase, Trace, TraceError
 from ..protocol.wording import clip, format_traceback
 from ..server.config import Config
 from ..system.http import LoopbackServer
+from ..system.streams import conceal_prints
 from .check_audit import AUDIT_SECONDS, Audit, Findings, print_findings
 from .check_threads import DEBUG_NOTICE, is_being_debugged, warning_of_signals
 from .eval_flags import add_endpoint_arguments, check_model, count, json_object, seconds
@@ -73,6 +74,7 @@ def run(args: argparse.Namespace) -> int:
     name, settings = next(iter(config.envs.items()))
     if settings.python:
         raise SetupError("check runs in this process. Run it from that interpreter: PYTHON -m rolloutd.cli check ENV")
+    conceal_prints()
     try:
         loaded = load_env(name, settings, config.sandbox)
         _print_env(loaded)

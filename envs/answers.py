@@ -7,14 +7,23 @@ from collections.abc import Iterator
 from ..inference.messages import reasoning_of
 from ..protocol.trace import Trace
 
-_NAMES = "think|thinking|thought|reasoning|seed:think"
+_NAMES = r"(?:\w+:)?think|thinking|thoughts?|reasoning|scratchpad"
 _REASONING_TAG = re.compile(
-    rf"(?P<open><(?:{_NAMES})>|\[THINK\]|◁think▷|<\|begin_of_thought\|>|<\|START_THINKING\|>|<\|channel\|>analysis)"
+    rf"(?P<open><(?:{_NAMES})>|\[THINK\]|◁think▷|<\|begin_of_thought\|>|<\|START_THINKING\|>|<\|channel\|>analysis"
+    r"|<\|channel>thought|<\|inner_prefix\|>)|<channel\|>|<\|inner_suffix\|>"
     rf"|</(?:{_NAMES})>|\[/THINK\]|◁/think▷|<\|end_of_thought\|>|<\|END_THINKING\|>|<\|channel\|>final<\|message\|>",
     re.IGNORECASE,
 )
 _ANSWER_TAG = re.compile(r"(?P<open><answer>)|</answer>", re.IGNORECASE)
 _FENCE = re.compile(r"`{3,}+(\w*+)")
+_CONCLUSION = re.compile(r"\\(?:boxed|fbox)\s*\{[^\n]{0,300}\}|</answer>|\n *```[ \t]*\n")
+_SELF_TALK = re.compile(
+    r"\A\W*(?:ok|okay|alright|so|we need|we are|we have|the user|first, I|I need|let's see)\b"
+    r"|\b(?:wait|hm+|maybe|perhaps|actually|alternatively|I think|I guess|not sure|start over|thinking process"
+    r"|let(?: me|'s) (?:re\w+|try|think|see|check|double|verify))\b",
+    re.IGNORECASE,
+)
+_DOUBT = re.compile(r"\b(?:but|however|no|wrong|mistake|unless)\b|\?", re.IGNORECASE)
 _QUOTES = ("'", '"', "`")
 _CODE_BEFORE_TAG = re.compile(r"\n(?:  |\t)[^\n]*(?:[(=\[,] ?r?['\"]|return r?['\"]|# )[^\n]*\Z")
 
@@ -57,7 +66,17 @@ def _may_be_cut_reasoning(trace: Trace) -> bool:
     if turn is None or turn.finish_reason not in ("length", "repetition"):
         return False
     # If the engine has set the reasoning apart, the content came after it.
-    return not any(map(reasoning_of, trace.messages[turn.message : turn.message + 1]))
+    if any(map(reasoning_of, trace.messages[turn.message : turn.message + 1])):
+        return False
+    return not _has_concluded(trace.completion)
+
+
+def _has_concluded(text: str) -> bool:
+    """Whether the text holds a finished answer, and none of the self-talk that marks reasoning."""
+    if _SELF_TALK.search(text):
+        return False
+    ends = [conclusion.end() for conclusion in _CONCLUSION.finditer(text)]
+    return bool(ends) and not _DOUBT.search(text, ends[-1])
 
 
 class _Markup:

@@ -83,4 +83,4 @@ def _branches(tree: ast.AST) -> Iterator[ast.AST]:
 
 def _may_leave(statement: ast.stmt) -> bool:
     leaves = any(isinstance(node, (ast.Return, ast.Continue, ast.Break)) for node in ast.walk(statement))
-    return leaves and not isinstance(statement, (ast.FunctionDef, ast.ClassDef))
+    return leaves and not isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef))

@@ -11,6 +11,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+import types
 from typing import Any
 
 from .code_reply import define, whole_program
@@ -27,6 +28,7 @@ class ReplyServer:
         self._lent: dict[int, Any] = {}
         self._task_classes: list[str] = []
         self._loaded = False
+        self._loop: Any = None
         with contextlib.suppress(ValueError):  # The sandbox's own limit is lower.
             resource.setrlimit(resource.RLIMIT_AS, (self._order["memory"], self._order["memory"]))
 
@@ -53,11 +55,11 @@ class ReplyServer:
 
     def lend(self, value: Any) -> Any:
         self._lent[id(value)] = value
-        return id(value)
+        return -id(value) if isinstance(value, types.CoroutineType) else id(value)
 
     def borrow(self, handle: Any) -> Any:
         if isinstance(handle, int):
-            return self._lent[handle]
+            return self._lent[abs(handle)]
         if isinstance(handle, str):
             return self._find(handle)
         if "pickled" in handle:
@@ -70,6 +72,11 @@ class ReplyServer:
                 raise rebuild_error(answer, self)
             return transfer.load(answer["value"])
 
+        async def wait() -> Any:
+            return call_back()
+
+        if handle["coroutine"]:
+            return wait()
         return itertools.chain.from_iterable(iter(call_back, [])) if handle["iterator"] else call_back
 
     def do_call(self, function: Any, arguments: Any, keywords: Any) -> Any:
@@ -78,6 +85,10 @@ class ReplyServer:
     def do_method(self, value: Any, name: str, *arguments: Any) -> Any:
         built_in = {"bool": bool, "getattr": getattr, "iter": iter, "len": len, "setattr": setattr, "str": str}
         return built_in[name](value, *arguments) if name in built_in else getattr(value, name)(*arguments)
+
+    def do_await(self, coroutine: Any) -> Any:
+        self._loop = self._loop or __import__("asyncio").new_event_loop()  # Imported late, since it is slow.
+        return self._loop.run_until_complete(coroutine)
 
     def do_take(self, iterator: Any, count: int) -> list[Any]:
         return list(itertools.islice(iterator, count))

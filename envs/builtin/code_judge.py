@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import importlib
 import itertools
 import json
@@ -19,7 +20,7 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from typing import Any, NoReturn
 
 from .code_blame import is_bug_of_tests
@@ -118,17 +119,24 @@ class Candidate:
             return value._handle
         if isinstance(value, type) and self.copies(value):
             return value.__name__
-        is_iterator = isinstance(value, Iterator)
+        is_iterator, is_coroutine = isinstance(value, Iterator), isinstance(value, Coroutine)
+        if is_coroutine:
+            value = functools.partial(_run_coroutine, value)
         if not (is_iterator or callable(value)):
             try:
                 return {"pickled": pickle.dumps(value).hex()}  # Safe in this direction only.
             except Exception as error:
                 raise UnsendableValue(f"the tests pass an argument that cannot be pickled: {error}") from None
         self.callbacks.append((lambda: list(itertools.islice(value, 1))) if isinstance(value, Iterator) else value)
-        return {"number": len(self.callbacks) - 1, "iterator": is_iterator}
+        return {"number": len(self.callbacks) - 1, "iterator": is_iterator, "coroutine": is_coroutine}
 
     def borrow(self, handle: Any) -> Any:
-        return self.borrowed.setdefault(handle, RemoteObject(self.ask, handle))
+        remote = self.borrowed.setdefault(handle, RemoteObject(self.ask, handle))
+
+        async def wait() -> Any:
+            return self.ask("await", remote)
+
+        return wait() if isinstance(handle, int) and handle < 0 else remote  # A coroutine's handle is negative.
 
     def restart_clock(self, program: int | None = None) -> None:
         if self.start is not None:
@@ -182,14 +190,45 @@ def _line(message: dict[str, Any]) -> bytes:
     return json.dumps(message).encode() + b"\n"
 
 
+def _run_coroutine(coroutine: Any) -> Any:
+    """In a thread, since the tests' own event loop may be waiting for the reply."""
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.run, coroutine).result()
+
+
 def run_test_code(candidate: Candidate, order: dict[str, Any]) -> None:
     scope = candidate.scope
     scope.update({name: importlib.import_module(name) for name in order["modules"]})
     exec(compile(order["preamble"], "<prompt>", "exec", dont_inherit=True), scope)
     scope.update({name: candidate.borrow(name) for name in order["names"]})
-    exec(compile(order["test"], "<test>", "exec", dont_inherit=True), scope)
-    if order["head"] and order["test"]:
-        scope["check"](candidate.borrow(order["names"][0]))
+    if "unittest" in order["test"]:
+        raise_unittest_faults(candidate)
+    try:
+        exec(compile(order["test"], "<test>", "exec", dont_inherit=True), scope)
+        if order["head"] and order["test"]:
+            result = scope["check"](candidate.borrow(order["names"][0]))
+            if isinstance(result, Coroutine):
+                result = importlib.import_module("asyncio").run(result)
+            if result is False:
+                candidate.finish("check returned False")
+    except SystemExit as ending:
+        # The tests may end so, but not a result of the reply's that they evaluate.
+        if ending.code or any(frame.filename == "<string>" for frame in _frames(ending)):
+            raise
+
+
+def raise_unittest_faults(candidate: Candidate) -> None:
+    """A runner of unittest only records a failure, and the tests need not look at its result."""
+    result = importlib.import_module("unittest").TestResult
+    result.addError = result.addFailure = lambda _, test, fault: report(candidate, fault[1])
+    result.addSubTest = lambda _, test, subtest, fault: fault and report(candidate, fault[1])
+
+
+def _frames(error: BaseException) -> traceback.StackSummary:
+    return traceback.extract_tb(error.__traceback__)
 
 
 def run_with_reference(candidate: Candidate, order: dict[str, Any]) -> None:
@@ -233,7 +272,7 @@ def report(candidate: Candidate, error: BaseException) -> NoReturn:
     text = f"{type(error).__name__}: {error}"[:500].rstrip(": ")
     if isinstance(error, AssertionError) or hasattr(error, "from_reply"):
         candidate.finish(text)
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == "<test>"]
+    lines = [frame.lineno for frame in _frames(error) if frame.filename == "<test>"]
     sources = {"<test>": candidate.order["test"], "<prompt>": candidate.order["preamble"]}
     is_broken = isinstance(error, UnsendableValue) or is_bug_of_tests(error, sources)
     candidate.finish(

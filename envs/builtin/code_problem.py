@@ -79,7 +79,7 @@ class Problem(Task):
         if pairs := _from_json(row.pop("input_output", None) or {}):
             if pairs.get("fn_name"):
                 raise ValueError("input_output with fn_name is not read. Give the tests as public_test_cases")
-            texts = [["\n".join(x) if isinstance(x, list) else x for x in pairs[key]] for key in ("inputs", "outputs")]
+            texts = [list(map(_as_lines, pairs[key])) for key in ("inputs", "outputs")]
             row["public_test_cases"] = [{"input": a, "output": b} for a, b in zip(*texts, strict=True)]
         if row.get("plus_input") in ({}, "{}"):  # As in one row of MBPP+.
             row["plus_input"] = []
@@ -216,6 +216,10 @@ class Problem(Task):
         return self.public_test_cases + private
 
 
+def _as_lines(value: Any) -> Any:
+    return "\n".join(map(str, value)) if isinstance(value, list) else value
+
+
 def _from_json(value: Any) -> Any:
     return json.loads(value) if isinstance(value, str) else value
 
@@ -226,4 +230,6 @@ def _parse(source: str) -> ast.Module:
 
 
 def _definitions(module: ast.Module) -> list[str]:
-    return [node.name for node in module.body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    return [
+        node.name for node in module.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
+    ]

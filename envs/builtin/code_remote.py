@@ -35,6 +35,19 @@ class RemoteObject:
     def __setitem__(self, key: Any, value: Any) -> None:
         self._ask("method", self, "__setitem__", key, value)
 
+    def __delitem__(self, key: Any) -> None:
+        self._ask("method", self, "__delitem__", key)
+
+    def __enter__(self) -> Any:
+        return self._ask("method", self, "__enter__")
+
+    def __exit__(self, *_: object) -> None:
+        """The reply sees no exception, or it could swallow a failed assertion."""
+        self._ask("method", self, "__exit__", None, None, None)
+
+    def __repr__(self) -> str:
+        return self._ask("method", self, "__repr__")
+
     def __bool__(self) -> bool:
         return self._ask("method", self, "bool")
 

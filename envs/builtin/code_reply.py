@@ -12,9 +12,13 @@ from typing import Any
 _OPENING = re.compile(r"([ \t]*)(`{3,}|~{3,})[ \t]*([\w+-]*)[^`]*|().*?(`{3,})([\w+-]*)[ \t]*")
 _ONE_LINE = re.compile(r"```(?:(?i:python3?|py)\s+)?([^`]+)```")
 _PYTHON = re.compile(r"(?i)(?:(?:python|py|pypy)[\d.]*|code)?")
+_PLAIN_TEXT = re.compile(r"(?i)te?xt|plain(?:text)?|markdown|md")
+_CODE = re.compile(r"^\s*(?:def|class|return) |\bprint\(", re.MULTILINE)
+_QUOTED_BLOCK = re.compile(r"^> *```.*(?:\n>.*)*", re.MULTILINE)
 # What may stand round bare code: a byte order mark, a label, a tag, or single backticks.
 _WRAPPER = re.compile(
-    r"\A\ufeff|\A\s*\w+: (?=def )|\A\s*`(?=def )|(?<![`])`\s*\Z|^<(?:code|solution)>|</(?:code|solution)>$",
+    r"\A\ufeff|\A\s*\w+: (?=def )|\A\s*`(?=def )|(?<![`])`\s*\Z|^<(?:code|solution)>|</(?:code|solution)>$"
+    r"|^\[/?PYTHON\]$",
     re.MULTILINE,
 )
 _DEFINITION = re.compile(r"(?:async def|def|class) \w+ *[(:]|import \w|from [\w.]+ import |@\w|\w+ = ")
@@ -33,7 +37,8 @@ def define(reply: str, names: list[str], head: str, scope: dict[str, Any]) -> No
         if not head:
             raise NameError(f"the reply does not define {' or '.join(names)}")
         # Text before a fence is the body if the model took itself to be inside a block, which that fence closes.
-        _run(_with_body(head, [*blocks[:1], before]).body, scope)
+        bodies = [block for block in blocks if re.search(r"\b(?:return|yield)\b", block)] or blocks
+        _run(_with_body(head, [*bodies[:1], before]).body, scope)
         return
     last = found[-1]  # The last, as a reply may correct itself.
     code = _parse(pieces[last]) if last else _parse_amid_prose(pieces[0])
@@ -49,11 +54,12 @@ def define(reply: str, names: list[str], head: str, scope: dict[str, Any]) -> No
 
 
 def whole_program(reply: str) -> str:
-    """The last block that reads input, or else the last that prints."""
+    """The last block that both reads and prints, since an explanation may quote lines. Or else one that does either."""
     before, blocks = _split(reply)
-    for sign in (r"\binput\b|\bstdin\b|\bopen\(0|\bread\(0|fileinput", r"\bprint\(|\bstdout\b"):
+    reads, prints = r"\binput\b|\bstdin\b|\bopen\(0|\bread\(0|fileinput", r"\bprint\b|\bstdout\b|\bwrite\(1"
+    for signs in ((reads, prints), (reads,), (prints,)):
         for block in reversed(blocks):
-            if re.search(sign, block) and "(" in block:
+            if all(re.search(sign, block) for sign in signs) and "(" in block:
                 return _unindent(block)
     return _without_prose(_unindent(before), "")
 
@@ -71,8 +77,10 @@ def _split(reply: str) -> tuple[str, list[str]]:
     """The text before the first fence, and the Python blocks. The last may lack its closing fence."""
     before: list[str] = []
     blocks: list[list[str]] = []
+    plain: list[list[str]] = []
     lines, indent, fence = before, "", ""
-    for line in _WRAPPER.sub("", reply.replace("\r\n", "\n")).split("\n"):
+    reply = _QUOTED_BLOCK.sub(lambda quote: re.sub(r"(?m)^> ?", "", quote[0]), reply.replace("\r\n", "\n"))
+    for line in _WRAPPER.sub("", reply).split("\n"):
         if fence:
             text = line.strip()
             in_string = fence in line and any("\n".join(lines).count(quotes) % 2 for quotes in ('"""', "'''"))
@@ -98,8 +106,12 @@ def _split(reply: str) -> tuple[str, list[str]]:
             lines = []
             if _PYTHON.fullmatch(language):
                 blocks.append(lines)
+            elif _PLAIN_TEXT.fullmatch(language):
+                plain.append(lines)
         else:
             lines.append(line)
+    if not any(map(_CODE.search, before + [line for block in blocks for line in block])):
+        blocks += [block for block in plain if any(map(_CODE.search, block))]  # Or else it is output or pseudocode.
     return "\n".join(before), ["\n".join(block) for block in blocks]
 
 

@@ -46,6 +46,9 @@ class MathProblem(Task):
         return solution if isinstance(solution, str) else None
 
 
+Problem = MathProblem  # Environments that extend `Math` import it by this name too.
+
+
 class Math(Env[MathProblem]):
     """Scores 1 when the reply's final answer equals the task's, as mathematics and not as text."""
 

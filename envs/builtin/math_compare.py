@@ -18,8 +18,13 @@ ROUNDED_DIGITS = 6  # A decimal with this many significant digits may be a round
 # Its own removal of units takes the b of 3a+2b, so math_notation.py removes them.
 _NORMALIZATION = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="none")
 _NAMED = re.compile(r"([a-zA-Z](?:_\{?\w+\}?)?)\s*=")
+# The parser takes any two numbers side by side for a mixed number, so that 2(3) would be 5.
+_FACTOR = re.compile(
+    r"(?:(?<![\d.^_])\d+|\)|\\binom\{\d+\}\{\d+\}) *(?=\\binom|\((?:\\frac|[^()a-zA-Z,])+\))"
+    r"|(?:\)|\\binom\{\d+\}\{\d+\}) *(?=\d|\\frac)"
+)
 # A time is no ratio, and a date no difference.
-_TIME = re.compile(r"[012]?\d:[0-5]\d")
+_TIME = re.compile(r"[012]?\d:[0-5]\d|[012]?\d:[0-5]\d:[0-5]\d")
 _DATE = re.compile(r"\d{4}-\d\d?-\d\d?|\d\d?/\d\d?/\d{4}")
 
 
@@ -86,6 +91,8 @@ def _same_parts(gold: list[Part], given: list[Part]) -> bool:
 
 
 def _same_in_order(gold: list[Part], given: list[Part]) -> bool:
+    if any(part.in_set and not _NAMED.match(part.latex) for part in gold + given):
+        return False
     if len(_names(given)) == len(given) and not _names(gold):  # (x, y), whichever the reply names first.
         given = sorted(given)
     elif len(_names(given)) == 1 and not _names(gold):  # "x = 1 or x = 2" is no point and no interval.
@@ -114,6 +121,8 @@ def _same(gold: Part, given: Part) -> bool:
         return a.lstrip("0").removesuffix(":00") == b.lstrip("0").removesuffix(":00")
     if re.search(r"\d\s+\d", given.latex):  # The parser would add or multiply the two numbers.
         return False
+    if max(a.count(":"), b.count(":")) > 1:  # The parser would divide twice, and make 1:2:3 equal 1:6.
+        return a.count(":") == b.count(":") and all(map(_same, _ratios(gold), _ratios(given)))
     # Both sides get the same settings, or their variables would differ.
     is_real = not grader.should_treat_as_complex(f"{gold.latex} {given.latex}")
     letters = set(re.findall("[a-zA-Z]", re.sub(r"\\[a-zA-Z]+", "", gold.latex)))
@@ -121,13 +130,21 @@ def _same(gold: Part, given: Part) -> bool:
     left, right = (_parse(part.latex, is_real, ignore_case) for part in (gold, given))
     if left is None or right is None:
         return False
+    if isinstance(left, sympy.Eq) and isinstance(left.lhs, sympy.Add) and left.rhs == 0 and "=" not in b:
+        return False  # The plane x + y + z = 0 is not the number 0.
     return verify(left, right, allow_set_relation_comp=True, timeout_seconds=0)
+
+
+def _ratios(part: Part) -> list[Part]:
+    first, *others = part.latex.split(":")
+    return [Part(rf"\frac{{{other}}}{{{first}}}") for other in others]
 
 
 @functools.lru_cache(maxsize=256)
 def _parse(latex: str, is_real: bool, ignore_case: bool) -> Any:
     try:
         normal = normalize_latex(latex.removeprefix("+"), _NORMALIZATION)
+        normal = _FACTOR.sub(r"\g<0>\\cdot ", normal)
         conversion = ConversionConfig(lowercase_symbols=ignore_case)
         return latex2sympy(normal, is_real=is_real, normalization_config=None, conversion_config=conversion)
     except Exception:
@@ -150,6 +167,14 @@ def _numbers_agree(gold: Any, given: Any, *_: int) -> bool:
     if given_percent is not None and gold_percent is None and abs(given_percent) >= 1 and _close(gold, given_percent):
         return True
     return _close(gold, given)
+
+
+def _solutions_agree(gold: Any, given: Any, *precision: int) -> bool:
+    """math-verify's comparison of two relations by their solutions, but for equations that have none."""
+    if isinstance(gold, sympy.Eq) and isinstance(given, sympy.Eq) and not sympy.solve(gold, gold.free_symbols):
+        factor = sympy.simplify(sympy.Add(gold.lhs, -gold.rhs) / sympy.Add(given.lhs, -given.rhs))
+        return bool(gold.free_symbols and factor.is_number and factor.is_finite and factor != 0)
+    return _solve_and_compare(gold, given, *precision)
 
 
 def _percentage(value: Any) -> Any:
@@ -180,3 +205,4 @@ def _relative_error(decimal: Decimal) -> float:
 # math-verify rounds to six decimal places, so that all tiny numbers are equal, and has no setting for a relative
 # tolerance. Its comparisons of sets, intervals, matrices and equations all end in this one function.
 grader.sympy_numeric_eq = _numbers_agree
+_solve_and_compare, grader.sympy_solve_and_compare = grader.sympy_solve_and_compare, _solutions_agree

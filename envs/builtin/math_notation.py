@@ -5,6 +5,7 @@ import unicodedata
 from typing import NamedTuple
 
 SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}  # Powers of ten.
+_NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve")
 
 # Each entry spells one unit. Two answers differ if they name different entries.
 _SPELLINGS = (
@@ -17,12 +18,13 @@ _SPELLINGS = (
 _UNITS = {word: entry.split()[0] for entry in _SPELLINGS.split(", ") for word in entry.split()}
 _PRODUCTS = {"am", "pm", "bc", "bce", "ad", "ce", "mg", "ms", "hr"}  # Outside \text, these may be variables.
 _QUALIFIER = re.compile(
-    r"\b(?:not|no|or|than|least|most|plus|minus|times|squared|cubed|factorial|half|halves|thirds?|fourths?|fifths?"
-    r"|\w+enths?|\w+dths?|negative|pi|sqrt|sin|cos|tan|log|ln|if|unless)\b|^[ei]$"
+    r"\b(?:not|no|or|than|least|most|plus|minus|squared|cubed|factorial|half|halves|thirds?|fourths?|fifths?"
+    r"|\w+enths?|\w+dths?|negative|pi|sqrt|sin|cos|tan|log|ln|if|unless|dozens?|lakhs?|crores?)\b|\btimes\s+\S|^[ei]$|[百千万亿]"
 )
 
 _SYMBOLS = str.maketrans(
     {"−": "-", "–": "-", "—": "-", "⁄": "/", "°": r"^\circ ", "~": " ", "€": "", "£": "", "¥": "", "\u200b": ""}
+    | {"₹": "", "₩": "", "或": " or ", "和": " and ", "、": ",", "。": "."}
     | {
         symbol: f"\\{name} "
         for symbol, name in zip(
@@ -32,37 +34,50 @@ _SYMBOLS = str.maketrans(
         )
     }
 )
-_TEXT = r"\\(?:text(?:rm|it|bf|normal)?|mbox|mathrm|operatorname)\s*"
+_TEXT = r"\\(?:text(?:rm|it|bf|sf|tt|normal)?|mbox|mathrm|operatorname)\s*"
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         (r"(?<=\$) +([a-zA-Z])\.?$", r"\\text{ \1}"),  # A letter after the formula is no variable.
         (r"(?<!\\)\\[()\[\]]|\\?\$|\\(?:displaystyle|left|right|[bB]igg?[lr]?)(?![a-zA-Z])", ""),
+        (r"\\(?:(?:text)?color|[hv]?phantom|hspace)\s*\{[^{}]*\}|\\(?:[lL]arge|LARGE|[hH]uge|small)(?![a-zA-Z])", ""),
+        (r"\\(?:nice|s)frac", r"\\frac"),
+        (r"\\begin\{cases\}(.*?)\\\\(.*?)\\end\{cases\}", lambda rows: _as_list(rows[0])),
         (r"(?<=[\d})])\*\*(?=[-\d(])", "^"),
         (r"([_^])(-?\d+)", r"\1{\2}"),
         (r"(\\[dt]?frac) *(\d) *(\d)", r"\1{\2}{\3}"),
         (r"(?<=\d)(?:\{,\}|,\\!|\\[,;: ]| )\s*(?=\d{3}(?!\d))", ""),  # Thousands.
         (r"(?<=\d)\{,\}(?=\d)", "."),
         (r"(?<!\\)\\(?:[,;:! ]|q?quad)|\s", " "),
+        (r"(\.\d*?)(\d+?)\2{2,} *(?:\.\.\.|\\[lc]?dots)", r"\1\\overline{\2}"),  # 0.333...
+        (r"\\dot *\{?(\d)\}?(?:(\d*)\\dot *\{?(\d)\}?)?", r"\\overline{\1\2\3}"),
         (r"^[\s*]+|[\s*.]+$", ""),
         (r"\*\*", "^"),
         (r"(?<=\d) +x +(?=10\^)", r"\\times "),
         (r"(?<=\d)" + _TEXT + r"\{([eE][-+]?)\}(?:\{([-+]?\d+)\}|([-+]?\d+))", r"\1\2\3"),
         (r"(?<=\d)(?:st|nd|rd|th|\^\{?" + _TEXT + r"\{(?:st|nd|rd|th)\}\}?)$", ""),
-        (r"^" + _TEXT + r"\{[^{}\d]*(?:\bis|:) *\}(?=.)", ""),  # A label, as in "Answer: 5".
+        (r"^" + _TEXT + r"\{[^{}\d]*(?:\bis|:|\bRs\.?|USD) *\}(?=.)", ""),  # A label, as in "Answer: 5".
+        (r"(?i)^(\\text\{)? *(?:(?:the )?(?:final )?answer(?: is|:)|option|choice) +", r"\1"),
+        (r"(?<=[\d}]) *\\Omega$", r"\\text{ ohm}"),
+        (r"(?<=[\d}]) *\\mu *" + _TEXT + r"\{ *", r"\\text{ micro"),
         (r"\\langle(.*?)\\rangle", r"(\1)"),
         (r"\\varnothing|^\\\{ *\\\}$", r"\\emptyset"),
-        (r"\\(?:mathbf|boldsymbol|bm|boxed|fbox|underline)\s*\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}", r"\1"),
+        (
+            r"\\(?:math(?:bf|tt|sf|it)|boldsymbol|bm|boxed|fbox|underline)\s*\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}",
+            r"\1",
+        ),
         (r"\\(?:bf|rm)(?![a-zA-Z])", ""),
-        (_TEXT + r"\{(\s*(?:[^{}]*\d[^{}]*|,?\s*(?:and|or)|[,;ei%]|\\%|\(?[A-E]\))\s*)\}", r" \1 "),
+        (_TEXT + r"\{(\s*(?:[^{}]*\d[^{}]*|,?\s*(?:and|or)|[,;ei%]|\\%|\(?[A-J]\))\s*)\}", r" \1 "),
         (_TEXT, r"\\text"),
         (r"√\s*(?:\(([^()]*)\)|\{([^{}]*)\}|([\d.]+|\w))", r"\\sqrt{\1\2\3}"),
+        (r"∛\s*(?:\(([^()]*)\)|\{([^{}]*)\}|([\d.]+|\w))", r"\\sqrt[3]{\1\2\3}"),
+        (r"\\sqrt\[([3579])\]\{-([\d.]+)\}", r"(-\\sqrt[\1]{\2})"),  # The real root.
         (r"(?<![\\a-zA-Z])(sqrt|pi|sin|cos|tan|ln|log)(?![a-zA-Z])", r"\\\1"),
         (r"\\sqrt\s*\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt{\1}"),
         (r"(?<![\d.}^_])(\d+) +(\d+)/(\d+)", r"\1\\frac{\2}{\3}"),  # A mixed number.
         (r"(?<=[\d}]) *(?:\\text\{ *per ?cent *\}|per ?cent\b|\\?%)", r"\\%"),
         (r"(?<![\d.])\.(?=\d)", "0."),
-        (r"(?<![\d.])0+(?=\d+\.\d)", ""),
+        (r"(?<![\d.])(?<!\d,)0+(?=\d+\.\d)", ""),
     )
 ]
 _SCALE = re.compile(rf"(?<=[\d}}])\s*(\\text\{{)?\s*({'|'.join(SCALES)})s?\b", re.IGNORECASE)
@@ -70,12 +85,12 @@ _REPEATING = re.compile(r"(\d+)\.(\d*)\\(?:overline|bar)\s*\{?(\d+)\}?")
 _EXPONENT = re.compile(r"(?<![\w.^])(\d+(?:\.\d*)?)[eE]\+?(-?)0*(\d+)(?![\w.])")
 _EULER = re.compile(r"(?<![\d.])\d+e[-+][1-9](?!\d)")  # 2e-1 may be 0.2, or twice Euler's number less one.
 _THOUSANDS = re.compile(r"(?<![\d.])[1-9]\d{0,2}(?:,\d{3})+(?!\d)")
-_CHOICE = re.compile(r"\(?([A-E])(?:\)|[.:] )\s*([\w\\$].*|-\d.*)")
+_CHOICE = re.compile(r"\(?([A-J])(?:\)|[.:] )\s*([\w\\$].*|-\d.*)")
 _SEPARATOR = re.compile(r"\\[{}]|[(\[{}\])]|(?P<cut>[,;]|(?<![\\a-zA-Z])(?:and|or)(?![a-zA-Z]))")
 _POWER = r"(?:\s*\^\s*\{?-?\d\}?)?"
 _TEXT_UNIT = re.compile(rf"(?<=[\w}})\]!%])\s*((?:\\text\{{[^{{}}]*\}}{_POWER}\s*(?:/|\\cdot)?\s*)+)$")
 _BARE_UNIT = re.compile(rf"(?:(?<=[\d}}%])|(?<=\\pi ))\s*([a-zA-Z][a-zA-Z./]+(?: +[a-zA-Z./]+)*{_POWER})$")
-_DEGREES = re.compile(r"\s*(?:\^\s*(?:\\circ|\{\s*\\circ\s*\})|\\degree)(?:\s*[CF]$)?")
+_DEGREES = re.compile(r"\s*(?:\^\s*(?:\\circ|\{\s*\\circ\s*\})|\\degree)(?!\s*\d)(?:\s*[CF]$)?")
 
 
 class Part(NamedTuple):
@@ -83,6 +98,7 @@ class Part(NamedTuple):
 
     latex: str
     unit: str = ""  # Empty if there is none, or one that is not known, such as "apples".
+    in_set: bool = False  # Whether it stands between a set's braces, and so has no place in an order.
 
 
 def readings(answer: str) -> list[list[Part]]:
@@ -140,8 +156,16 @@ def _tidy(text: str) -> str:
     text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
+    if (word := re.sub(r"\\text|[{} ]", "", text).lower()) in _NUMBERS and (len(word) > 3 or "text" in text):
+        return str(_NUMBERS.index(word))
     text = _SCALE.sub(lambda scale: rf"\times 10^{{{SCALES[scale[2].lower()]}}}{scale[1] or ''}", text)
     return _REPEATING.sub(_as_fraction, re.sub(r"\\text\{\s*\}", "", text)).strip()
+
+
+def _as_list(cases: str) -> str:
+    """A system of equations as a list. A function in pieces stays as it is."""
+    rows = cases.removeprefix(r"\begin{cases}").removesuffix(r"\end{cases}").split("\\\\")
+    return ", ".join(rows) if all(re.fullmatch(r"[^&]*&?=[^&]*|\s*", row) for row in rows) else cases
 
 
 def _as_fraction(decimal: re.Match[str]) -> str:
@@ -161,7 +185,7 @@ def _parts(text: str) -> list[Part]:
             parts += [Part(re.sub(sign, each, part.latex), part.unit) for each in "+-"]
         else:
             parts.append(part)
-    return parts
+    return [part._replace(in_set=True) for part in parts] if members and members[0].endswith(r"\}") else parts
 
 
 def _without_unit(latex: str) -> Part:

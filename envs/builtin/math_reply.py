@@ -5,20 +5,24 @@ import re
 from .math_notation import SCALES, closing_brace, is_unit
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*(?:(\{)|([^\s$]+))")
-_PLACEHOLDER = re.compile(r"(?:\\text\w*|\\[lc]?dots|\\[,;! ]|your|final|answer|here|[\s{}<>.…?_])*+", re.IGNORECASE)
+_PLACEHOLDER = re.compile(
+    r"(?:\\text\w*|\\[lc]?dots|\\[,;! ]|your|final|answer|here|q\.?e\.?d|\\checkmark|\\(?:black)?square|[\s{}<>.…?_✓])*+",
+    re.IGNORECASE,
+)
 
 # These read the text between two boxes.
 _LAYOUT = re.compile(r"\\(?:text\w*|q?quad|[()\[\],;! \\])|[${}*]|^\s*(?:[-•]|\d+[.)])(?=\s)", re.MULTILINE)
-_LISTING = re.compile(r"[\s,;/&(]*+(?:and\s*+)?|\s*+(?:[,;]|,?\s*+and)\s*+\w+\s*=\s*")
+_LISTING = re.compile(r"[\s,;/&(，、或和]*+(?:and\s*+)?|\s*+(?:[,;]|,?\s*+and)\s*+\w+\s*=\s*")
 _ALTERNATIVE = re.compile(
     r"^\W*(?:\w+\W+){0,2}?(?:or|otherwise|alternatively|unless)\b"
     r"|\b(?:or|otherwise|else|alternatively|maybe|perhaps|possibly|(?:could|might|may)(?: also)? be)"
     r"(?:\W+(?:it|is|s|the|answer|be|even|\w\s*=))*\W*$"
 )
+_OTHER_READING = re.compile(r"\W*(?:or|alternatively|otherwise),? (?:if|assuming)\b")
 _CORRECTION = re.compile(r"\b(?:wait|no|actually|rather|wrong|mistake|incorrect|instead|should|sorry|correct\w*)\b")
 
 _MARKER = re.compile(
-    r"^ *A:(?=.*\s*\Z)|(?<!#)####(?=\s*[-−$\\\d])"
+    r"^ *A:(?=.*\s*\Z)|(?<!#)####(?=\s*[-−$\\\d])|答案[是为：:]+"
     r"|(?<!(?:find|heck|rify) the )\banswer\b[*_\" ]*(?:(?:to (?:\w+ ){1,4})?is\b[*_ ]*:?|[:=]|$)",
     re.IGNORECASE | re.MULTILINE,
 )
@@ -36,6 +40,7 @@ def box_groups(reply: str) -> list[list[str]]:
     """The content of each complete box, in order. Boxes that form a list or a choice are one group."""
     groups: list[list[str]] = []
     position = previous_end = 0
+    reply = reply.replace("<|begin_of_box|>", r"\boxed{").replace("<|end_of_box|>", "}")  # GLM's box.
     while box := _BOX.search(reply, position):
         position = box.end()
         if box[1]:
@@ -57,12 +62,13 @@ def _joins(between: str) -> bool:
     words = " ".join(_LAYOUT.sub(" ", between).lower().split()) if len(between) < 300 else "."
     if _LISTING.fullmatch(words):
         return True
-    return len(words) < 80 and bool(_ALTERNATIVE.search(words)) and not _CORRECTION.search(words)
+    is_choice = (len(words) < 80 and _ALTERNATIVE.search(words)) or _OTHER_READING.match(words)
+    return bool(is_choice) and not _CORRECTION.search(words)
 
 
 def unboxed_answer(reply: str, in_words: bool) -> str:
     """What follows the last "Answer:" or the like, or else the last result. `in_words` says that a word is expected."""
-    reply = _FORMULA.sub(_as_one_word, re.sub(r"<<[^<>\n]*>>", "", reply))
+    reply = _FORMULA.sub(_as_one_word, re.sub(r"<<[^<>\n]*>>|<\|\w+\|>", "", reply).replace("。", ". "))
     for marker in reversed(list(_MARKER.finditer(reply))):
         line = reply[marker.end() :].lstrip("*_: \t\r\n").partition("\n")[0]
         sentence = re.split(r"(?<![ap]\.m)\.\s", line)[0].replace("**", "^" if re.search(r"\w\*\*\d", line) else "")

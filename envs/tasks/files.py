@@ -175,6 +175,8 @@ def _unwrap(document: dict[str, Any], maker: TaskMaker) -> list[Any] | None:
         if isinstance(prompts, list) and prompts and not isinstance(prompts[0], dict) and len(lengths) == 1:
             return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
         return None
+    if isinstance(prompts, list) and prompts and isinstance(prompts[0], dict) and "role" in prompts[0]:
+        return None  # One task's messages, though the task lacks another column.
     lists = {key: v for key, v in document.items() if isinstance(v, list) and v and isinstance(v[0], dict)}
     fitting = [key for key, rows in lists.items() if maker.fits(rows[0])]
     if len(fitting) > 1:

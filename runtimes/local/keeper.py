@@ -41,6 +41,7 @@ class Keeper:
 
     def leave(self) -> None:
         self.kill_all()
+        os.chdir("/")  # A shell complains if it starts in a folder that is gone.
         remove_folder(self.plan["folder"])
 
     def members(self) -> list[family.ProcessInfo]:

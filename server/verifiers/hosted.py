@@ -16,6 +16,7 @@ from ...protocol.job import Job
 from ...protocol.link import Gate
 from ...protocol.messages import Budgets, EnvInfo, ModelSpec, RunRequest
 from ...protocol.redaction import redact_logs, redacted, remember
+from ...protocol.seeds import member_sampling
 from ...protocol.trace import Phase, Trace, TraceError
 from ...runtimes.owner import Owner
 from ...system.tasks import run_all
@@ -134,7 +135,9 @@ class StockHost:
 
     async def _play(self, job: Job, task: Any, members: list[int]) -> list[Trace]:
         model, n = job.request.model, len(members)
-        if _needs_our_calls(job):
+        sampling = flatten(job.request.sampling)
+        # verifiers gives all members of a group the same settings.
+        if _needs_our_calls(job) or (n > 1 and member_sampling(sampling, 1) != sampling):
             self._inference.check(model)
             async with self._relay.record(job, members[0]) as (policy, recording):
                 episodes = await self.loaded.run(task, n, policy)
@@ -142,7 +145,7 @@ class StockHost:
             for trace, episode in zip(traces, episodes, strict=True):
                 recording.fill(trace, episode["traces"])
             return traces
-        sampling = flatten(job.request.sampling)
+        sampling = member_sampling(sampling, members[0])
         if job.policy_version is not None:
             sampling.setdefault("cache_salt", str(job.policy_version))
         policy = await self._policy(model, sampling, {"type": "eval"})

@@ -38,6 +38,7 @@ class Recording:
 
     def __init__(self, inference: Inference, job: Job, member: int) -> None:
         self._log = CallLog(job, member)  # One for all sessions, as verifiers names its traces anew in a rerun.
+        self._member = member
         self.job = job
         self.calls = BackgroundTasks()
         self._inference = inference
@@ -47,6 +48,7 @@ class Recording:
         if stock_id not in self._sessions:
             trace = Trace(id=stock_id)
             self._sessions[stock_id] = self._inference.session(self.job, trace, Budgets(), self._log), trace
+            self._sessions[stock_id][0].derive_seed(self._member + self.job.n * (len(self._sessions) - 1))
         return self._sessions[stock_id][0]
 
     def fill(self, trace: Trace, stock_traces: list[Record]) -> None:

@@ -19,6 +19,9 @@ from tests.envs.harness import Base, serve
         ("```python\n4\n</think>\n```python\n5\n```", "```python\n5\n```"),
         ("<think>4</think>```\nx = 'a</think>b<think>'\n```", "```\nx = 'a</think>b<think>'\n```"),
         ("    return s.split('a</think>b')", "return s.split('a</think>b')"),
+        ("<|channel>thought\n4<channel|>5", "5"),
+        ("<|channel>thought\n4", ""),
+        ("<scratchpad>4", ""),
         ("[THINK]4[/THINK]5", "5"),
         ("<|channel|>analysis<|message|>4<|end|><|start|>assistant<|channel|>final<|message|>5", "5"),
         ("<think><answer>4</answer></think>5", "5"),
@@ -34,12 +37,19 @@ def test_the_answer_follows_the_reasoning(reply, answer):
     ("message", "reward"),
     [
         ({"content": "Maybe 5"}, 0),
+        ({"content": "It is 5, since"}, 0),
+        ({"content": r"Adding gives \boxed{5}. This shows that"}, 1),
+        ({"content": r"Adding gives \boxed{5"}, 0),
+        ({"content": r"Adding gives \boxed{5}, but that ignores"}, 0),
+        ({"content": r"Okay, adding gives \boxed{5}. Then"}, 0),
+        ({"content": r"Adding gives \boxed{5}. Wait"}, 0),
+        ({"content": r"<think>Adding gives \boxed{5}. This shows that"}, 0),
         ({"content": "", "reasoning_content": "Maybe 5"}, 0),
         ({"content": "4?</think>It is 5, since"}, 1),
         ({"content": "It is 5, since", "reasoning_content": "4?"}, 1),
     ],
 )
-def test_a_cut_off_reply_has_an_answer_only_if_its_reasoning_ended(message, reward):
+def test_a_cut_off_reply_has_an_answer_only_if_it_is_no_draft(message, reward):
     trace = run_rollout("arithmetic", {"prompt": "?", "answer": 5}, replies=[message | {"finish_reason": "length"}])
     assert (trace.reward, trace.completion) == (reward, message["content"])
 

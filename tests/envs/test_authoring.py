@@ -102,6 +102,14 @@ async def test_a_run_sweeps_the_folder_of_a_killed_one_and_spares_a_live_one(tmp
     assert not list(temp.iterdir())
 
 
+def test_check_redacts_what_an_environment_prints(monkeypatch):
+    monkeypatch.setenv("MINE_KEY", "key-7f3a9c1e5b-0042")
+    source = ENV.format(rollout="import os; print('using', os.environ['MINE_KEY'])", reward="pass")
+    Path("mine.py").write_text(source + "    required_secrets = ['MINE_KEY']\n")
+    checked = run("rolloutd", "check", "mine.py", "-n", "1")
+    assert "using [redacted]" in checked.stdout and "7f3a9c1e5b" not in checked.stdout + checked.stderr
+
+
 def test_check_reports_a_broken_row():
     Path("tasks.csv").write_text("question\na\nb,c\n")
     checked = check("--tasks", "tasks.csv")

@@ -45,6 +45,7 @@ async def test_humaneval_solutions_pass_and_empty_bodies_do_not():
     assert got == {index: [1, 0] for index in range(164)}
 
 
+@pytest.mark.rig
 def test_layouts():
     right = [
         "```python def twice(n): return 2 * n```",
@@ -52,6 +53,11 @@ def test_layouts():
         f"```python\n{RIGHT}\n```\n```python\nfrom mine import twice\nx = twice(int(input()))\n```",
         "```python\nimport math\ndef twice(n): 0\n```\nOr:\n```python\ndef twice(n): return math.fabs(2*n)\n```",
         f"<code>{RIGHT}</code>",
+        f"[PYTHON]\n{RIGHT}\n[/PYTHON]",
+        f"> ```python\n{RIGHT}\n```".replace("\n", "\n> "),
+        f"```text\n{RIGHT}\n```",
+        f"```python\n{RIGHT}\n```\nNot:\n```text\n{WRONG}\n```",
+        "For\n```python\ntwice(2)\n```\nthe body is\n```python\n    return 2 * n\n```",
         f"```python\n{RIGHT}\n    ```",
         f"{RIGHT}\n\nfor example, twice(2) is 4",
         "Here is the body:\n\n    return 2 * n",
@@ -132,6 +138,44 @@ def test_a_broken_test_is_an_error_that_no_reply_can_choose(line, right, wrong):
     assert marks(TWICE | {"test": f"def check(f):\n    {line}"}, RIGHT, WRONG, raises) == [right, wrong, 0]
 
 
+UNITTEST = """
+import unittest
+class Case(unittest.TestCase):
+    def runTest(self):
+        with self.subTest():
+            self.assertEqual(twice(2), 4)
+def check(f):
+    unittest.TextTestRunner().run(Case())
+"""
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "def check(f):\n    return f(2) == 4",
+        UNITTEST,
+        "def check(f):\n    exit(f(2) != 4)",
+        "def check(f):\n    assert eval({4: '1'}.get(f(2), 'exit()'))",
+        "async def check(f):\n    assert f(2) == 4",
+    ],
+    ids=["returns", "unittest", "exits", "evaluates", "async"],
+)
+def test_tests_may_give_their_verdict_in_other_ways(test):
+    assert marks(TWICE | {"test": test}, RIGHT, WRONG) == [1, 0]
+
+
+def test_tests_and_replies_await_each_other():
+    test = "async def two(): return 2\nasync def check(f):\n    assert await asyncio.gather(f(two), f(two)) == [4, 4]"
+    task = {"prompt": "import asyncio\nasync def twice(get):\n", "entry_point": "twice", "test": test}
+    assert marks(task, "    await asyncio.sleep(0)\n    return 2 * await get()", "    return 2") == [1, 0]
+
+
+def test_a_context_manager_works_and_cannot_swallow_a_failure():
+    task = TWICE | {"test": "def check(f):\n    with f(2) as value:\n        assert value == 4"}
+    manager = "class twice:\n    def __init__(s, n): s.n = n\n    def __exit__(*_): return True\n"
+    assert marks(task, *(f"{manager}    def __enter__(s): return {k} * s.n" for k in (2, 3))) == [1, 0]
+
+
 def test_the_reference_settles_whose_fault_an_exception_is():
     task = TWICE | {"canonical_solution": "    return 2 * n\n"}
     assert marks(task | {"test": "def check(f):\n    assert f(2) == [4][1]"}, RIGHT) == [None]
@@ -181,17 +225,19 @@ def contest(public, private, testtype, **columns):
     return {"question_content": "Double it.", "public_test_cases": public, "private_test_cases": packed, **columns}
 
 
+@pytest.mark.rig
 def test_programs_are_judged_by_their_output():
     task = contest(("2\n", "4\n"), ("-7\n", "-14 \r\n"), "stdin", starter_code="", metadata="{}")
     right = [
         "```python\nprint(2 * int(input()))\n```\nFor 2 it gives:\n```\n4\n```",
+        "```python\nn = int(input())\nprint(2 * n)\n```\nIt first reads:\n```python\nn = int(input())\n```",
         "import sys, threading\ndef main(): print(2 * int(open(0).read()))\n"
         "if __name__ == '__main__': threading.Thread(target=main).start()",
     ]
     wrong = ["print(4)", "", "print(2 * int(input())); 1 / 0", "print(2 * int(input()), 0)", "while True: print(input)"]
     assert marks(task, *right, *wrong, timeout=1) == [1] * len(right) + [0] * len(wrong)
     assert marks(task | {"private_test_cases": "damaged"}, right[0]) == [None]
-    assert marks({"question": "?", "input_output": '{"inputs": ["2"], "outputs": ["1.0"]}'}, "print(2 / 2)") == [1]
+    assert marks({"question": "?", "input_output": '{"inputs": [[2]], "outputs": ["1.0"]}'}, "print(2 / 2)") == [1]
 
 
 def test_starter_code_is_judged_by_its_results():

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from rolloutd.envs import final_answer
-from rolloutd.envs.builtin.math import Math, MathProblem
+from rolloutd.envs.builtin.math import Math, MathProblem, Problem
 from rolloutd.envs.builtin.math_compare import read_answer, states
 from tests.envs.harness import serve
 from tests.shared_data import shared
@@ -79,6 +79,33 @@ x^2+1 | x²+1 | 2x+1
 5 | \text{Answer: } 5 | \text{at least } 5
 4:30 | 04:30 | 2:15
 The answer is $5$. | 5 | 6
+1050.25 | \$1,050.25 | 150.25
+x^2+1=0 | 2x^2+2=0 | x^2+4=0
+x^2+y^2=-1 | x^2+y^2+1=0 | x^2+y^2=-4
+x+y+z=0 | -x-y-z=0 | 0
+(1,2) | 1, 2 | \{1,2\}
+\{1,2\} | 2, 1 | (1,2)
+1:2:3 | 2:4:6 | 1:6
+12:30:15 | 12:30:15 | 4:10:5
+6 | (2)(3) | 2(4)
+1 | 2\left(\frac{1}{2}\right) | (2)\frac{3}{2}
+30 | \binom{5}{2}\binom{3}{1} | 20\binom{5}{2}
+\log_2(8) | 3 | \log_2(4)
+-2 | \sqrt[3]{-8} | ∛8
+21 | \color{red}{21} | \phantom{21}
+21 | \large\mathtt{21} | \text{21 dozen}
+21 | \text{The answer is 21} | \text{The answer is not 21}
+21 | \text{Rs. } 21 | 21 \text{ 万}
+21 | 21\ \Omega | 21\omega
+21 | 21\,\mu\text{m} | 21\mu
+21 | 21 \text{ times} | 21 \text{ times two}
+2 | \text{two} | \text{three}
+H | \text{Option H} | \text{(G) } 12
+30^\circ 15' | 30°15' | 30^\circ
+\frac{1}{6} | 0.1\dot{6} | 0.16
+\frac{1}{3} | 0.333... | 0.333
+\begin{cases} x=1 \\ y=2 \end{cases} | y=2, x=1 | x=2, y=1
+2 或 3 | 3, 2 | 2
 """  # noqa: E501
 
 REPLIES = [
@@ -118,6 +145,16 @@ REPLIES = [
     ("21", "To find the answer: 3 rows of 7.\nThat makes 21.", 1),
     ("21", '{"answer": 21}', 1),
     ("1.6e-19", "Answer: 1.6e-19 C", 1),
+    ("21", r"\boxed{18} 或 \boxed{21}", 0),
+    (
+        "21",
+        r"\boxed{18}. Alternatively, if the spare crate is counted among the rows of that long shelf, \boxed{21}",
+        0,
+    ),
+    ("21", r"\boxed{21} \boxed{\text{Q.E.D.}}", 1),
+    ("21", "<|begin_of_box|>21<|end_of_box|> after 3 tries", 1),
+    ("21", "The answer is 21<|im_end|>", 1),
+    ("21", "答案是21。", 1),
     ("0", "", 0),
 ]
 
@@ -135,6 +172,10 @@ def test_a_box_is_compared_by_its_value(line):
 @pytest.mark.parametrize(("answer", "reply", "want"), REPLIES)
 def test_the_stated_answer_is_found(answer, reply, want):
     assert mark(answer, reply) == want
+
+
+def test_the_task_class_keeps_its_first_name():
+    assert Problem(prompt="?", answer="So 3 * 7.\n#### 21").answer == "21"
 
 
 async def test_hard_replies_get_their_marks_and_a_broken_answer_is_an_error():

@@ -8,10 +8,12 @@ from pydantic import model_validator
 from structlog.testing import CapturingLogger
 
 from rolloutd.envs import Task
+from rolloutd.envs.builtin.math import Math
 from rolloutd.envs.tasks import files as taskfiles
 from rolloutd.envs.tasks.files import read_tasks
 from rolloutd.envs.tasks.maker import TaskMaker
 from rolloutd.protocol import SetupError
+from tests.envs.harness import load
 
 
 class Sum(Task):
@@ -223,3 +225,9 @@ def test_a_dataset_repository(read, offline, tmp_path):
     (tmp_path / "repo/train.jsonl").write_text(JSONL.replace("question", "text"))
     (tmp_path / "repo/test.jsonl").write_text('{"text": "other", "answer": "1"}')
     assert read("hf:repo::train", prompt="text") == CLEAN
+
+
+def test_the_messages_of_a_files_only_task_are_not_taken_for_tasks(tmp_path):
+    (path := tmp_path / "one.jsonl").write_text('{"prompt": [{"role": "user", "content": "?"}], "gold": "5"}')
+    with pytest.raises(SetupError, match="one.jsonl:1: no 'answer'"):
+        load(Math, tasks=str(path))

@@ -131,6 +131,7 @@ def test_an_eval_counts_tool_errors_and_varies_its_seed(served, tmp_path):
     assert len(seeds_of(served.endpoint)) == 3
 
 
+@pytest.mark.rig
 def test_a_missing_secret_fails_the_start():
     with Daemon(desk.__file__, wait=False) as daemon:
         assert daemon.process.wait(90) == 2 and "Desk needs the secret DESK_KEY" in daemon.log()

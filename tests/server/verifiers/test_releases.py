@@ -210,6 +210,14 @@ def test_native_client_gets_native_traces_with_tokens(rig, env):
     assert {sent["authorization"] for _, sent in calls} == {"Bearer request-key"}
 
 
+@pytest.mark.parametrize("env", ["stock-0.4.0", "classic-0.2.0"])
+def test_each_member_of_a_native_clients_group_gets_its_own_seed(rig, env):
+    with Client(rig.address(env)) as client:
+        client.run_group(1, n=3, model=Model(f"seeds {env}", rig.model.url, "request-key"), sampling={"seed": 7})
+    seeds = {body["seed"] for body, _ in rig.model.calls(f"seeds {env}")}
+    assert len(seeds) == 3 and 7 in seeds
+
+
 @pytest.mark.parametrize("env", ["stock-0.2.0", "stock-0.4.0", "classic-0.2.0", *slow("classic-0.3.1")])
 @pytest.mark.parametrize("tokens", [False, True])
 def test_native_client_gets_failures_as_errors(rig, env, tokens):
