@@ -132,6 +132,8 @@ class ScriptedModel:
         self.error: Exception | None = None  # The script's own, which the test must see.
 
     async def answer(self, request: web.Request) -> web.Response:
+        if request.method != "POST":  # A worker asks each endpoint for its models.
+            return web.Response(status=404)
         body = from_json(await request.read())
         try:
             message = await self._next_message(int(request.url.parts[1]), body["messages"])

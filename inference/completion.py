@@ -18,6 +18,8 @@ Chunk = dict[str, Any]
 
 ABORT = "abort"
 _ABORTS = (ABORT, "aborted")
+_BREAKDOWNS = ("error", "insufficient_system_resource")  # The second is DeepSeek's.
+_CUTS = ("repetition", "model_length", "max_tokens")  # vLLM's for a loop, and other servers' words for "length".
 
 
 @dataclass(slots=True)
@@ -120,6 +122,7 @@ def label_tokens(reported: list[VersionSpan], in_force: int | None, length: int)
 
 def completion_of(message: Message, finish_reason: str | None, usage: TokenCounts | None) -> Completion:
     check_finished(finish_reason, usage and usage.completion_tokens)
+    finish_reason = "length" if finish_reason in _CUTS else finish_reason
     # Engines pad a message with empty fields that other engines refuse when they come back.
     tidy = {name: value for name, value in message.items() if value}
     tidy["role"] = "assistant"
@@ -148,7 +151,7 @@ def is_abort(finish_reason: str | None) -> bool:
 
 
 def check_finished(finish_reason: str | None, tokens: int | None = None) -> None:
-    if finish_reason in _ABORTS or finish_reason == "error":
+    if finish_reason in _ABORTS or finish_reason in _BREAKDOWNS:
         raise Unfinished(str(finish_reason), tokens or 0)
 
 
@@ -175,6 +178,13 @@ def _tidy_call(call: Any) -> dict[str, Any]:
     }
 
 
+def is_json_object(arguments: Any) -> bool:
+    try:
+        return isinstance(from_json(arguments) if isinstance(arguments, str) else arguments, dict)
+    except DecodeError:
+        return False
+
+
 def chunks_of(completion: Completion, model: str) -> list[Chunk]:
     head = {"id": f"chatcmpl-{token_hex(8)}", "object": "chat.completion.chunk", "created": int(time.time())}
     head["model"] = model
@@ -188,6 +198,15 @@ def chunks_of(completion: Completion, model: str) -> list[Chunk]:
     ]
 
 
+@dataclass(slots=True)
+class _StreamedCall:
+    index: Any
+    id: Any = None
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+    fields: dict[str, Any] = field(default_factory=dict)  # Such as Gemini's `extra_content`, which it wants back.
+
+
 class Assembler:
     """Builds the completion that a stream spells out."""
 
@@ -196,7 +215,7 @@ class Assembler:
         self.pieces = 0  # Chunks that added to the answer. Engines send about one for each token.
         self._texts: dict[str, list[str]] = {}
         self._fields: dict[str, Any] = {}
-        self._calls: dict[Any, dict[str, Any]] = {}
+        self._calls: list[_StreamedCall] = []
         self._usage: TokenCounts | None = None
 
     def add(self, chunk: Chunk) -> None:
@@ -214,8 +233,8 @@ class Assembler:
     def completion(self) -> Completion:
         message = {**self._fields, **{name: "".join(parts) for name, parts in self._texts.items()}}
         message["tool_calls"] = [
-            {"id": call["id"], "function": {"name": call["name"], "arguments": "".join(call["arguments"])}}
-            for call in self._calls.values()
+            {**call.fields, "id": call.id, "function": {"name": call.name, "arguments": "".join(call.arguments)}}
+            for call in self._calls
         ]
         return completion_of(message, self.finish_reason, self._usage)
 
@@ -231,12 +250,23 @@ class Assembler:
                 self._fields.setdefault(name, []).extend(value)
 
     def _add_call(self, part: dict[str, Any]) -> None:
-        key = part.get("index")
-        if key is None:  # Some servers number nothing: an id opens a call, and the rest belongs to the last one.
-            key = part.get("id") or next(reversed(self._calls), 0)
-        call = self._calls.setdefault(key, {"id": None, "name": "", "arguments": []})
         function = part.get("function") or {}
-        call["id"] = call["id"] or part.get("id")
-        if (name := function.get("name")) and name != call["name"]:
-            call["name"] += name
-        call["arguments"].append(msgspec.convert(function.get("arguments") or "", str))
+        if (call := self._call_continued(part.get("index"), part.get("id"), function)) is None:
+            self._calls.append(call := _StreamedCall(part.get("index")))
+        call.id = call.id or part.get("id")
+        if (name := function.get("name")) and name != call.name:
+            call.name += name
+        call.arguments.append(msgspec.convert(function.get("arguments") or "", str))
+        call.fields |= {key: value for key, value in part.items() if value and key not in ("id", "index", "function")}
+
+    def _call_continued(self, index: Any, call_id: Any, function: dict[str, Any]) -> _StreamedCall | None:
+        """The call that a part adds to, or None if it opens one. Some servers give all calls one index, or none."""
+        calls = [call for call in self._calls if index is None or call.index == index]
+        if not calls:
+            return None
+        call = next((call for call in reversed(calls) if call_id and call.id == call_id), calls[-1])
+        if not function.get("name"):  # Some servers make up a new id for every part.
+            return call
+        if call_id and call.id and call_id != call.id:
+            return None
+        return None if not call_id and function.get("arguments") and is_json_object("".join(call.arguments)) else call

@@ -1,7 +1,8 @@
 """A model's endpoint: its checked URL, and its credentials."""
 
 import re
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from ipaddress import ip_address
 from urllib.parse import unquote
 
 from yarl import URL
@@ -41,6 +42,17 @@ class ModelEndpoint:
 
     def __str__(self) -> str:
         return self.name
+
+    @cached_property
+    def proxy(self) -> str | None:
+        """The proxy that the environment's variables name for this endpoint. Loopback never has one."""
+        from urllib.request import getproxies, proxy_bypass  # Slow to import, and seldom needed.
+
+        host = self.url.host or ""
+        if _is_loopback(host) or proxy_bypass(f"{host}:{self.url.port}"):
+            return None
+        proxy = getproxies().get(self.url.scheme)
+        return proxy and (proxy if "://" in proxy else f"http://{proxy}")
 
     def api(self, route: str) -> URL:
         return self.url.with_path(f"{self._path}/{route}", keep_query=True)
@@ -85,6 +97,13 @@ def parse_url(text: str) -> URL:
     if _AMBIGUOUS.search(unquote(url.raw_path)):
         raise ValueError(f"a model URL needs a plain path, without dots, spaces, backslashes or semicolons, {example}")
     return url
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def lies_under(url: URL, allowed: URL) -> bool:

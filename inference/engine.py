@@ -7,12 +7,13 @@ from ..protocol.errors import BadRequest, Forbidden
 from ..protocol.job import Job
 from ..protocol.messages import Budgets, ModelSpec
 from ..protocol.trace import Trace
+from .discovery import ENGINES
 from .endpoint import ModelEndpoint, endpoints_of, lies_under, parse_url
 from .faults import ModelFailure
 from .replay import CallLog
 from .session import Session
 from .settings import InferenceSettings
-from .tokens.routes import ENGINES, tokenizer_of
+from .tokens.routes import tokenizer_of
 from .tokens.sampler import Sampler
 from .transport import Pool
 

@@ -10,15 +10,8 @@ from ..protocol.errors import Failure
 from ..protocol.redaction import redacted
 from ..protocol.trace import Phase
 from .endpoint import ModelEndpoint
+from .overflow import ContextOverflow, is_overflow
 
-_OVERFLOW = re.compile(
-    r"maximum context length"  # vLLM, SGLang, OpenAI
-    r"|maximum model length"  # vLLM, given token ids
-    r"|longer than the model's context length|exceeds the maximum allowed length"  # SGLang
-    r"|exceed_context_size_error|exceeds the available context size|larger than the max context size"  # llama.cpp
-    r"|context_length_exceeded|exceeds the context window|prompt is too long",  # OpenAI, and gateways
-    re.IGNORECASE,
-)
 _UNKNOWN_MODEL = re.compile(
     r"model_not_found|\b(unknown|invalid|no such) model\b|\bmodel\b.{0,200}(does not exist|not found)", re.IGNORECASE
 )
@@ -42,8 +35,12 @@ class ModelFailure(Failure):
         self.outage = outage
 
 
-class ContextOverflow(Exception):
-    """The prompt does not fit the model's context window."""
+def no_prompt_fits(overflow: ContextOverflow) -> ModelFailure:
+    """For a rollout in which the model never had a turn, so that a reward would say nothing about it."""
+    fix = "Shorten the prompt or its tools, or serve the model with a longer context window"
+    return ModelFailure(
+        f"the first prompt does not fit the model's context window: {overflow}. {fix}", "prompt_too_long"
+    )
 
 
 def status_fault(endpoint: ModelEndpoint, status: int, body: bytes, retry_after: str | None = None) -> Exception:
@@ -59,7 +56,7 @@ def inline_fault(endpoint: ModelEndpoint, reply: dict[str, Any]) -> Exception:
     error = _unwrap(reply)
     code = error.get("code") if isinstance(error, dict) else None
     if not (isinstance(code, int) and 400 <= code < 600):
-        code = 400 if _OVERFLOW.search(str(error)) else 500
+        code = 400 if is_overflow(str(error)) else 500
     return _fault(endpoint, code, reply, None)
 
 
@@ -73,6 +70,9 @@ def unreadable_reply(endpoint: ModelEndpoint, body: bytes, problem: object) -> E
         reply = from_json(body)
     except DecodeError:
         reply = None
+        if body.lstrip()[:1] in (b"", b"{"):  # With no Content-Length, a broken connection looks like a body's end.
+            cause = f"{endpoint} sent a reply that is empty or cut short, after {len(body)} bytes"
+            return ModelFailure(cause, "model_reply", retryable=True)
     if reply is not None and is_error(reply):
         return inline_fault(endpoint, reply)
     said = _quote(endpoint, body.decode(errors="replace"))
@@ -101,13 +101,15 @@ def _fault(endpoint: ModelEndpoint, status: int, error: Any, retry_after: str | 
     said = _quote(endpoint, str(error))
     cause = f"{endpoint} answered {status}: {said.rstrip('.')}"
     # Gateways pass an overflow on as a 500, and sending it again cannot help.
-    if status in (400, 413, 422, 500) and _OVERFLOW.search(f"{kind} {said}"):
+    if status in (400, 413, 422, 500) and is_overflow(f"{kind} {said}"):
         return ContextOverflow(cause)
     if status in (408, 429) or status >= 500:
         wait, outage = _seconds(retry_after), status in _OUTAGE_STATUSES
         fault = ModelFailure(cause, "model_unavailable", retryable=True, retry_after=wait, outage=outage)
         fault.rate_limited = status == 429
         return fault
+    if status == 407:
+        return ModelFailure(f"{cause}. Check the user and password in the proxy's variable", "model_key")
     if status in (401, 403):
         return ModelFailure(f"{cause}. Check the model's API key", "model_key")
     if status < 400:

@@ -11,15 +11,18 @@ from ..protocol.messages import Budgets, ModelSpec
 from ..protocol.seeds import member_sampling
 from ..protocol.trace import Message, Trace
 from .call import BudgetLedger, ModelCall, Settings, Tools, flatten
+from .chat import Upstream, chat_body, send_chat
 from .completion import ABORT, Chunk, Completion, chunks_of, label_tokens, read_completion, refusal
+from .discovery import NATIVE
 from .endpoint import ModelEndpoint
-from .faults import ContextOverflow, ModelFailure
+from .faults import ModelFailure, no_prompt_fits
 from .messages import snapshot
+from .overflow import ContextOverflow
 from .recorder import Recorder, Repeats
 from .replay import CallLog
-from .tokens.routes import VLLM_NATIVE, chat_with_ids, tokenizer_of
+from .tokens.routes import chat_with_ids, tokenizer_of
 from .tokens.sampler import Sampler
-from .transport import Pool, Upstream
+from .transport import Pool
 from .tries import Tries
 
 CONTEXT_OVERFLOW = "context_overflow"
@@ -77,11 +80,13 @@ class Session:
         self._unanswered: ModelCall | None = None  # The first trained call that failed or was cancelled.
         self._scoring = bool(trace.turns)
         self._unwritten = True
+        self._has_turn = False
+        self._overflow: Failure | None = None  # Of a trained call, while no other has been answered.
 
     @property
     def failure(self) -> Failure | None:
         """A fault that no retry of the same prompt resolved. It fails the rollout even if it was swallowed."""
-        return self._repeats.failure
+        return self._repeats.failure or (None if self._has_turn else self._overflow)
 
     def derive_seed(self, member: int) -> None:
         """Give this member of a group a sampling seed of its own, if the request has one."""
@@ -210,12 +215,12 @@ class Session:
             return await self._sampler.sample(call, tries, self._job, self._recorder.earlier(call), flight)
         while True:
             async with tries as link:
+                engine = await self._sampler.engines.find(link, call.model)
+                tries.check_current()
                 if by_tokens:
-                    answer = await chat_with_ids(link, call)
+                    answer = await chat_with_ids(link, engine, call)
                 else:
-                    answer = await link.fetch(
-                        link.endpoint.chat_url, link.salted(call.body(), call.sampling), read_completion
-                    )
+                    answer = await send_chat(link, chat_body(link, engine, call), read_completion)
                 if answer.versions or link.version is not None:
                     reported = answer.versions if call.model is self.model else []
                     answer.versions = label_tokens(reported, link.version, answer.output_tokens)
@@ -250,7 +255,8 @@ class Session:
         tries = await flight.tries()
         while True:
             async with tries as link:
-                upstream = Upstream(link, link.salted(call.body(), call.sampling))
+                engine = await self._sampler.engines.find(link, call.model)
+                upstream = Upstream(link, chat_body(link, engine, call))
                 try:
                     async with aclosing(upstream.chunks()) as chunks:
                         async for chunk in chunks:
@@ -279,7 +285,7 @@ class Session:
 
     def _goes_by_tokens(self, call: ModelCall) -> bool:
         model = call.model
-        has_no_chat_route = model.callback or model.engine == VLLM_NATIVE
+        has_no_chat_route = model.callback or model.engine in NATIVE
         return model is self.model and (has_no_chat_route or (call.trained and model.tokens))
 
 
@@ -359,6 +365,7 @@ class _Flight:
             self.discard(self._tries.discarded)
         if hasattr(self, "completion"):
             session._unwritten = True
+            session._has_turn |= call.trained
             session._ledger.charge(call, self.completion)
             session._repeats.answered(call, turn := session._recorder.add(call, self.completion))
             if not self._replayed:
@@ -373,6 +380,8 @@ class _Flight:
         if isinstance(error, ContextOverflow):
             if call.model is session.model and not session._scoring:
                 session._repeats.resolve(self._resolves)
+                if call.trained and not session._has_turn:
+                    session._overflow, session._unanswered = no_prompt_fits(error), session._unanswered or call
                 self.completion = session._refuse(CONTEXT_OVERFLOW)
                 return True
             # An empty verdict would be scored as the policy's fault.
@@ -386,4 +395,4 @@ class _Flight:
 
 
 def _wants_tokens(model: ModelSpec) -> bool:
-    return model.tokens or model.callback or model.engine == VLLM_NATIVE
+    return model.tokens or model.callback or model.engine in NATIVE

@@ -20,6 +20,9 @@ class InferenceSettings(BaseModel):
     )
     max_reply_bytes: int = Field(default=256 << 20, gt=0, description="The largest reply that is read.")
     max_agent_body_bytes: int = Field(default=1 << 30, gt=0, description="The largest request that an agent may send.")
+    use_proxy: bool = Field(
+        default=False, description="Call models through HTTPS_PROXY or HTTP_PROXY, but for NO_PROXY."
+    )
     allowed_urls: list[str] | None = Field(default=None, description="URLs that a request's base_url must lie under.")
     allowed_tokenizers: list[str] | None = Field(default=None, description="Tokenizers that a request may name.")
 

@@ -3,20 +3,18 @@
 import socket
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterable
-from contextlib import aclosing
 from time import monotonic
 from typing import Any, TypeVar
 
 import aiohttp
 from yarl import URL
 
-from ..protocol.codec import DecodeError, EncodeError, from_json, to_json
+from ..protocol.codec import DecodeError, EncodeError, to_json
 from ..protocol.link import MAX_KNOWN_ENDPOINTS, Gate, no_limit
 from ..protocol.redaction import redacted, reply_redacted
 from ..protocol.status import OutageStatus
-from .completion import Assembler, Chunk, Completion, chunks_of, read_completion
 from .endpoint import ModelEndpoint
-from .faults import ModelFailure, inline_fault, is_error, status_fault, unreadable_reply
+from .faults import ModelFailure, status_fault, unreadable_reply
 from .outage import Outage
 from .settings import InferenceSettings
 
@@ -136,11 +134,14 @@ class ModelLink:
     async def open(self, url: URL, data: bytes | None) -> aiohttp.ClientResponse:
         """Send once, and return a successful response whose body the caller must read or close."""
         method, pool, endpoint = "GET" if data is None else "POST", self.pool, self.endpoint
-        response = await pool.http.request(method, url, data=data, headers=self.headers, allow_redirects=False)
+        proxy = endpoint.proxy if pool.settings.use_proxy else None
+        response = await pool.http.request(
+            method, url, data=data, headers=self.headers, allow_redirects=False, proxy=proxy
+        )
         if response.status >= 300:
             body = await _read_at_most(response, _ERROR_BYTES)
             raise status_fault(endpoint, response.status, body, response.headers.get("retry-after"))
-        if endpoint.name not in pool.answered:
+        if data is not None and endpoint.name not in pool.answered:
             pool.note_first_answer(endpoint.name)
         return response
 
@@ -185,6 +186,10 @@ class ModelLink:
         if isinstance(error, aiohttp.SocketTimeoutError):
             cause = f"{endpoint} was silent for {self.pool.settings.read_timeout:g} s, the model.read_timeout"
             return ModelFailure(cause, "model_timeout", retryable=True)
+        if isinstance(error, aiohttp.InvalidURL | aiohttp.NonHttpUrlClientError) and self.pool.settings.use_proxy:
+            return ModelFailure(f"cannot use {endpoint}, or its proxy. Check HTTPS_PROXY and HTTP_PROXY", "model_url")
+        if isinstance(error, aiohttp.ClientHttpProxyError | aiohttp.ClientProxyConnectionError):
+            return self._proxy_fault(error)
         detail = redacted(f"{type(error).__name__}: {error}", endpoint.secrets)[:300]
         if isinstance(error, aiohttp.ClientSSLError | aiohttp.InvalidURL):
             return ModelFailure(f"cannot use {endpoint} ({detail}). Check base_url, and its certificate", "model_url")
@@ -192,6 +197,16 @@ class ModelLink:
             cause = f"cannot connect to {endpoint} ({error.os_error}). Check base_url, and that the server is running"
             return ModelFailure(cause, "model_unreachable", outage=True)
         return ModelFailure(f"the connection to {endpoint} broke ({detail})", "model_unavailable", outage=True)
+
+    def _proxy_fault(self, error: aiohttp.ClientHttpProxyError | aiohttp.ClientProxyConnectionError) -> ModelFailure:
+        """Never quotes the error, which may hold the proxy's password."""
+        proxy, variable = f"the proxy for {self.endpoint}", f"{self.endpoint.url.scheme.upper()}_PROXY"
+        if isinstance(error, aiohttp.ClientProxyConnectionError):
+            return ModelFailure(f"cannot connect to {proxy}. Check {variable}", "model_unreachable", outage=True)
+        cause = f"{proxy} answered {error.status}. Check {variable}"
+        return ModelFailure(
+            cause, "model_unreachable" if error.status >= 500 else "model_url", outage=error.status >= 500
+        )
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self.pool.settings.max_reply_bytes):
@@ -218,67 +233,3 @@ async def _read_at_most(response: aiohttp.ClientResponse, limit: int) -> bytes:
     finally:
         response.release()
     return b"".join(blocks)
-
-
-class Upstream:
-    """One try at a streamed call. The first chunk commits it."""
-
-    def __init__(self, link: ModelLink, body: dict[str, Any]) -> None:
-        self.assembler = Assembler()
-        self._link = link
-        self._body = body
-
-    async def chunks(self) -> AsyncGenerator[Chunk]:
-        """Ends only if the answer is whole. Closing it closes the connection."""
-        link = self._link
-        data = encode({**self._body, "stream": True, "stream_options": {"include_usage": True}})
-        response = await link.open(link.endpoint.chat_url, data)
-        try:
-            async with aclosing(self._read(response)) as chunks:
-                async for chunk in chunks:
-                    link.committed = True
-                    yield chunk
-        except (ModelFailure, *NETWORK_FAULTS) as error:
-            if not link.committed:
-                raise
-            if not self.assembler.finish_reason:  # Otherwise only the usage is lost.
-                fault = error if isinstance(error, ModelFailure) else link.network_fault(error)
-                raise ModelFailure(f"a stream was cut midway: {fault}", "model_stream_cut", retryable=True) from None
-        finally:
-            response.release()  # This closes the connection unless the body has ended.
-
-    def completion(self) -> Completion:
-        """The answer so far."""
-        completion = self.assembler.completion()
-        if isinstance(text := completion.message["content"], str):  # A key may have been split between chunks.
-            whole = reply_redacted(text.encode(errors="surrogatepass"), self._link.endpoint.secrets)
-            completion.message["content"] = whole.decode(errors="surrogatepass")
-        return completion
-
-    async def _read(self, response: aiohttp.ClientResponse) -> AsyncGenerator[Chunk]:
-        link = self._link
-        if response.content_type != "text/event-stream":  # The endpoint does not stream.
-            for chunk in chunks_of(await link.read(response, read_completion), self._body["model"]):
-                self.assembler.add(chunk)
-                yield chunk
-            return
-        async with aclosing(link.events(response)) as events:
-            async for event in events:
-                if event == b"[DONE]":
-                    break
-                if event:
-                    yield self._take(event)
-        # [DONE] proves nothing: engines also send it after giving up.
-        if self.assembler.finish_reason is None:
-            cause = f"{link.endpoint} ended its stream with no finish reason"
-            raise ModelFailure(cause, "model_stream_cut", retryable=True)
-
-    def _take(self, event: bytes) -> Chunk:
-        try:
-            chunk = from_json(event)
-            if is_error(chunk):
-                raise inline_fault(self._link.endpoint, chunk)
-            self.assembler.add(chunk)
-        except DecodeError as error:
-            raise unreadable_reply(self._link.endpoint, event, error) from None
-        return chunk

@@ -50,9 +50,9 @@ class Tries:
         endpoint, is_policy = self._endpoint, model is job.request.model
         headers = endpoint.headers if endpoint else {}
         if is_policy and endpoint:
-            # Headers, because strict endpoints refuse unknown fields in a body. SGLang's router reads the second.
+            # Headers, because strict endpoints refuse unknown fields in a body. SGLang's routers read the others.
             key = quote(job.id, errors="replace")  # The whole group's, as its members share a prompt.
-            headers = {**headers, "x-session-id": key, "x-sgl-routing-key": key}
+            headers = {**headers, "x-session-id": key, "x-sgl-routing-key": key, "x-smg-routing-key": key}
         self._link = ModelLink(pool, endpoint, headers, job.version_in_force if is_policy else None)
         self._changes, self._began = trainer.changes, trainer.clock.now()
         trainer.call_began()

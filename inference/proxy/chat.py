@@ -49,7 +49,7 @@ class ChatExchange(Exchange):
         if body.get("functions"):
             raise Rejected("`functions` is not supported. Send `tools`.")
         extra = present(**{name: body.get(name) for name in _PASSED_ON})
-        extra |= present(max_tokens=get(body, "max_completion_tokens", int, get(body, "max_tokens", int, None)))
+        extra |= present(**{(limit := _limit_name(body)): get(body, limit, int, None)})
         messages = [_message(message) for message in get(body, "messages", list)]
         self.call = AgentCall(messages, [_tool(tool) for tool in get(body, "tools", list, [])], extra)
         self._wants_usage = get(get(body, "stream_options", dict, {}), "include_usage", bool, False)
@@ -131,7 +131,13 @@ def _part(part: Json) -> Json:
 
 def _tool_call(call: Json) -> Json:
     function = get(call, "function", dict)
-    return tool_call(get(call, "id", str), get(function, "name", str), get(function, "arguments", str, ""))
+    plain = tool_call(get(call, "id", str), get(function, "name", str), get(function, "arguments", str, ""))
+    return plain | present(extra_content=call.get("extra_content"))  # Gemini refuses a history without its signatures.
+
+
+def _limit_name(body: Json) -> str:
+    """The agent's own name for its length limit, as some endpoints take only one of the two."""
+    return "max_tokens" if body.get("max_completion_tokens") is None else "max_completion_tokens"
 
 
 def _tool(tool: Json) -> Json:

@@ -55,6 +55,24 @@ class _LlamaReply(Struct):
     tokens_predicted: int | None = None
 
 
+class _SGLangFinish(Struct):
+    type: str
+
+
+class _SGLangMeta(Struct):
+    finish_reason: _SGLangFinish
+    output_token_logprobs: list[tuple[float | None, int, Any]] | None = None  # With each token's id and text.
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    weight_version: Any = None
+    weight_versions: Any = None
+
+
+class _SGLangReply(Struct):
+    meta_info: _SGLangMeta
+    output_ids: list[int] | None = None
+
+
 @dataclass(slots=True)
 class RawGeneration:
     """What an engine said of a call's tokens, before any check."""
@@ -113,6 +131,18 @@ def read_generation(body: bytes) -> RawGeneration:
     generation = _read(body)[1]
     if not is_abort(generation.finish_reason):
         check_finished(generation.finish_reason, generation.count)
+    return generation
+
+
+def read_sglang_generation(body: bytes) -> RawGeneration:
+    reply = from_json(body, _SGLangReply)
+    meta, entries = reply.meta_info, reply.meta_info.output_token_logprobs or []
+    # The ids beside the logprobs come first: in older releases, `output_ids` opens with the end of the prompt.
+    ids = [entry[1] for entry in entries] or reply.output_ids
+    usage = TokenCounts(meta.prompt_tokens, meta.completion_tokens)
+    generation = RawGeneration(None, ids, [entry[0] for entry in entries], meta.finish_reason.type, usage)
+    labels = {"weight_version": meta.weight_version}
+    generation.versions = reported_versions(meta.weight_versions, labels, generation.count)
     return generation
 
 

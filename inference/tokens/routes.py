@@ -1,52 +1,32 @@
 """How each engine is asked for tokens."""
 
-import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass
 from secrets import token_hex
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import Struct
-from yarl import URL
 
-from ...protocol.codec import from_json
+from ...protocol.codec import from_json, to_json
 from ...protocol.job import Job
 from ...protocol.messages import Generate, ModelSpec
 from ...protocol.tokens import pack_ids, unpack_ids, unpack_logprobs
 from ..call import LENGTH_LIMITS, ModelCall, Settings
+from ..chat import chat_body, send_chat
 from ..completion import Completion, check_finished, is_abort, read_completion
-from ..faults import ContextOverflow, ModelFailure
+from ..discovery import LLAMA_CPP, NATIVE, SGLANG, SGLANG_NATIVE, VLLM_NATIVE, EngineInfo, ask_quickly
+from ..faults import ModelFailure
+from ..overflow import ContextOverflow
 from ..transport import ModelLink
-from .replies import RawGeneration, read_chat, read_generation, read_llama_generation
+from .replies import RawGeneration, read_chat, read_generation, read_llama_generation, read_sglang_generation
+from .sampling import PLAIN_SAMPLING, biasing, warn_of_bias
 
-T = TypeVar("T")
-
-PROBE_TIMEOUT = 10.0  # Seconds, for a request that samples nothing.
-VLLM, VLLM_NATIVE, SGLANG, LLAMA_CPP = ENGINES = ("vllm", "vllm-native", "sglang", "llama.cpp")
-
-_OWNERS = {"vllm": VLLM, "sglang": SGLANG, "llamacpp": LLAMA_CPP}
-# Engines default to narrowed sampling, or take the model's defaults, and the logprobs would then not be the policy's.
-_PLAIN_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
-_NOT_AN_AGENTS = ("presence_penalty", "frequency_penalty", "seed")  # One seed would make a group's rollouts alike.
 _CHAT_ONLY = ("chat_template_kwargs", "reasoning_effort", "tool_choice", "parallel_tool_calls", "top_logprobs")
-_FALLBACK_MAX_TOKENS = 4096  # When nothing tells the context window. The engines' own default is 16.
-_SGLANG_RESERVE = 64  # With speculative decoding it keeps the window's end for drafts, and does not say how much.
-
-
-@dataclass(frozen=True, slots=True)
-class EngineInfo:
-    kind: str | None = None
-    window: int | None = None
-
-
-class _Card(Struct):
-    id: str = ""
-    owned_by: str | None = None
-    max_model_len: int | None = None
-
-
-class _Cards(Struct):
-    data: list[_Card] = []
+# The length limit when nothing tells the context window. The engines' own defaults are 16 and 128.
+UNKNOWN_ENGINE_MAX_TOKENS = 4096
+_KNOWN_ENGINE_MAX_TOKENS = 1 << 17  # If that is too long, the engine's refusal tells its window.
+# SGLang's /generate refuses unknown names in `sampling_params`.
+_SGLANG_NAMES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
+_SGLANG_OUTER = ("cache_salt", "extra_key", "priority", "lora_path", "custom_logit_processor", "routed_dp_rank")
+_OPENAI_ONLY = ("logprobs", "return_token_ids", "user", "metadata")
 
 
 class _Prompt(Struct):
@@ -59,59 +39,33 @@ class _Tokens(Struct):
 
 def tokenizer_of(model: ModelSpec) -> str | None:
     """The tokenizer, if turns go in as token ids."""
-    if model.callback or model.engine == VLLM_NATIVE or (model.tokens and model.renderer):
+    if model.callback or model.engine in NATIVE or (model.tokens and model.renderer):
         return model.tokenizer or model.name
     return model.tokenizer if model.tokens else None
 
 
-async def _ask(link: ModelLink, url: URL, body: dict[str, Any] | None, parse: Callable[[bytes], T]) -> T:
-    """A request that samples nothing, and so has no reason to take long."""
-    limit = asyncio.timeout(PROBE_TIMEOUT)
-    try:
-        async with limit:
-            return await link.fetch(url, body, parse)
-    except TimeoutError:
-        if not limit.expired():
-            raise
-    cause = f"{link.endpoint} did not answer {url.path} within {PROBE_TIMEOUT:g} s"
-    fault = ModelFailure(cause, "model_timeout", outage=True)
-    fault.slow = True
-    raise fault
-
-
-async def probe(link: ModelLink, model: ModelSpec) -> EngineInfo:
-    try:
-        cards = await _ask(link, link.endpoint.api("models"), None, lambda body: from_json(body, _Cards).data)
-    except ModelFailure as fault:
-        if fault.retryable or fault.code == "model_key":
-            raise
-        cards = []  # A gateway need not list its models.
-    # An adapter's card has no window, and SGLang answers to any name: both run on the engine's one base model.
-    cards.sort(key=lambda card: card.id != model.name)
-    kind = model.engine or (_OWNERS.get(cards[0].owned_by or "") if cards else None)
-    windows = (card.max_model_len for card in cards if kind or card.id == model.name)
-    return EngineInfo(kind, next(filter(None, windows), None))
-
-
-async def chat_with_ids(link: ModelLink, call: ModelCall) -> Completion:
+async def chat_with_ids(link: ModelLink, engine: EngineInfo, call: ModelCall) -> Completion:
     """The engine renders the prompt, and tells its ids."""
-    url = link.endpoint.chat_url
-    plain = link.salted(call.body(), call.sampling)
-    body = {name: value for name, value in plain.items() if name not in _NOT_AN_AGENTS}
-    body |= _PLAIN_SAMPLING | call.sampling
+    warn_of_bias(call.sampling, engine)
+    plain = chat_body(link, engine, call)
+    dropped = {"seed", *biasing(call.extra)}  # An agent's. One seed would make a group's rollouts alike.
+    body = {name: value for name, value in plain.items() if name not in dropped}
+    body |= PLAIN_SAMPLING | {name: value for name, value in call.sampling.items() if name not in LENGTH_LIMITS}
     body |= {"logprobs": True, "top_logprobs": 0, "return_token_ids": True}  # llama.cpp would list the top 20.
     body["return_weight_versions"] = True
     try:
-        completion, generation = await link.fetch(url, body, read_chat)
+        completion, generation = await send_chat(link, body, read_chat)
     except ModelFailure as fault:
         added = body.keys() - plain.keys()
         if fault.code != "model_rejected" or not any(name in str(fault) for name in added):
             raise
-        completion = await link.fetch(url, plain, read_completion)
+        completion = await send_chat(link, plain, read_completion)
         completion.tokens = f"the endpoint refused the request for token ids: {fault}"
         return completion
     prompt_ids = generation.prompt_ids
-    if generation.token_ids is None:
+    if generation.token_ids is None and engine.routed:
+        completion.tokens = "sglang-router gives no token ids on its chat route. Name a tokenizer, to use /generate"
+    elif generation.token_ids is None:
         completion.tokens = f"{link.endpoint} gave no sampled token ids. vLLM, SGLang and llama.cpp's server do"
     elif generation.logprobs is None:
         completion.tokens = f"{link.endpoint} gave no logprobs"
@@ -127,9 +81,11 @@ async def _llama_prompt_ids(link: ModelLink, body: dict[str, Any]) -> list[int] 
     """llama.cpp's chat route leaves them out, but it offers both of the steps by which it makes them."""
     endpoint = link.endpoint
     try:
-        prompt = await _ask(link, endpoint.native("apply-template"), body, lambda data: from_json(data, _Prompt).prompt)
+        prompt = await ask_quickly(
+            link, endpoint.native("apply-template"), body, lambda data: from_json(data, _Prompt).prompt
+        )
         text = {"model": body["model"], "content": prompt, "add_special": True, "parse_special": True}
-        return await _ask(link, endpoint.native("tokenize"), text, lambda data: from_json(data, _Tokens).tokens)
+        return await ask_quickly(link, endpoint.native("tokenize"), text, lambda data: from_json(data, _Tokens).tokens)
     except ModelFailure as fault:
         if fault.retryable:
             raise
@@ -148,41 +104,86 @@ def token_in_settings(call: ModelCall, stop_ids: list[int]) -> Settings:
     return settings
 
 
-async def generate(
-    link: ModelLink, engine: EngineInfo, model: str, prompt_ids: list[int], settings: Settings
-) -> RawGeneration:
-    endpoint = link.endpoint
-    settings = link.salted({**_PLAIN_SAMPLING, **settings}, settings)
-    if engine.kind == LLAMA_CPP:
-        settings.setdefault("n_predict", settings.pop("max_tokens", -1))
-        settings.setdefault("repeat_penalty", settings.pop("repetition_penalty"))
-        settings.pop("logprobs", None)
-        body = {**settings, "model": model, "prompt": prompt_ids, "n_probs": 1, "return_tokens": True}
-        return await link.fetch(endpoint.native("completion"), body, read_llama_generation)
-    settings["max_tokens"] = _max_tokens(engine, len(prompt_ids), settings.get("max_tokens"))
-    settings["logprobs"] = 1
-    if engine.kind == VLLM_NATIVE:
-        outer = {name: settings.pop(name) for name in ("cache_salt", "priority") if name in settings}
-        settings.pop("return_token_ids", None)
-        settings.setdefault("skip_special_tokens", False)
-        body = {**outer, "model": model, "token_ids": prompt_ids, "sampling_params": settings}
-        return await link.fetch(endpoint.native("inference/v1/generate"), body, read_generation)
-    body = {**settings, "model": model, "prompt": prompt_ids, "return_token_ids": True}
-    if engine.kind != SGLANG:  # SGLang tells its versions unasked.
-        body["return_weight_versions"] = True
-    return await link.fetch(endpoint.api("completions"), body, read_generation)
+async def generate(link: ModelLink, engine: EngineInfo, prompt_ids: list[int], settings: Settings) -> RawGeneration:
+    """A token-in call, with a length limit that is lowered until it fits."""
+    warn_of_bias(settings, engine)
+    settings = link.salted({**PLAIN_SAMPLING, **settings}, settings)
+    if engine.kind == LLAMA_CPP:  # It stops at the window's end by itself.
+        return await _generate_on_llama(link, engine, prompt_ids, settings)
+    send = {VLLM_NATIVE: _generate_on_vllm, SGLANG_NATIVE: _generate_on_sglang}.get(engine.kind or "", _complete)
+    limit = _first_limit(engine, len(prompt_ids), settings.get("max_tokens"))
+    while True:
+        settings["max_tokens"] = limit
+        if isinstance(limit, int) and isinstance(settings.get("min_tokens"), int):
+            settings["min_tokens"] = min(settings["min_tokens"], limit)
+        try:
+            return await send(link, engine, prompt_ids, dict(settings))
+        except ContextOverflow as overflow:
+            room = overflow.room(len(prompt_ids))
+            if not isinstance(limit, int) or limit <= 1 or (room is not None and room < 1):
+                raise
+            if room is not None and room < limit:
+                limit, engine.window = room, len(prompt_ids) + room  # So that later calls fit at once.
+            else:
+                limit //= 2
 
 
-def _max_tokens(engine: EngineInfo, prompt_length: int, wanted: Any) -> Any:
-    """Given ids, engines refuse a prompt that fits if `max_tokens` would not."""
+def _first_limit(engine: EngineInfo, prompt_length: int, wanted: Any) -> Any:
     if engine.window is None:
-        return wanted or (None if engine.kind in (VLLM, VLLM_NATIVE) else _FALLBACK_MAX_TOKENS)
+        return wanted or (_KNOWN_ENGINE_MAX_TOKENS if engine.kind else UNKNOWN_ENGINE_MAX_TOKENS)
     room = engine.window - prompt_length
     if room < 1:
         raise ContextOverflow(f"the prompt has {prompt_length} tokens, and the context window {engine.window}")
-    if engine.kind == SGLANG:
-        room = max(room - _SGLANG_RESERVE, 1)
     return min(wanted, room) if isinstance(wanted, int) else wanted or room
+
+
+async def _complete(link: ModelLink, engine: EngineInfo, prompt_ids: list[int], settings: Settings) -> RawGeneration:
+    body = {**settings, "model": engine.model, "prompt": prompt_ids, "logprobs": 1, "return_token_ids": True}
+    if engine.kind != SGLANG:  # SGLang tells its versions unasked.
+        body["return_weight_versions"] = True
+    return await link.fetch(link.endpoint.api("completions"), body, read_generation)
+
+
+async def _generate_on_vllm(link: ModelLink, engine: EngineInfo, ids: list[int], settings: Settings) -> RawGeneration:
+    outer = {name: settings.pop(name) for name in ("cache_salt", "priority") if name in settings}
+    settings.pop("return_token_ids", None)
+    settings = {"skip_special_tokens": False, **settings, "logprobs": 1}
+    body = {**outer, "model": engine.model, "token_ids": ids, "sampling_params": settings}
+    return await link.fetch(link.endpoint.native("inference/v1/generate"), body, read_generation)
+
+
+async def _generate_on_sglang(link: ModelLink, engine: EngineInfo, ids: list[int], settings: Settings) -> RawGeneration:
+    body = {name: settings.pop(name) for name in _SGLANG_OUTER if name in settings}
+    if "cache_salt" in body:  # sglang-router drops the salt, and passes on this other part of the cache's key.
+        body.setdefault("extra_key", body["cache_salt"])
+    if engine.adapter:
+        body["lora_path"] = engine.adapter
+    if schema := _json_schema(settings.pop("response_format", None)):
+        settings["json_schema"] = schema
+    inner = {_SGLANG_NAMES.get(name, name): value for name, value in settings.items() if name not in _OPENAI_ONLY}
+    # Only a router reads the model's name here, and it knows the base model alone.
+    base = engine.model.removesuffix(f":{engine.adapter}") if engine.adapter else engine.model
+    body |= {"model": base, "input_ids": ids, "sampling_params": inner, "return_logprob": True}
+    return await link.fetch(link.endpoint.native("generate"), body, read_sglang_generation)
+
+
+def _json_schema(response_format: Any) -> str | None:
+    match response_format:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return '{"type": "object"}'
+        case {"type": "json_schema", "json_schema": {"schema": schema}}:
+            return to_json(schema).decode()
+    raise ModelFailure("SGLang's /generate takes a response_format of json_object or json_schema", "model_rejected")
+
+
+async def _generate_on_llama(link: ModelLink, engine: EngineInfo, ids: list[int], settings: Settings) -> RawGeneration:
+    settings.setdefault("n_predict", settings.pop("max_tokens", -1))
+    settings.setdefault("repeat_penalty", settings.pop("repetition_penalty"))
+    settings.pop("logprobs", None)
+    body = {**settings, "model": engine.model, "prompt": ids, "n_probs": 1, "return_tokens": True}
+    return await link.fetch(link.endpoint.native("completion"), body, read_llama_generation)
 
 
 async def generate_by_callback(job: Job, prompt_ids: list[int], settings: Settings) -> RawGeneration:
@@ -193,7 +194,7 @@ async def generate_by_callback(job: Job, prompt_ids: list[int], settings: Settin
     if reply.error is not None:
         raise ModelFailure(f"the client's generate function failed: {reply.error}", "model_callback")
     if reply.finish_reason == "context_overflow":
-        raise ContextOverflow(f"the client has no room for a prompt of {len(prompt_ids)} tokens")
+        raise ContextOverflow(f"a prompt of {len(prompt_ids)} tokens left no room within the trainer's length limits")
     if not is_abort(reply.finish_reason):
         check_finished(reply.finish_reason, len(reply.token_ids) // 4)
     if len(reply.token_ids) % 4 or len(reply.logprobs) % 4:

@@ -1,18 +1,20 @@
 """A token-exact call, from messages to a message with its ids."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
-from time import monotonic
-from typing import Any, Generic, Protocol, TypeVar
+from contextlib import suppress
+from typing import Any, Protocol, TypeVar
 
 from ...protocol.codec import to_json
 from ...protocol.job import Job
 from ...protocol.messages import ModelSpec
 from ..call import ModelCall, Settings
 from ..completion import ABORT, Completion, Unfinished, completion_of, is_abort, label_tokens
-from ..faults import ContextOverflow, ModelFailure
+from ..discovery import EngineDirectory
+from ..faults import ModelFailure
+from ..once import Once
+from ..overflow import ContextOverflow
 from ..transport import ModelLink
 from ..tries import Tries
 from . import routes
@@ -23,41 +25,7 @@ from .template import ChatTemplate, load_template
 
 T = TypeVar("T")
 
-_PROBE_SECONDS = 60  # An engine may be restarted with another context window.
-_ENGINES_KEPT = 1024
 _FAULT_SECONDS = 5  # So that a misspelt tokenizer is not looked up for every rollout.
-
-
-class _Once(Generic[T]):
-    """Results that many rollouts wait for at once, each made by one task."""
-
-    def __init__(self, size: int, keep_result: float, keep_fault: float) -> None:
-        self._size = size
-        self._keep_result = keep_result
-        self._keep_fault = keep_fault
-        self._tasks: dict[Hashable, tuple[asyncio.Future[T], float]] = {}
-
-    async def get(self, key: Hashable, make: Callable[[], Awaitable[T]]) -> T:
-        task = self.start(key, make)
-        return task.result() if task.done() else await asyncio.shield(task)
-
-    def start(self, key: Hashable, make: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
-        task, started = self._tasks.pop(key, (None, 0.0))
-        if task is None or (task.done() and monotonic() - started > self._lifetime(task)):
-            task, started = asyncio.ensure_future(make()), monotonic()
-            task.add_done_callback(self._lifetime)  # Reads the exception, even if every waiter has left.
-        self._tasks[key] = task, started
-        if len(self._tasks) > self._size:
-            del self._tasks[next(iter(self._tasks))]
-        return task
-
-    def cancel(self) -> None:
-        for task, _ in self._tasks.values():
-            task.cancel()
-        self._tasks.clear()
-
-    def _lifetime(self, task: asyncio.Future[T]) -> float:
-        return self._keep_fault if task.cancelled() or task.exception() else self._keep_result
 
 
 class Progress(Protocol):
@@ -76,9 +44,8 @@ class Sampler:
     """Holds a worker's tokenizers, and what it has learnt of its engines."""
 
     def __init__(self) -> None:
-        self._templates = _Once[ChatTemplate](8, float("inf"), _FAULT_SECONDS)
-        self._engines = _Once[routes.EngineInfo](_ENGINES_KEPT, _PROBE_SECONDS, 0)
-        self._last_good: dict[Hashable, routes.EngineInfo] = {}
+        self._templates = Once[ChatTemplate](8, float("inf"), _FAULT_SECONDS)
+        self.engines = EngineDirectory()
         # Off the loop, since a long prompt takes a while. One thread, since a tokenizer cannot be shared by several.
         self._thread = ThreadPoolExecutor(1, "tokenizer")
 
@@ -124,10 +91,10 @@ class Sampler:
                     if model.callback:
                         generation, exact = await routes.generate_by_callback(job, prompt_ids, rest), True
                     else:
-                        engine = await self._engine(link, model)
+                        engine = await self.engines.find(link, model, required=True)
                         tries.check_current()
-                        generation = await routes.generate(link, engine, model.name, prompt_ids, rest)
-                        exact = engine.kind in (routes.VLLM, routes.VLLM_NATIVE)
+                        generation = await routes.generate(link, engine, prompt_ids, rest)
+                        exact = engine.is_vllm
                     if is_abort(generation.finish_reason):
                         raise _keep_aborted(turn, generation, prompt_ids, link, can_continue(rest, exact), progress)
                     _add(turn, generation, prompt_ids, link)
@@ -137,26 +104,9 @@ class Sampler:
                     raise
                 return "length"  # The turn's own tokens have filled the window.
 
-    async def _engine(self, link: ModelLink, model: ModelSpec) -> routes.EngineInfo:
-        """What the engine last said of itself. Only the first probe is waited for, so a later one holds up nothing."""
-        key = link.endpoint, model.name, model.engine
-
-        async def probe() -> routes.EngineInfo:
-            with closing(ModelLink(link.pool, link.endpoint, link.endpoint.headers)) as own:
-                info = await routes.probe(own, model)
-            self._last_good[key] = info
-            if len(self._last_good) > _ENGINES_KEPT:
-                del self._last_good[next(iter(self._last_good))]
-            return info
-
-        if key in self._last_good:
-            self._engines.start(key, probe)
-            return self._last_good[key]
-        return await self._engines.get(key, probe)
-
     def close(self) -> None:
         self._templates.cancel()
-        self._engines.cancel()
+        self.engines.close()
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _run(self, function: Callable[..., T], *args: Any) -> Awaitable[T]:

@@ -15,6 +15,9 @@ from ...protocol.wording import describe
 from ..call import Tools
 from ..faults import ModelFailure
 from ..messages import media_of, reasoning_of, text_of
+from ..repairs import with_object_arguments
+from .arguments import xml_arguments
+from .ends import end_ids
 from .rows import Earlier
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -35,6 +38,10 @@ class ChatTemplate:
             self._appender = TurnAppender(tokenizer, renderer.config.model_extra or {})
             if self._appender.close_id not in (None, *self.stop_ids):
                 self.stop_ids.append(self._appender.close_id)
+        others = [token for token in end_ids(tokenizer) if token not in self.stop_ids]
+        self.stop_ids += others
+        self._hidden_ids = self.stop_ids if self._appender else others  # The renderer would read these as text.
+        self._shows_tools = False  # Set once a prompt has shown them.
 
     def prompt(self, messages: list[Message], tools: Tools, earlier: Earlier | None) -> list[int]:
         """The earlier turn's ids and then the new messages alone, or where that is not safe, all of them anew."""
@@ -45,13 +52,18 @@ class ChatTemplate:
             )
         messages, tools = [_for_template(message) for message in messages], _encodable(tools)
         try:
-            extended = self._extend(earlier, messages, tools) if earlier else None
-            return extended or self._render(messages, tools)
+            try:
+                ids = self._prompt(messages, tools, earlier)
+            except Exception:  # The model's own malformed call must not turn its rollout into an error.
+                ids = self._prompt(with_object_arguments(messages), tools, None)
         except Exception as error:  # A template raises what it likes, as when roles do not alternate.
             raise _unusable(f"the chat template of {self._name!r} refused the messages: {_brief(error)}") from error
+        if tools and not self._shows_tools:
+            self._check_shows_tools(with_object_arguments(messages), tools)
+        return ids
 
     def parse(self, prompt_ids: list[int], ids: list[int], tools: Tools, stop: Iterable[str]) -> Message:
-        if self._appender and ids and ids[-1] in self.stop_ids:
+        if ids and ids[-1] in self._hidden_ids:
             ids = ids[:-1]
         context = {"prompt_ids": prompt_ids} if self._parses_with_prompt else {}
         try:
@@ -60,8 +72,10 @@ class ChatTemplate:
             raise _unusable(f"the tokenizer {self._name!r} cannot read the sampled ids: {_brief(error)}") from error
         content, calls = parsed.content, []
         for call in parsed.tool_calls:
-            if call.status == "ok":
-                calls.append({"id": call.id, "function": {"name": call.name, "arguments": call.arguments}})
+            readable = call.name and call.status in ("ok", "invalid_json")
+            typed = xml_arguments(call.raw, call.name, tools) if readable else None
+            if call.status == "ok" or typed is not None:
+                calls.append({"id": call.id, "function": {"name": call.name, "arguments": typed or call.arguments}})
             else:  # As on a chat route, a malformed call is plain text.
                 content += call.raw
         for text in filter(None, stop):
@@ -79,6 +93,21 @@ class ChatTemplate:
             return type(self._renderer)(self._tokenizer, config.model_copy(update={"thinking_retention": "all"}))
         except ValueError:
             return None
+
+    def _prompt(self, messages: list[Message], tools: Tools, earlier: Earlier | None) -> list[int]:
+        return (earlier and self._extend(earlier, messages, tools)) or self._render(messages, tools)
+
+    def _check_shows_tools(self, messages: list[Message], tools: Tools) -> None:
+        try:
+            ignores_tools = self._render(messages, tools) == self._render(messages, None)
+        except Exception:  # A template that fails without the tools does read them.
+            ignores_tools = False
+        if ignores_tools:
+            raise _unusable(
+                f"the chat template of {self._name!r} does not show tools, so the model would never see them. "
+                "Name its family, as in renderer='qwen3', or save a template that reads `tools` in the tokenizer"
+            )
+        self._shows_tools = True
 
     def _render(self, messages: list[Message], tools: Tools) -> list[int]:
         return list(self._renderer.render_ids(messages, tools=tools, add_generation_prompt=True))

@@ -326,11 +326,11 @@ async def test_the_hidden_header_counts_for_nothing_unless_allowed():
 
 
 @both_ways
-async def test_a_context_overflow_is_a_refusal(streamed):
+async def test_a_context_overflow_is_a_refusal_and_with_no_turn_a_failure(streamed):
     overflow = web.json_response({"error": {"message": "maximum context length is 8"}}, status=400)
     async with proxied(script(overflow)) as rig:
         assert await ChatAgent(rig, streamed).say("long") == Reply()
-    assert (rig.trace.stop_condition, rig.session.failure) == ("context_overflow", None)
+    assert (rig.trace.stop_condition, rig.session.failure.code) == ("context_overflow", "prompt_too_long")
 
 
 async def test_a_stop_waits_for_the_calls_that_hold_a_turn(monkeypatch):

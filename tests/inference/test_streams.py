@@ -66,7 +66,7 @@ async def test_an_overflow_reported_inside_a_stream_is_a_refusal():
             assert stream.completion.refused == "context_overflow"
             first, last, _ = [ChatCompletionChunk.model_validate(chunk) async for chunk in stream]
     assert (first.choices[0].delta.content, last.choices[0].finish_reason) == ("", "stop")
-    assert (session.failure, trace.turns) == (None, [])
+    assert (session.failure.code, trace.turns) == ("prompt_too_long", [])
 
 
 async def test_leaving_early_closes_the_connection_and_still_costs_tokens():

@@ -25,7 +25,8 @@ from tests.inference.sessions import drain, open_session, rollout, user, worker
 CLOSE = {"chatml": "<|im_end|>", "headers": "<|eot_id|>"}
 # Each family by its `renderers` code, and by its Jinja template alone.
 TEMPLATES = [("chatml", "qwen3"), ("chatml", None), ("headers", "llama-3"), ("headers", None)]
-ENGINES = [(VLLM, None), (VLLM, "vllm-native"), (SGLang, None)]
+ENGINES = [(VLLM, None), (VLLM, "vllm-native"), (SGLang, None), (SGLang, "sglang-native")]
+PATHS = {None: "/v1/completions", "vllm-native": "/inference/v1/generate", "sglang-native": "/generate"}
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Add.", "parameters": {"type": "object"}}}]
 
 
@@ -65,7 +66,7 @@ async def test_a_word_split_oddly_stays_split(tokenizers, family, renderer, kind
             messages = await converse(session, 3)
     assert_exact(trace, engine.sampled)
     assert (len(trace.sequences()), trace.token_breaks, trace.completion) == (1, 0, "hello")
-    assert set(engine.paths) == {"/inference/v1/generate" if route else "/v1/completions"}
+    assert set(engine.paths) == {PATHS[route]}
     # As text, the last prompt is just what the template gives. The renderer for Llama adds a system prompt.
     whole = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, tokenize=False)
     assert tokenizer.decode(engine.sampled[-1][0]).partition("question 0")[2] == whole.partition("question 0")[2]
@@ -247,11 +248,12 @@ async def test_version_session_and_plain_sampling_reach_the_engine(tokenizers, k
         options = {"policy_version": 7, "sampling": {"top_p": 0.9, "extra_body": {"seed": 1}}}
         async with rollout(token_in(engine, engine=route), **options) as (session, trace):
             await converse(session, 2)
-    body = engine.requests[1]
+    body = engine.requests[-1]
     settings = body.get("sampling_params", body)
-    assert (body["cache_salt"], settings["top_p"], settings["top_k"], settings["seed"]) == ("7", 0.9, -1, 1)
+    assert (body["cache_salt"], settings["top_p"], settings["top_k"]) == ("7", 0.9, -1)
+    assert settings["sampling_seed" if route == "sglang-native" else "seed"] == 1
     assert long[-1] in settings["stop_token_ids"]
-    assert [headers["x-session-id"] for headers in engine.headers] == ["job"] * 2
+    assert {headers["x-session-id"] for headers in engine.headers} == {"job"}
     assert not trace.truncated  # The route's default of 16 tokens did not apply.
 
 
@@ -275,7 +277,7 @@ async def test_an_agent_cannot_bend_the_sampling_or_make_a_group_alike(tokenizer
         async with rollout(model, sampling={"frequency_penalty": 0.5}) as (session, _):
             await session.complete([user("a")], extra=asked)
     sent = {name: value for name, value in engine.requests[0].items() if name in asked}
-    assert sent == {"temperature": 1.0, "frequency_penalty": 0.5, "max_tokens": 9}
+    assert sent == {"temperature": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.5, "max_tokens": 9}
 
 
 async def test_a_stop_string_is_cut_from_the_text_and_kept_in_the_ids(tokenizers):
@@ -292,7 +294,7 @@ async def test_generation_by_callback(tokenizers):
     ids = encode(tokenizer, "h", "ello<|im_end|>")
 
     async def generate(call):
-        assert call.sampling == {"max_tokens": 9, "stop_token_ids": [ids[-1]]}
+        assert call.sampling == {"max_tokens": 9, "stop_token_ids": encode(tokenizer, "<|im_end|><|endoftext|>")}
         if len(sampled) == 2:
             return Generated(call.call, error="out of memory")
         sampled.append((unpack_ids(call.prompt_ids), ids))
@@ -327,12 +329,12 @@ async def test_a_probe_has_a_time_limit_and_a_late_one_holds_up_no_call(tokenize
             return await super().handle(request, body)
 
     tokenizer, probes = tokenizers["chatml"], itertools.count()
-    monkeypatch.setattr("rolloutd.inference.tokens.routes.PROBE_TIMEOUT", 0.5)
-    monkeypatch.setattr(sampler, "_PROBE_SECONDS", 0)
+    monkeypatch.setattr("rolloutd.inference.discovery.PROBE_TIMEOUT", 0.5)
+    monkeypatch.setattr("rolloutd.inference.discovery._PROBE_SECONDS", 0)
     with Forgetful(tokenizer, [encode(tokenizer, "hello<|im_end|>")] * 2, window=500) as engine:
         async with rollout(token_in(engine)) as (session, _):
             await session.complete([user("hi")])  # Its first probe is never answered.
-            monkeypatch.setattr("rolloutd.inference.tokens.routes.PROBE_TIMEOUT", 3600)
+            monkeypatch.setattr("rolloutd.inference.discovery.PROBE_TIMEOUT", 3600)
             await session.complete([user("hi")])  # Nor is the third.
     assert [body["max_tokens"] + len(body["prompt"]) for body in engine.requests] == [500, 500]
 
