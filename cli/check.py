@@ -23,6 +23,7 @@ from ..protocol.wording import clip, format_traceback
 from ..server.config import Config
 from ..system.http import LoopbackServer
 from .check_audit import AUDIT_SECONDS, Audit, Findings, print_findings
+from .check_endpoint import add_token_arguments, check_endpoint, with_token_arguments
 from .check_threads import DEBUG_NOTICE, is_being_debugged, warning_of_signals
 from .eval_flags import add_endpoint_arguments, check_model, count, json_object, seconds
 from .eval_report import TOY_NOTICE, note, say
@@ -45,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-r", "--rollouts-per-task", metavar="N", type=count, help="default: 1, or 2 with a group reward")
     add("--model", metavar="NAME", default=TOY, help="the model's name at the endpoint (default: toy)")
     add_endpoint_arguments(parser)
+    add_token_arguments(parser)
     add("--sampling", metavar="JSON", type=json_object, help="fields for each model call, such as temperature")
     add("--timeout", metavar="SECONDS", type=seconds, help="the limit for one task (default: none, for debuggers)")
     add(
@@ -68,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
         )
     planned = PlannedModel(args.model, args.base_url, args.api_key_var)
     check_model(planned)
-    model = ModelSpec(planned.name, planned.base_url, read_key(planned))
+    model = with_token_arguments(ModelSpec(planned.name, planned.base_url, read_key(planned)), args)
     config = daemon_config(args, [args.environment])
     name, settings = next(iter(config.envs.items()))
     if settings.python:
@@ -95,7 +97,8 @@ def run(args: argparse.Namespace) -> int:
         if planned.is_toy:
             say(TOY_NOTICE)
     print_findings(findings, loaded.info.num_tasks)
-    return int(len(rewards) < len(traces) or bool(findings.bad_references or findings.empty_fails))
+    unusable = check_endpoint(config.model, model, args)
+    return int(unusable or len(rewards) < len(traces) or bool(findings.bad_references or findings.empty_fails))
 
 
 async def _check(

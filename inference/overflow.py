@@ -28,11 +28,15 @@ _LONGEST_REPLY = re.compile(r"at most (\d{1,12}) completion tokens|> (\d{1,12}),
 class ContextOverflow(Exception):
     """The prompt, or the prompt and the length limit together, do not fit the model's context window."""
 
+    @property
+    def window(self) -> int | None:
+        return _number(_WINDOW, str(self))
+
     def room(self, prompt_length: int | None = None) -> int | None:
         """The longest reply that the refusal allows, if its numbers tell. Under 1, the prompt itself is too long."""
         said = str(self)
         # The engine's own count comes first, as it includes the tokens reserved for speculative decoding.
-        window, prompt = _number(_WINDOW, said), _number(_PROMPT, said) or prompt_length
+        window, prompt = self.window, _number(_PROMPT, said) or prompt_length
         if window is not None and prompt is not None:
             return window - prompt
         return _number(_LONGEST_REPLY, said)

@@ -16,6 +16,7 @@ Body = dict[str, Any]
 def repaired(body: Body, fault: Exception) -> Body | None:
     """The request to send instead, or None if no change would help."""
     if isinstance(fault, ContextOverflow):
+        check_limit_is_positive(body, fault)
         limit, room = length_limit(body), fault.room()
         if limit is None or (room is not None and room < 1):
             return None
@@ -28,6 +29,12 @@ def repaired(body: Body, fault: Exception) -> Body | None:
         return {LENGTH_LIMITS[0] if name == "max_tokens" else name: value for name, value in body.items()}
     messages = with_object_arguments(body["messages"])
     return None if messages == body["messages"] else {**body, "messages": messages}
+
+
+def check_limit_is_positive(body: Body, overflow: ContextOverflow) -> None:
+    """vLLM has the same words for a limit under 1 as for a prompt that leaves no room."""
+    if any(isinstance(body.get(name), int) and body[name] < 1 for name in LENGTH_LIMITS):
+        raise ModelFailure(f"{overflow}. Give a length limit of 1 or more, or none", "model_rejected") from None
 
 
 def length_limit(body: Body) -> int | None:

@@ -15,6 +15,7 @@ from ..completion import Completion, check_finished, is_abort, read_completion
 from ..discovery import LLAMA_CPP, NATIVE, SGLANG, SGLANG_NATIVE, VLLM_NATIVE, EngineInfo, ask_quickly
 from ..faults import ModelFailure
 from ..overflow import ContextOverflow
+from ..repairs import check_limit_is_positive
 from ..transport import ModelLink
 from .replies import RawGeneration, read_chat, read_generation, read_llama_generation, read_sglang_generation
 from .sampling import PLAIN_SAMPLING, biasing, warn_of_bias
@@ -119,13 +120,13 @@ async def generate(link: ModelLink, engine: EngineInfo, prompt_ids: list[int], s
         try:
             return await send(link, engine, prompt_ids, dict(settings))
         except ContextOverflow as overflow:
+            check_limit_is_positive(settings, overflow)
             room = overflow.room(len(prompt_ids))
             if not isinstance(limit, int) or limit <= 1 or (room is not None and room < 1):
                 raise
-            if room is not None and room < limit:
-                limit, engine.window = room, len(prompt_ids) + room  # So that later calls fit at once.
-            else:
-                limit //= 2
+            limit = room if room is not None and room < limit else limit // 2
+            if limit == room and overflow.window:
+                engine.window = len(prompt_ids) + limit  # So that later calls fit at once.
 
 
 def _first_limit(engine: EngineInfo, prompt_length: int, wanted: Any) -> Any:

@@ -82,8 +82,8 @@ class ChatTemplate:
             content = content.partition(text)[0]
         return {"content": content, "reasoning_content": parsed.reasoning_content, "tool_calls": calls}
 
-    def decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=True)
+    def decode(self, ids: list[int], *, special: bool = False) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=not special)
 
     @cached_property
     def _keeping(self) -> Any:

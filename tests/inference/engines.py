@@ -1,4 +1,4 @@
-"""Stand-ins for vLLM 0.35.0 and SGLang 1.0.1, which need a GPU. Routes, fields, defaults and errors follow their source."""
+"""Stand-ins for vLLM 0.35.0 and SGLang 1.0.1, which need a GPU. Routes, defaults and errors follow their source."""
 
 import json
 
@@ -139,7 +139,8 @@ class VLLM(StandIn):
     def checked_limit(self, name, limit):
         if (limit or 0) > self.window:
             raise ValueError(
-                f"{name}={limit} cannot be greater than max_model_len={self.window}. Please request fewer output tokens."
+                f"{name}={limit} cannot be greater than max_model_len={self.window}. "
+                "Please request fewer output tokens."
             )
         return limit
 
