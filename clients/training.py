@@ -34,7 +34,7 @@ def rows_of(trace: Trace, max_prompt: int | None = None) -> list[TrainingRow]:
 def why_no_rows(trace: Trace) -> str:
     if trace.error:
         return f"{trace.error.code} in the phase {trace.error.phase}: {trace.error.cause}"
-    if trace.stop_condition == "context_overflow":
+    if trace.stop_condition == "context_overflow":  # From a daemon of release 0.1.
         return "its first prompt left no room for a reply. Raise the trainer's length limits"
     return f"it has no sampled tokens ({trace.no_tokens or trace.stop_condition})"
 

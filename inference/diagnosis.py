@@ -1,4 +1,4 @@
-"""Findings about an endpoint, from up to four short calls that are made as a rollout would make them."""
+"""Findings about an endpoint, from up to three short calls that are made as a rollout would make them."""
 
 import asyncio
 from contextlib import aclosing, closing

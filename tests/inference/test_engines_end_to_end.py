@@ -18,11 +18,11 @@ def client():
 def test_an_adapter_plays_on_after_a_malformed_call_under_a_limit_that_does_not_fit(client, tokenizers):
     tokenizer = tokenizers["chatml"]
     call = '<tool_call>{"name": "guess", "arguments": [5]}</tool_call><|im_end|>'
-    script = [encode(tokenizer, call), encode(tokenizer, "hello<|im_end|>")]
+    script = [encode(tokenizer, call), *[encode(tokenizer, "hello<|im_end|>")] * 2]
     with SGLang(tokenizer, script, window=4000, adapters=["step-5"]) as engine:
         (trace,) = client.run_group(0, n=1, model=Model("step-5", engine.url), sampling={"max_tokens": 3999})
-    assert (trace.error, trace.reward, trace.truncated, engine.adapters_used) == (None, 0, False, ["step-5"] * 2)
-    assert trace.messages[-3]["tool_calls"][0]["function"]["arguments"] == "[5]"
+    assert (trace.error, trace.reward, trace.truncated, engine.adapters_used) == (None, 0, False, ["step-5"] * 3)
+    assert trace.messages[-5]["tool_calls"][0]["function"]["arguments"] == "[5]"
 
 
 def test_a_task_whose_first_prompt_cannot_fit_is_an_error(client, tokenizers):

@@ -1,10 +1,9 @@
 """Reads request bodies with vLLM's and SGLang's own request models. Runs in .peers/engines, which engines.sh makes.
 
 Takes a JSON list of [engine, path, body] on stdin. For each it prints the fields that the engine would ignore and the
-sampling settings that it would use, or the engine's error. Modules that the request models only mention are placeholders.
+sampling settings that it would use, or the engine's error. Modules that the models only mention are placeholders.
 """
 
-import dataclasses
 import importlib
 import importlib.machinery
 import json
@@ -61,7 +60,7 @@ class Importer:
             return None
         found = importlib.machinery.PathFinder.find_spec(name, path)
         spec = importlib.machinery.ModuleSpec(name, self, is_package=True)
-        spec.submodule_search_locations = list(found and found.submodule_search_locations or ())
+        spec.submodule_search_locations = list((found and found.submodule_search_locations) or ())
         return spec
 
     def create_module(self, spec):
@@ -110,7 +109,6 @@ def read(engine, path, body):
     except ImportError:
         raise
     except Exception as error:
-        import traceback; traceback.print_exc()
         return {"error": f"{type(error).__name__}: {error}"}
     return {"ignored": sorted(ignored), **{name: getattr(settings, name) for name in SHOWN if hasattr(settings, name)}}
 
