@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from ..protocol.errors import Failure
     from ..protocol.trace import Trace
     from ..runtimes import Sandbox, SandboxSpec
+    from .agent.presets import AgentPreset
     from .answers import final_answer
     from .chat import Chat
     from .env import Env, Task
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from .tools.tool import Tool
 
 __all__ = [
+    "AgentPreset",
     "Chat",
     "Env",
     "Failure",
@@ -42,6 +44,7 @@ __all__ = [
 
 # Names load on first use, because the broker imports `envs.load.settings` and wants none of the rest.
 _HOMES = {
+    "AgentPreset": ".agent.presets",
     "Chat": ".chat",
     "Env": ".env",
     "Failure": "..protocol.errors",

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from ..protocol.messages import ModelSpec
 from ..protocol.trace import Message, Phase, Trace
 from ..runtimes import RunResult, Sandbox, SandboxSpec
+from .agent.presets import AgentPreset
 from .chat import STOP_CALLED, Chat, stop_chats
 from .scope.scope import Handle, Scope, must_await
 from .tools.tool import ToolLike
@@ -91,7 +92,7 @@ class Rollout(Handle):
     @must_await
     async def run_agent(
         self,
-        argv: Sequence[str | os.PathLike[str]] | str,
+        argv: Sequence[str | os.PathLike[str]] | str | AgentPreset,
         *,
         sandbox: Sandbox | None = None,
         prompt: str | list[Message] | None = None,

@@ -1,6 +1,7 @@
 """One model call: its request body, and its cost against the rollout's budgets."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 from ..protocol.codec import to_json
@@ -19,6 +20,12 @@ _RESERVED = frozenset(("model", "messages", "tools", "stream", "stream_options",
 BYTES_PER_TOKEN = 4  # For estimates.
 
 
+class Caller(Enum):
+    MAIN = auto()
+    SUB_AGENT = auto()  # Trained, but not the main conversation.
+    SIDE = auto()  # An agent's chore, such as a title, or a command that the agent ran. Never trained.
+
+
 @dataclass(slots=True, eq=False)
 class ModelCall:
     messages: list[Message]
@@ -28,6 +35,7 @@ class ModelCall:
     extra: Settings  # An agent's, which give way.
     trained: bool
     counted: bool  # Against the token budgets.
+    caller: Caller = Caller.MAIN
     parallel: bool = False  # An identical call was made beside it, so its caller wants several samples.
     number: int | None = None  # In the rollout's log of calls.
 

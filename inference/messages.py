@@ -61,10 +61,11 @@ def _kind(part: Any) -> Any:
 def _calls_of(message: Message) -> list[Any]:
     """Without their ids, which agents make anew."""
     calls = message.get("tool_calls")
-    return [_meaning(call) for call in calls] if isinstance(calls, list) else []
+    return [meaning_of(call) for call in calls] if isinstance(calls, list) else []
 
 
-def _meaning(call: Any) -> Any:
+def meaning_of(call: Any) -> Any:
+    """A tool call's name and parsed arguments."""
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict):
         return call

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from ..protocol.errors import Failure
 from ..protocol.tokens import VersionSpan
 from ..protocol.trace import Branch, Message, Trace, Turn, Usage
-from .call import ModelCall, Tools
+from .call import Caller, ModelCall, Tools
 from .completion import Completion, Sampled
 from .messages import same_message, snapshot, text_of
 from .tokens.rows import Earlier, Rows, Span
 
 _MAX_REPLAYS = 10  # An agent that loops on one prompt must use up its turns in the end.
 _REMEMBERED = 64
+_CALLERS_FAULTS = ("model_rejected", "model_tokenizer")
 
 
 @dataclass(slots=True, eq=False)
@@ -39,6 +40,7 @@ class RecordedTurn:
     input_tokens: int
     output_tokens: int
     versions: list[VersionSpan]
+    caller: Caller
     span: Span | None = None
 
 
@@ -63,7 +65,9 @@ class Recorder:
             node.continued = True
             node = child
         counts = completion.input_tokens, completion.output_tokens
-        answer = RecordedTurn(node, call.tools, call.trained, completion.finish_reason, *counts, completion.versions)
+        answer = RecordedTurn(
+            node, call.tools, call.trained, completion.finish_reason, *counts, completion.versions, call.caller
+        )
         self._answers[node] = answer
         if call.trained and not self._no_tokens:
             if isinstance(completion.tokens, Sampled):
@@ -127,7 +131,8 @@ class Recorder:
         last = None
         for answer in self._answers.values():
             if answer.trained:
-                last = answer
+                if last is None or answer.caller is Caller.MAIN or last.caller is not Caller.MAIN:
+                    last = answer
                 usage.input_tokens += answer.input_tokens
                 usage.output_tokens += answer.output_tokens
                 trace.truncated |= answer.finish_reason == "length"
@@ -177,6 +182,8 @@ class Repeats:
             event.set()
 
     def failed(self, call: ModelCall, failure: Failure) -> None:
+        if call.caller is Caller.SIDE and failure.code in _CALLERS_FAULTS:
+            return  # Or a policy could escape its score by running a command that makes a bad call.
         if not any(call.asks_the_same(other) for other, _ in self._failed):
             self._failed.append((call, failure))
 

@@ -10,7 +10,7 @@ from ..protocol.job import Job
 from ..protocol.messages import Budgets, ModelSpec
 from ..protocol.seeds import member_sampling
 from ..protocol.trace import Message, Trace
-from .call import BudgetLedger, ModelCall, Settings, Tools, flatten
+from .call import BudgetLedger, Caller, ModelCall, Settings, Tools, flatten
 from .completion import ABORT, Chunk, Completion, chunks_of, label_tokens, read_completion, refusal
 from .endpoint import ModelEndpoint
 from .faults import ContextOverflow, ModelFailure
@@ -102,6 +102,7 @@ class Session:
         sampling: Settings | None = None,
         extra: Settings | None = None,
         retry: bool | None = False,
+        caller: Caller = Caller.MAIN,
     ) -> Completion:
         """Ask the model once. Raises Failure.
 
@@ -111,7 +112,7 @@ class Session:
         `retry` is whether the caller repeats a call whose answer it did not get, or None if nobody knows. The
         recorded answer is then given again, and stays one turn.
         """
-        return await self._complete(self._call(messages, tools, trained, counted, model, sampling, extra), retry)
+        return await self._complete(self._call(messages, tools, trained, counted, model, sampling, extra, caller), retry)
 
     @asynccontextmanager
     async def stream(
@@ -123,10 +124,11 @@ class Session:
         counted: bool | None = None,
         extra: Settings | None = None,
         retry: bool | None = False,
+        caller: Caller = Caller.MAIN,
     ) -> AsyncIterator[ChunkStream]:
         """Like `complete`, for the policy and in chunks. Entering waits for the first. Leaving closes the call."""
         stream = ChunkStream()
-        call = self._call(messages, tools, trained, counted, None, None, extra)
+        call = self._call(messages, tools, trained, counted, None, None, extra, caller)
         async with aclosing(self._chunks(call, retry, stream)) as stream._rest:
             stream._first = await anext(stream._rest)
             yield stream
@@ -185,6 +187,7 @@ class Session:
         model: ModelSpec | None,
         sampling: Settings | None,
         extra: Settings | None,
+        caller: Caller,
     ) -> ModelCall:
         if model is None or model is self.model:
             model = self.model
@@ -193,7 +196,7 @@ class Session:
             trained, sampling = False, flatten(sampling)
         messages = [snapshot(message) for message in messages]
         tools = list(tools) if tools else None
-        return ModelCall(messages, tools, model, sampling, flatten(extra), trained, trained or bool(counted))
+        return ModelCall(messages, tools, model, sampling, flatten(extra), trained, trained or bool(counted), caller)
 
     async def _complete(self, call: ModelCall, retry: bool | None) -> Completion:
         if ready := await self._answer_without_model(call, retry):
@@ -371,7 +374,7 @@ class _Flight:
             self.completion = session._refuse(MAX_SECONDS)
             return True
         if isinstance(error, ContextOverflow):
-            if call.model is session.model and not session._scoring:
+            if call.model is session.model and not session._scoring and call.caller is not Caller.SIDE:
                 session._repeats.resolve(self._resolves)
                 self.completion = session._refuse(CONTEXT_OVERFLOW)
                 return True

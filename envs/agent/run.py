@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
+from ...inference.messages import media_of, text_of
 from ...inference.proxy.link import Link
 from ...inference.proxy.server import Proxy
 from ...inference.session import MAX_SECONDS, Session
@@ -16,9 +17,11 @@ from ...protocol.errors import Failure
 from ...protocol.redaction import redacted
 from ...protocol.trace import Message, Phase
 from ...runtimes.sandbox import Process, RunResult, Sandbox
+from ...runtimes.spec import SandboxSpec
 from ..scope.faults import BudgetSpent
 from ..scope.scope import Handle, Scope
 from ..tools.tool import ToolLike
+from .presets import AgentPreset, ProxyAccess, command
 from .route import proxy_url
 
 _OUTPUT_IN_CAUSE = 1200
@@ -32,7 +35,7 @@ cat >"$ROLLOUTD_PROMPT_FILE" && exec "$@" <"$ROLLOUTD_PROMPT_FILE"
 
 async def run_agent(
     r: Handle,
-    argv: Sequence[str | os.PathLike[str]] | str,
+    argv: Sequence[str | os.PathLike[str]] | str | AgentPreset,
     sandbox: Sandbox | None,
     prompt: str | list[Message] | None,
     env: Mapping[str, str] | None,
@@ -45,7 +48,11 @@ async def run_agent(
 ) -> RunResult:
     """`Rollout.run_agent` has the defaults, and docs/agents.md the meanings."""
     scope = r.scope
-    words = ["sh", "-c", argv] if isinstance(argv, str) else [os.fspath(word) for word in argv]
+    preset = argv if isinstance(argv, AgentPreset) else None
+    if isinstance(argv, AgentPreset):
+        words = [argv.name]
+    else:
+        words = ["sh", "-c", argv] if isinstance(argv, str) else [os.fspath(word) for word in argv]
     if not words:
         raise ValueError("run_agent needs a program to run")
     if scope.stage is not Phase.ROLLOUT:
@@ -53,11 +60,15 @@ async def run_agent(
     if r.stop_called:
         raise BudgetSpent("r.stop() was called")
     prompt = scope.task.prompt if prompt is None else prompt
+    if preset:
+        prompt = _as_text(prompt, preset.name)
+    program = words[0]
     proxy = scope.shared.service(Proxy, lambda: Proxy(scope.session.settings.max_agent_body_bytes))
-    link = Link(scope.session, hidden_calls=hidden_calls, media_urls=media_urls)
+    link = Link(scope.session, hidden_calls=hidden_calls, media_urls=media_urls, own_key=preset is not None)
     try:
         async with AsyncExitStack() as stack:
-            box = sandbox or await stack.enter_async_context(scope.sandbox(None, keep=True))  # Rewards read its work.
+            # It stays open, as rewards read the agent's work.
+            box = sandbox or await stack.enter_async_context(scope.sandbox(_showing(preset), keep=True))
             url = await stack.enter_async_context(proxy_url(proxy, box, scope.shared.sandboxes.sockets))
             variables = {**(env or {}), **_variables(url, link.secret)}
             if tools := list(tools):
@@ -65,6 +76,9 @@ async def run_agent(
 
                 link.mcp = await stack.enter_async_context(offer_tools(r, tools, partial(_stop, link)))
                 variables["ROLLOUTD_MCP_URL"] = f"{url}/mcp"
+            if preset:
+                words, defaults = command(preset, ProxyAccess(url, link.agent_secret, bool(tools)))
+                variables = defaults | variables
             await stack.enter_async_context(proxy.admit(link))
             stack.enter_context(scope.doing(Phase.AGENT))
             process = await box.start(
@@ -79,11 +93,24 @@ async def run_agent(
             if link.stalled and not (link.refused or r.stop_called):
                 _check_engine(link, scope.session.clock.now() - started)
         if not r.stop_called or scope.session.failure or link.fault:
-            _conclude(scope, link, result, words[0], check=check, tunnelled=box.host.route == "tunnel")
+            _conclude(scope, link, result, program, check=check, tunnelled=box.host.route == "tunnel")
     except Failure as failure:
         scope.fail(failure)  # Catching it must not turn it into a 0.
         raise
     return result
+
+
+def _showing(preset: AgentPreset | None) -> SandboxSpec | None:
+    """A spec that mounts a preset's folder. One that is not on this machine may be in the sandbox's image."""
+    return SandboxSpec(mounts=[preset.folder]) if preset and os.path.isdir(preset.folder) else None
+
+
+def _as_text(prompt: str | list[Message], program: str) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    if any(message.get("role") not in ("system", "developer", "user") or media_of(message) for message in prompt):
+        raise ValueError(f"{program} takes its task as text, and this prompt holds replies or media. Pass prompt=TEXT.")
+    return "\n\n".join(map(text_of, prompt))
 
 
 def _stop(link: Link) -> None:
@@ -160,7 +187,7 @@ def _conclude(scope: Scope, link: Link, result: RunResult, program: str, *, chec
         raise _failure(f"{program} {ending} before any model call was answered.{hint}", "agent_start", link, result)
     if result.timed_out:
         scope.trace.stop_condition, scope.trace.truncated = "agent_timeout", True
-    elif result.exit_code and check:
+    elif result.exit_code and check and not link.cut_short:  # Agents give up on replies that were cut short.
         cause = f"{program} exited with status {result.exit_code}. To score such rollouts, pass check=False."
         raise _failure(cause, "agent_exit", link, result)
 
@@ -169,5 +196,5 @@ def _failure(cause: str, code: str, link: Link, result: RunResult) -> Failure:
     if link.last_rejection:
         cause += f"\nIts last rejected request: {link.last_rejection[:400]}"
     if output := result.stderr.strip() or result.stdout.strip():
-        cause += "\nIts last output:\n" + redacted(output, [link.secret])[-_OUTPUT_IN_CAUSE:]
+        cause += "\nIts last output:\n" + redacted(output, link.secrets)[-_OUTPUT_IN_CAUSE:]
     return Failure(cause, phase=Phase.AGENT, code=code)

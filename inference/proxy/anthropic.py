@@ -1,7 +1,5 @@
 """Anthropic's Messages API."""
 
-import re
-
 from ...protocol.codec import to_json
 from ...protocol.trace import Message
 from ..completion import Completion
@@ -22,6 +20,7 @@ from .api import (
     tool_call,
     tool_result,
 )
+from .history import with_text_added
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -34,9 +33,8 @@ _ERROR_TYPES = {
 _SIGNATURE = "cm9sbG91dGQ="
 # Anthropic's servers run these. An agent works without them, so they are left out rather than refused.
 _HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search")
-
-# Claude Code opens its system prompt with a line that differs in each request, so no call would extend the last.
-_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
+# Claude Code's notes after a tool's result. As a user's message, they would make templates drop the reasoning so far.
+_NOTES = ("<system-reminder>", "Tool loaded.")
 
 
 def anthropic_error(error: Rejected) -> Json:
@@ -70,6 +68,9 @@ class AnthropicExchange(Exchange):
             "usage": _usage(Completion({})),
         }
         return sse({"type": "message_start", "message": message})
+
+    def keepalive(self) -> bytes:
+        return sse({"type": "ping"})
 
     def delta(self, reasoning: str, text: str) -> bytes:
         events = b""
@@ -134,11 +135,12 @@ def _usage(answer: Completion) -> Json:
 
 
 def read_call(body: Json) -> AgentCall:
+    tools, deferred = _read_tools(get(body, "tools", list, []))
     messages: list[Message] = []
     system = content_of(_parts(get(body, "system", (str, list), "")))
     if not isinstance(system, str):
         raise Rejected("`system` must hold only text")
-    if system := _BILLING_LINE.sub("", system):
+    if system:
         messages.append({"role": "system", "content": system})
     for message in get(body, "messages", list):
         role = get(message, "role", str)
@@ -146,11 +148,26 @@ def read_call(body: Json) -> AgentCall:
         if role == "assistant":
             messages.append(_assistant(blocks))
         elif role in ("user", "system"):
-            messages += _results_then_message(role, blocks)
+            messages += _results_then_message(role, blocks, deferred)
         else:
             raise Rejected(f"unknown role {role!r}")
-    tools = [tool for tool in get(body, "tools", list, []) if not get(tool, "type", str, "").startswith(_HOSTED_TOOLS)]
-    return AgentCall(messages, [_tool(tool) for tool in tools], _settings(body))
+    return AgentCall(messages, tools, _settings(body))
+
+
+def _read_tools(declared: list[Json]) -> tuple[list[Json], dict[str, Json]]:
+    """The tools to show at the prompt's start, and by name those that are shown only where a message loads them."""
+    kinds = [get(tool, "type", str, "") for tool in declared]
+    # Anthropic's own search is left out, so an agent that asked for it gets its deferred tools at once.
+    defers = not any(kind.startswith("tool_search") for kind in kinds)
+    shown, deferred = [], {}
+    for tool, kind in zip(declared, kinds, strict=True):
+        if kind.startswith(_HOSTED_TOOLS):
+            continue
+        if defers and get(tool, "defer_loading", bool, False):
+            deferred[get(tool, "name", str)] = _tool(tool)["function"]
+        else:
+            shown.append(_tool(tool))
+    return shown, deferred
 
 
 def _blocks(content: str | list[Json]) -> list[Json]:
@@ -173,14 +190,19 @@ def _assistant(blocks: list[Json]) -> Message:
     return present(role="assistant", content=text, reasoning_content=reasoning or None, tool_calls=calls or None)
 
 
-def _results_then_message(role: str, blocks: list[Json]) -> list[Message]:
+def _results_then_message(role: str, blocks: list[Json], deferred: dict[str, Json]) -> list[Message]:
     messages: list[Message] = []
     rest: list[Json] = []
     for block in blocks:
-        if get(block, "type", str) != "tool_result":
-            rest += _parts([block])
+        kind = get(block, "type", str)
+        if kind == "text" and messages and not rest and get(block, "text", str).startswith(_NOTES):
+            messages[-1] = with_text_added(messages[-1], block["text"])
             continue
-        result, media = tool_result(get(block, "tool_use_id", str), _parts(get(block, "content", (str, list), "")))
+        if kind != "tool_result":
+            rest += _parts([_loaded(block, deferred)])
+            continue
+        content = [_loaded(each, deferred) for each in _blocks(get(block, "content", (str, list), ""))]
+        result, media = tool_result(get(block, "tool_use_id", str), _parts(content))
         if block.get("is_error"):  # A tool message has no such flag.
             result["content"] = f"Error: {result['content']}"
         messages.append(result)
@@ -188,6 +210,13 @@ def _results_then_message(role: str, blocks: list[Json]) -> list[Message]:
     if rest or not messages:
         messages.append({"role": role, "content": content_of(rest)})
     return messages
+
+
+def _loaded(block: Json, deferred: dict[str, Json]) -> Json:
+    """A reference to a deferred tool becomes its schema, in place, so that the prompt's start does not change."""
+    if get(block, "type", str) == "tool_reference" and (schema := deferred.get(get(block, "tool_name", str))):
+        return text_part(f"<functions>\n<function>{to_json(schema).decode()}</function>\n</functions>")
+    return block
 
 
 def _parts(content: str | list[Json]) -> list[Json]:

@@ -54,6 +54,10 @@ class Exchange(ABC):
         """The events that open a stream."""
 
     @abstractmethod
+    def keepalive(self) -> bytes:
+        """An event that adds nothing. Some agents ignore comments, and ask again after minutes without an event."""
+
+    @abstractmethod
     def delta(self, reasoning: str, text: str) -> bytes: ...
 
     @abstractmethod

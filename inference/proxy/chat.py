@@ -65,6 +65,9 @@ class ChatExchange(Exchange):
     def begin(self) -> bytes:
         return self._chunk({"role": "assistant", "content": ""})
 
+    def keepalive(self) -> bytes:
+        return self._chunk({})
+
     def delta(self, reasoning: str, text: str) -> bytes:
         return self._chunk(_reasoning_fields(reasoning) | present(content=text or None))
 

@@ -10,10 +10,13 @@ from aiohttp import web
 from ...protocol.errors import Failure
 from ...protocol.trace import Phase
 from ...system.http import Handler
+from ..call import Caller
 from ..completion import Completion
 from ..messages import reasoning_of, text_of
 from ..session import Session
 from .api import AgentCall, Rejected
+from .callers import Callers
+from .history import Echoes
 from .responses import Stored
 from .streaming import Emit
 
@@ -25,14 +28,26 @@ MAX_OPEN_BYTES = 1 << 30  # Of their bodies together, unless one body may be lar
 PATIENCE_CALLS = 32
 PATIENCE_SECONDS = 5.0
 
+_CUT_SHORT = ("length", "content_filter")  # Agents take either for a failed call.
+
+
+def _new_secret() -> str:
+    return f"sk-rollout-{secrets.token_hex(24)}"
+
 
 class ModelFault(Rejected):
     """A call that the proxy passed on, and that failed."""
 
 
 class Link:
-    def __init__(self, session: Session, *, hidden_calls: bool = False, media_urls: bool = False) -> None:
-        self.secret = f"sk-rollout-{secrets.token_hex(24)}"
+    def __init__(
+        self, session: Session, *, hidden_calls: bool = False, media_urls: bool = False, own_key: bool = False
+    ) -> None:
+        """With `own_key`, the agent calls with `agent_secret`, and only the commands that it runs use `secret`."""
+        self.secret = _new_secret()
+        self.agent_secret = _new_secret() if own_key else self.secret
+        self.secrets = {self.secret, self.agent_secret}
+        self.callers = Callers(guess_commands=not own_key)
         self.model_name = session.model.name
         self.hidden_calls = hidden_calls
         self.media_urls = media_urls
@@ -41,12 +56,14 @@ class Link:
         self.stop = asyncio.Event()  # Set when the agent should be stopped.
         self.revoked = False
         self.answered = False  # At least one trained call was.
+        self.cut_short = False  # The agent's own last reply was, by a length limit or a filter.
         self.refused = False
         self.dropped: set[bytes] = set()  # Digests of requests whose streams the agent left midway.
         self.fault: Failure | None = None
         self.last_rejection: str | None = None  # Of any request.
         self.rejected = False  # A model call was, and no trained one has been answered since.
         self._session = session
+        self._echoes = Echoes()
         self._requests: dict[asyncio.Task[object], int] = {}  # With the bytes that each has read.
         self._calls: list[float] = []  # When each call in flight began, oldest first.
         self._unanswered = 0  # Since the last trained answer.
@@ -112,13 +129,20 @@ class Link:
         self._count(None, hidden=False)
 
     async def answer(
-        self, call: AgentCall, *, hidden: bool, retry: bool | None, emit: Emit | None = None
+        self, call: AgentCall, caller: Caller, *, hidden: bool, retry: bool | None, emit: Emit | None = None
     ) -> Completion:
         """Ask the model, streaming to `emit` if there is one. Raises Rejected."""
         self._calls.append(began := self._tally())
         answer = None
         try:
-            answer = await self._ask(call, hidden, retry, emit)
+            if not hidden:
+                self._echoes.restore(call.messages)
+            answer = await self._ask(call, caller, hidden, retry, emit)
+            if not hidden:
+                self._echoes.add(call.messages, answer)
+                self.callers.answered(answer)
+                if caller is Caller.MAIN:
+                    self.cut_short = answer.finish_reason in _CUT_SHORT
             if answer.message.get("reasoning") and not answer.message.get("reasoning_content"):
                 self._reasoning_field = "reasoning"
             return answer
@@ -129,9 +153,13 @@ class Link:
         finally:
             self._tally()
             self._calls.remove(began)
-            self._count(answer, hidden)
+            # A side call that was left or rejected is no sign that the agent is stuck.
+            if answer or caller is not Caller.SIDE or self._session.failure:
+                self._count(answer, hidden)
 
-    async def _ask(self, call: AgentCall, hidden: bool, retry: bool | None, emit: Emit | None) -> Completion:
+    async def _ask(
+        self, call: AgentCall, caller: Caller, hidden: bool, retry: bool | None, emit: Emit | None
+    ) -> Completion:
         messages = call.messages
         for message in messages:
             if "reasoning_content" in message:  # An engine reads it back under the name that it uses itself.
@@ -141,8 +169,8 @@ class Link:
             call.extra.pop("parallel_tool_calls", None)
         options = {"tools": call.tools, "trained": not hidden, "counted": True, "extra": call.extra, "retry": retry}
         if emit is None:
-            return await self._session.complete(messages, **options)
-        async with self._session.stream(messages, **options) as stream:
+            return await self._session.complete(messages, caller=caller, **options)
+        async with self._session.stream(messages, caller=caller, **options) as stream:
             async for chunk in stream:
                 delta = (chunk.get("choices") or [{}])[0].get("delta") or {}
                 reasoning, text = reasoning_of(delta), text_of(delta)

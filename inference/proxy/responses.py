@@ -29,6 +29,7 @@ from .api import (
 # OpenAI's servers run these. An agent works without them, so they are left out rather than refused.
 _HOSTED_TOOLS = ("web_search", "file_search", "code_interpreter", "image_generation", "tool_search")
 
+_DEFAULT_NAMESPACE = "functions"
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
@@ -72,6 +73,9 @@ def read_messages(instructions: str, items: list[Json]) -> list[Message]:
         if media:
             messages.append({"role": "user", "content": media})
             media = []
+        if kind == "agent_message":  # From one of Codex's agents to another.
+            messages.append({"role": "user", "content": content_of(_parts(get(item, "content", (str, list))))})
+            continue
         if kind == "message" and (role := get(item, "role", str)) != "assistant":
             if role not in ("user", "system", "developer"):
                 raise Rejected(f"unknown role {role!r}")
@@ -113,8 +117,8 @@ def _part(part: Json) -> Json:
     kind = get(part, "type", str)
     if kind in ("input_text", "output_text", "text"):
         return text_part(get(part, "text", str))
-    if kind == "refusal":
-        return text_part(get(part, "refusal", str))
+    if kind in ("refusal", "encrypted_content"):  # The latter is a tool call's argument, which nothing here encrypts.
+        return text_part(get(part, kind, str))
     if part.get("file_id") or part.get("file_url"):
         raise Rejected("the proxy stores and fetches no files. Send the data as a data: URL.")
     if kind == "input_image":
@@ -132,10 +136,11 @@ class Declared:
     namespace: str | None = None
     free_text: bool = False
     schema: Json = field(default_factory=dict)
+    deferred: bool = False
 
 
 def _flat_name(namespace: str | None, name: str) -> str:
-    return f"{namespace}__{name}" if namespace else name
+    return f"{namespace}__{name}" if namespace and namespace != _DEFAULT_NAMESPACE else name
 
 
 def read_tools(tools: list[Json], namespace: str | None = None) -> dict[str, Declared]:
@@ -150,7 +155,7 @@ def read_tools(tools: list[Json], namespace: str | None = None) -> dict[str, Dec
             flat = _flat_name(namespace, name)
             parameters = _FREE_TEXT if kind == "custom" else get(tool, "parameters", dict, None)
             schema = function_tool(flat, get(tool, "description", str, None), parameters)
-            declared[flat] = Declared(name, namespace, kind == "custom", schema)
+            declared[flat] = Declared(name, namespace, kind == "custom", schema, get(tool, "defer_loading", bool, False))
         elif not kind.startswith(_HOSTED_TOOLS):
             raise Rejected(f"the built-in tool {kind!r} has no schema to show the model. Declare it as a function.")
     return declared
@@ -187,9 +192,18 @@ class ResponsesExchange(Exchange):
         self._input = [{"role": "user", "content": given}] if isinstance(given, str) else [*map(stored.resolve, given)]
         self._previous = get(body, "previous_response_id", str, None)
         self._stored = stored if get(body, "store", bool, True) else None
-        self._tools = read_tools(get(body, "tools", list, []))
-        messages = read_messages(get(body, "instructions", str, ""), stored.history(self._previous) + self._input)
-        self.call = AgentCall(messages, [tool.schema for tool in self._tools.values()], read_settings(body))
+        items, tools = [], [*get(body, "tools", list, [])]
+        for item in stored.history(self._previous) + self._input:
+            if item.get("type") == "additional_tools":
+                tools += get(item, "tools", list)
+            else:
+                items.append(item)
+        self._tools = read_tools(tools)
+        messages = read_messages(get(body, "instructions", str, ""), items)
+        # The search that would load deferred tools is left out, so an agent that asked for it gets them at once.
+        searches = any(tool["type"].startswith("tool_search") for tool in tools)
+        shown = [tool.schema for tool in self._tools.values() if searches or not tool.deferred]
+        self.call = AgentCall(messages, shown, read_settings(body))
         self._head = {
             "id": new_id("resp_"),
             "object": "response",
@@ -219,6 +233,9 @@ class ResponsesExchange(Exchange):
     def begin(self) -> bytes:
         response = self._head | {"status": "in_progress", "output": []}
         return self._event("created", response=response) + self._event("in_progress", response=response)
+
+    def keepalive(self) -> bytes:
+        return self._event("in_progress", response=self._head | {"status": "in_progress", "output": [], "tools": []})
 
     def delta(self, reasoning: str, text: str) -> bytes:
         events = b""

@@ -6,13 +6,14 @@ from functools import partial
 from aiohttp import web
 
 from ...protocol.codec import DecodeError, from_json, to_json
-from ..call import BYTES_PER_TOKEN
+from ..call import BYTES_PER_TOKEN, Caller
 from .anthropic import AnthropicExchange
 from .api import AgentCall, Exchange, Json, Rejected, json_response
 from .chat import ChatExchange
+from .history import with_one_system_message
 from .link import Link
 from .responses import ResponsesExchange
-from .streaming import AgentStream
+from .streaming import AgentStream, whole_reply
 
 HIDDEN_HEADER = "X-Rolloutd-Hidden"
 
@@ -34,10 +35,11 @@ def _path(request: web.Request) -> str:
     return request.path.rstrip("/").removeprefix("/v1").removeprefix("/v1")
 
 
-async def route(request: web.Request, link: Link) -> web.StreamResponse:
+async def route(request: web.Request, link: Link, *, by_command: bool) -> web.StreamResponse:
+    """`by_command` is whether the request's key shows that it comes from a command that the agent ran."""
     path = _path(request)
     if is_model_call(request):
-        return await _complete(request, path, link)
+        return await _complete(request, path, link, by_command)
     if request.method == "POST" and path in _COUNT_PATHS:
         call = _read(path, await link.read(request), link).call
         return json_response({"object": "response.input_tokens", "input_tokens": _estimate_tokens(call)})
@@ -56,16 +58,22 @@ async def route(request: web.Request, link: Link) -> web.StreamResponse:
     raise Rejected(f"the proxy does not serve this. Model calls are POSTs to {served}.", 404)
 
 
-async def _complete(request: web.Request, path: str, link: Link) -> web.StreamResponse:
+async def _complete(request: web.Request, path: str, link: Link, by_command: bool) -> web.StreamResponse:
     body = await link.read(request)
     exchange = _read(path, body, link)
     digest = hashlib.sha256(body).digest() if exchange.streamed else b""  # Only a stream can be dropped.
     del body  # The call may take minutes.
-    hidden = link.hidden_calls and request.headers.get(HIDDEN_HEADER, "").lower() in ("1", "true")
+    if by_command:
+        caller, hidden = Caller.SIDE, True
+    elif link.hidden_calls and request.headers.get(HIDDEN_HEADER, "").lower() in ("1", "true"):
+        caller, hidden = Caller.MAIN, True
+    else:
+        caller = link.callers.identify(exchange.call, request.headers)
+        hidden = caller is Caller.SIDE
     retry = True if digest in link.dropped else _says_retry(request)
-    ask = partial(link.answer, exchange.call, hidden=hidden, retry=retry)
+    ask = partial(link.answer, exchange.call, caller, hidden=hidden, retry=retry)
     if not exchange.streamed:
-        return json_response(exchange.whole(await ask()))
+        return await whole_reply(request, exchange, ask())
     link.dropped.discard(digest)
     stream = AgentStream(request, exchange)
     try:
@@ -92,6 +100,7 @@ def _read(path: str, data: bytes, link: Link) -> Exchange:
         exchange = ResponsesExchange(body, link.stored)
     else:
         exchange = AnthropicExchange(body) if path.startswith("/messages") else ChatExchange(body)
+    exchange.call.messages = with_one_system_message(exchange.call.messages)
     if not exchange.call.messages:
         raise Rejected("the call has no messages")
     if not link.media_urls:

@@ -23,20 +23,23 @@ class Proxy(LoopbackServer):
 
     @contextlib.asynccontextmanager
     async def admit(self, link: Link) -> AsyncIterator[None]:
-        """Honour the link's secret inside this block. Leaving it ends the calls in flight."""
-        self._links[link.secret] = link
+        """Honour the link's secrets inside this block. Leaving it ends the calls in flight."""
+        self._links |= dict.fromkeys(link.secrets, link)
         try:
             yield
         finally:
-            del self._links[link.secret]
+            for secret in link.secrets:
+                del self._links[secret]
             await link.hang_up()
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         bearer = request.headers.get("Authorization", "").rpartition(" ")[2]
-        link = self._links.get(bearer) or self._links.get(request.headers.get("X-Api-Key", ""))
+        key = bearer if bearer in self._links else request.headers.get("X-Api-Key", "")
+        link = self._links.get(key)
         if link is None or link.revoked:
             problem = "the key is not that of a running rollout. Send $OPENAI_API_KEY or $ANTHROPIC_API_KEY."
             return _error_response(request, Rejected(problem, 401))
+        by_command = key != link.agent_secret
         try:
             with link.request():
                 if (request.content_length or 0) > self._max_body_bytes:
@@ -44,7 +47,7 @@ class Proxy(LoopbackServer):
                 if request.headers.get("Expect", "").lower() == "100-continue" and request.version == HttpVersion11:
                     await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
                     request.writer.output_size = 0  # Or aiohttp takes the response for begun.
-                return await route(request, link)
+                return await route(request, link, by_command=by_command)
         except web.HTTPRequestEntityTooLarge:
             error = self._too_large()
         except web.RequestPayloadError:
@@ -59,6 +62,8 @@ class Proxy(LoopbackServer):
             log.exception("proxy_fault", path=request.path)
             link.break_down(fault)
             raise web.HTTPInternalServerError from None
+        if by_command or link.callers.is_command(request.headers):  # The policy's own mistake, which is scored.
+            return _error_response(request, error)
         link.last_rejection = f"{request.method} {request.path[:100]} got {error.status}: {error}"
         if is_model_call(request) and error.status != 429 and not isinstance(error, ModelFault):
             link.reject_call()

@@ -1,21 +1,53 @@
-"""A streamed reply: from the engine, through a bounded buffer, to the agent."""
+"""A reply on its way to the agent, streamed through a bounded buffer or whole, and kept alive while it is silent."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from typing import Any
 
 from aiohttp import web
 
+from ...protocol.codec import to_json
 from ...system.tasks import run_all
 from ..completion import Completion
-from .api import Exchange, Rejected
+from .api import Exchange, Rejected, json_response
 
 BUFFER_CHUNKS = 16
 KEEPALIVE_SECONDS = 3.0
+PAD_AFTER_SECONDS = 50.0  # Late, because a padded reply can no longer have an error's status.
 
 Emit = Callable[[str, str], Awaitable[None]]  # Takes a chunk's reasoning and text.
 
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+async def whole_reply(request: web.Request, exchange: Exchange, answer: Awaitable[Completion]) -> web.StreamResponse:
+    """An unstreamed reply. A slow one opens with spaces, which JSON allows, so that the agent does not ask again."""
+    padded = web.StreamResponse(headers=_HEADERS | {"Content-Type": "application/json"})
+
+    async def pad() -> None:
+        await asyncio.sleep(PAD_AFTER_SECONDS)
+        with suppress(ConnectionError):  # The request's own task is cancelled then.
+            await padded.prepare(request)
+            while True:
+                await padded.write(b" ")
+                await asyncio.sleep(KEEPALIVE_SECONDS)
+
+    padding = asyncio.create_task(pad())
+    try:
+        body = exchange.whole(await answer)
+    except Rejected:
+        if not padded.prepared:
+            raise
+        if request.transport:
+            request.transport.close()  # Clients take a cut body for a fault, and ask again.
+        return padded
+    finally:
+        padding.cancel()
+    if not padded.prepared:
+        return json_response(body)
+    await padded.write(to_json(body))
+    return padded
 
 
 class AgentStream:
@@ -48,7 +80,7 @@ class AgentStream:
                 await self._response.prepare(self._request)
                 await self._response.write(exchange.begin())
             if item is None:
-                await self._response.write(b": keepalive\n\n")
+                await self._response.write(b": keepalive\n\n" + exchange.keepalive())
             elif isinstance(item, tuple):
                 self.midway = True
                 await self._response.write(exchange.delta(*item))
