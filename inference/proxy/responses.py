@@ -25,6 +25,7 @@ from .api import (
     tool_call,
     tool_result,
 )
+from .history import with_text_added
 
 # OpenAI's servers run these. An agent works without them, so they are left out rather than refused.
 _HOSTED_TOOLS = ("web_search", "file_search", "code_interpreter", "image_generation", "tool_search")
@@ -74,7 +75,11 @@ def read_messages(instructions: str, items: list[Json]) -> list[Message]:
             messages.append({"role": "user", "content": media})
             media = []
         if kind == "agent_message":  # From one of Codex's agents to another.
-            messages.append({"role": "user", "content": content_of(_parts(get(item, "content", (str, list))))})
+            note = {"role": "user", "content": content_of(_parts(get(item, "content", (str, list))))}
+            if messages and messages[-1]["role"] == "tool" and isinstance(note["content"], str):
+                messages[-1] = with_text_added(messages[-1], note["content"])  # The turn is not over.
+            else:
+                messages.append(note)
             continue
         if kind == "message" and (role := get(item, "role", str)) != "assistant":
             if role not in ("user", "system", "developer"):
