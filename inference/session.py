@@ -112,7 +112,9 @@ class Session:
         `retry` is whether the caller repeats a call whose answer it did not get, or None if nobody knows. The
         recorded answer is then given again, and stays one turn.
         """
-        return await self._complete(self._call(messages, tools, trained, counted, model, sampling, extra, caller), retry)
+        return await self._complete(
+            self._call(messages, tools, trained, counted, model, sampling, extra, caller), retry
+        )
 
     @asynccontextmanager
     async def stream(

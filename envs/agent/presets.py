@@ -101,7 +101,9 @@ exec "$program" --print --dangerously-skip-permissions --settings "$config" {mcp
 
 
 def _codex(access: ProxyAccess) -> Launch:
-    provider = f"name='rolloutd',base_url='{access.url}/v1',wire_api='responses',experimental_bearer_token='{access.key}'"
+    provider = (
+        f"name='rolloutd',base_url='{access.url}/v1',wire_api='responses',experimental_bearer_token='{access.key}'"
+    )
     server = f"url='{access.url}/mcp',required=true,bearer_token_env_var='OPENAI_API_KEY'"
     mcp = f'-c "mcp_servers.env={{{server}}}"' * access.offers_tools
     script = f"""
@@ -119,7 +121,12 @@ def _opencode(access: ProxyAccess) -> Launch:
     if access.offers_tools:
         headers = {"Authorization": f"Bearer {access.key}"}
         config["mcp"] = {"env": {"type": "remote", "url": f"{access.url}/mcp", "headers": headers, "oauth": False}}
+    # It would download ripgrep for two of its tools, and a package for plugins unless a lock file lists that package.
     script = """
+command -v rg >/dev/null || export OPENCODE_PERMISSION=${OPENCODE_PERMISSION:-'{"grep": "deny", "glob": "deny"}'}
+own="${XDG_CONFIG_HOME:-$HOME/.config}/opencode"
+[ -d "$own/node_modules" ] || { mkdir -p "$own/node_modules" &&
+    echo '{"packages": {"": {"dependencies": {"@opencode-ai/plugin": "*"}}}}' >"$own/package-lock.json"; }
 export OPENCODE_CONFIG="$ROLLOUTD_PROMPT_FILE.json"
 printf %s "$config" >"$OPENCODE_CONFIG" && exec "$program" run --pure --auto --title task "$@"
 """

@@ -1,19 +1,11 @@
-"""mini-swe-agent, unmodified, repairs a function in a sandbox with no network. docs/agents.md says how to run it."""
+"""A coding agent, unmodified, repairs a function in a sandbox with no network. docs/agents.md says how to run it."""
 
-import json
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from rolloutd.envs import Env, Rollout, Task, reward
+from rolloutd.envs import AgentPreset, Env, Rollout, Task, reward
 from rolloutd.runtimes import SandboxSpec
-
-OFFLINE = {
-    "MSWEA_CONFIGURED": "1",  # Skips the questions at first start.
-    "MSWEA_COST_TRACKING": "ignore_errors",  # The trainer's model has no price.
-    "LITELLM_LOCAL_MODEL_COST_MAP": "true",  # litellm would download these two lists.
-    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "true",
-}
 
 
 class Bug(Task):
@@ -24,10 +16,15 @@ class Bug(Task):
 
 class Repair(Env[Bug]):
     class Options(BaseModel):
-        venv: Path = Path(__file__).resolve().parents[2] / ".peers" / "agent"  # Holds mini-swe-agent.
+        agent: AgentPreset | None = None  # By default mini-swe-agent, as the next two options give it.
+        venv: Path = Path(__file__).resolve().parents[2] / ".peers" / "agent"
         model: str = "openai/policy"  # Only picks the API that litellm speaks. Try anthropic/policy.
 
     max_turns = 20
+
+    @property
+    def agent(self):
+        return self.options.agent or AgentPreset("mini-swe-agent", self.options.venv, ["--model", self.options.model])
 
     def tasks(self):
         source = "def median(values):\n    ordered = sorted(values)\n    return ordered[len(ordered) // 2]\n"
@@ -41,17 +38,13 @@ class Repair(Env[Bug]):
         ]
 
     def sandbox_for(self, task: Bug):
-        return SandboxSpec(mounts=[self.options.venv])
+        return SandboxSpec(mounts=[self.agent.folder])
 
     async def rollout(self, task: Bug, r: Rollout):
         async with r.sandbox(keep=True) as box:
             for path, text in task.files.items():
                 await box.write(path, text)
-            # JSON is YAML, and a file holds a longer task than --task can.
-            await box.write(".task.yaml", json.dumps({"run": {"task": task.prompt}}, ensure_ascii=False))
-            mini = self.options.venv.absolute() / "bin" / "mini"
-            settings = ["-c", "mini.yaml", "-c", ".task.yaml", "--model", self.options.model]
-            await r.run_agent([mini, *settings, "--agent-class", "default"], sandbox=box, env=OFFLINE, timeout=600)
+            await r.run_agent(self.agent, sandbox=box, timeout=600)
 
     @reward
     async def repaired(self, task: Bug, box) -> float:

@@ -16,13 +16,21 @@ STEPS = [
 def reply(body):
     step = sum(message["role"] == "assistant" for message in body["messages"])
     text, command = STEPS[min(step, len(STEPS) - 1)]
-    function = {"name": "bash", "arguments": json.dumps({"command": command})}
+    tools = {tool["function"]["name"] for tool in body["tools"]}
+    if step >= len(STEPS) - 1 and len(tools) > 1:  # Only mini-swe-agent, with its one tool, ends by a command.
+        return {"role": "assistant", "content": text}
+    if "exec" in tools:  # Codex runs JavaScript.
+        name, arguments = "exec", {"input": f"text(await tools.exec_command({json.dumps({'cmd': command})}))"}
+    else:
+        name, arguments = "Bash" if "Bash" in tools else "bash", {"command": command}
+    function = {"name": name, "arguments": json.dumps(arguments)}
     call = {"id": f"call_{step}", "type": "function", "function": function}
     return {"role": "assistant", "content": text, "tool_calls": [call]}
 
 
 async def complete(request):
-    choice = {"index": 0, "message": reply(await request.json()), "finish_reason": "tool_calls"}
+    message = reply(await request.json())
+    choice = {"index": 0, "message": message, "finish_reason": "tool_calls" if "tool_calls" in message else "stop"}
     return web.json_response({"object": "chat.completion", "choices": [choice]})
 
 

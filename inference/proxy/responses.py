@@ -160,7 +160,9 @@ def read_tools(tools: list[Json], namespace: str | None = None) -> dict[str, Dec
             flat = _flat_name(namespace, name)
             parameters = _FREE_TEXT if kind == "custom" else get(tool, "parameters", dict, None)
             schema = function_tool(flat, get(tool, "description", str, None), parameters)
-            declared[flat] = Declared(name, namespace, kind == "custom", schema, get(tool, "defer_loading", bool, False))
+            declared[flat] = Declared(
+                name, namespace, kind == "custom", schema, get(tool, "defer_loading", bool, False)
+            )
         elif not kind.startswith(_HOSTED_TOOLS):
             raise Rejected(f"the built-in tool {kind!r} has no schema to show the model. Declare it as a function.")
     return declared

@@ -208,8 +208,7 @@ async def test_a_responses_request_in_chat_form():
     assert rig.endpoint.requests[0] == {
         "model": "policy",
         "messages": [
-            {"role": "system", "content": "Be brief."},
-            {"role": "system", "content": "Rules"},
+            {"role": "system", "content": "Be brief.\n\nRules"},
             user([{"type": "text", "text": "See"}, IMAGE]),
             {"role": "assistant", "content": "", "tool_calls": calls},
             {"role": "tool", "tool_call_id": "a", "content": ""},

@@ -256,6 +256,15 @@ async def test_a_crash_is_scored_if_the_environment_says_so():
     assert (trace.reward, trace.info["result"].exit_code) == (1.0, 3)
 
 
+@pytest.mark.parametrize(("calls", "reward"), [("ask('cut')", 1.0), ("ask('cut'); ask('whole')", None)])
+async def test_a_crash_is_scored_as_truncated_only_right_after_a_reply_cut_by_length(calls, reward):
+    def reply(body):
+        return {"content": "a", "finish_reason": "length" if echo(body) == "cut" else "stop"}
+
+    trace = await run(agent(calls + "; sys.exit(1)"), reply)
+    assert (trace.reward, trace.truncated) == (reward, True)
+
+
 async def test_a_crash_on_a_refusal_is_scored():
     trace = await run(agent("ask('a'); ask('b')[0]"), budgets=Budgets(max_turns=1))
     assert (trace.reward, trace.stop_condition, trace.info["result"].exit_code) == (1.0, "max_turns_reached", 1)

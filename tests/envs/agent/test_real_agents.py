@@ -19,6 +19,7 @@ from tests.rigs.coding_agents import (
     OPENCODE,
     QwenEngine,
     Say,
+    done,
     edit_task,
     installed,
     qwen_like_tokenizer,
@@ -105,11 +106,12 @@ async def test_a_policys_mistake_is_scored(daemon, tokenizer, agent, mistake):
 
 @every_agent
 async def test_a_commands_calls_are_not_trained_and_its_bad_ones_are_scored(daemon, tokenizer, agent):
-    command = f"""{ASK} '{{"messages": [{{"role": "user", "content": "hi"}}]}}'; {ASK} 'no JSON'"""
-    with QwenEngine(tokenizer, "qwen3", [shell(agent, command)]) as engine:
-        trace = await attempt(daemon, task(agent), engine.model, budgets=Budgets(max_turns=1))
-    assert (*outcome(trace), trace.stop_condition) == (None, 0.0, 1, "max_turns_reached")
-    assert [(turn.trained, turn.conversation) for turn in trace.turns] == [(True, 0), (False, 1)]
+    command = f"""grep -c : /proc/net/dev | sed s/^/interfaces=/; {ASK} '{{"messages": [{{"role": "user", "content": "hi"}}]}}'; {ASK} 'no JSON'"""
+    with QwenEngine(tokenizer, "qwen3", [shell(agent, command), done(agent)]) as engine:
+        trace = await attempt(daemon, task(agent), engine.model)
+    assert outcome(trace) == (None, 0.0, 1)
+    assert [(turn.trained, turn.conversation) for turn in trace.turns] == [(True, 0), (False, 1), (True, 0)]
+    assert "interfaces=1" in engine.prompts[-1] and "400" in engine.prompts[-1].rpartition("interfaces=1")[2]
     assert trace.conversations()[1][-1]["content"] == "aside"
 
 
