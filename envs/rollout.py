@@ -11,6 +11,7 @@ import msgspec
 from ..protocol.messages import ModelSpec
 from ..protocol.trace import Message, Phase, Trace
 from ..runtimes import RunResult, Sandbox, SandboxSpec
+from .agent.presets import AgentPreset
 from .chat import STOP_CALLED, Chat, stop_chats
 from .scope.scope import Handle, Scope, must_await
 from .tools.tool import ToolLike
@@ -93,7 +94,7 @@ class Rollout(Handle):
     @must_await
     async def run_agent(
         self,
-        argv: Sequence[str | os.PathLike[str]] | str,
+        argv: Sequence[str | os.PathLike[str]] | str | AgentPreset,
         *,
         sandbox: Sandbox | None = None,
         prompt: str | list[Message] | None = None,
