@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .tools.functions import ToolError
     from .tools.mcp import MCPTools
     from .tools.server import ToolServer
+    from .tools.terminal import Terminal
     from .tools.tool import Tool
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "Sandbox",
     "SandboxSpec",
     "Task",
+    "Terminal",
     "Tool",
     "ToolError",
     "ToolServer",
@@ -49,6 +51,7 @@ _HOMES = {
     "Sandbox": "..runtimes",
     "SandboxSpec": "..runtimes",
     "Task": ".env",
+    "Terminal": ".tools.terminal",
     "Tool": ".tools.tool",
     "ToolError": ".tools.functions",
     "ToolServer": ".tools.server",

@@ -2,8 +2,9 @@
 
 from .errors import SandboxError, SandboxGone, SandboxUnsupported
 from .owner import Owner
+from .process import Process, RunResult, StreamedProcess
 from .runtime import Runtime
-from .sandbox import Command, HostAccess, Process, RunResult, Sandbox
+from .sandbox import Command, HostAccess, Sandbox
 from .spec import SandboxSpec
 
 __all__ = [
@@ -18,4 +19,5 @@ __all__ = [
     "SandboxGone",
     "SandboxSpec",
     "SandboxUnsupported",
+    "StreamedProcess",
 ]

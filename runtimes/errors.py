@@ -18,6 +18,13 @@ class SandboxStartError(SandboxError):
         super().__init__(cause, code="sandbox_start", retryable=retryable)
 
 
+class PreparationFailed(SandboxError):
+    """The sandbox's disk could not be prepared."""
+
+    def __init__(self, cause: str, *, retryable: bool = False) -> None:
+        super().__init__(cause, code="sandbox_setup", retryable=retryable)
+
+
 class SandboxGone(SandboxError):
     """The sandbox was closed, or died."""
 

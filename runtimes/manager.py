@@ -2,19 +2,26 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+import re
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
 
 import structlog
 
+from ..protocol.clock import Clock
 from ..protocol.errors import Failure, SetupError
 from ..protocol.link import Gate, Limited, no_limit
-from .errors import SandboxGone, SandboxStartError, SandboxUnsupported
+from .disks.cache import Disk
+from .disks.images import map_image
+from .disks.preparer import Preparer
+from .disks.runtime import PreparingRuntime
+from .disks.setup import set_up_alone
+from .errors import PreparationFailed, SandboxGone, SandboxStartError, SandboxUnsupported
 from .owner import Owner
-from .runtime import Runtime, chosen_runtime
+from .runtime import Runtime, RuntimeOptions, chosen_runtime, refuse
 from .sandbox import Sandbox
 from .settings import RuntimeSettings
 from .spec import SandboxSpec
@@ -22,16 +29,50 @@ from .spec import SandboxSpec
 log = structlog.get_logger()
 # A gate's numbers for the places under `max_open` that this task has asked for, oldest first.
 asked_permits: ContextVar[tuple[int, ...]] = ContextVar("rolloutd_permits", default=())
+# A builder would read these from the host's files.
+_NOT_A_NAME = re.compile(r"\s|^[-/.]|^(dir|oci|oci-archive|docker-archive|containers-storage|ostree|sif|tarball):")
 _checked_hosts: set[tuple[str, str]] = set()
 
 
 def check_spec(settings: RuntimeSettings, spec: SandboxSpec) -> None:
     """SetupError unless the chosen runtime works here and can enforce the spec. Only the first call is slow."""
     name, runtime, options = chosen_runtime(settings)
-    runtime.check_spec(spec, options)
+    _enforceable(name, runtime, options, spec, settings)
+    for path in filter(None, [spec.dockerfile, spec.context, *spec.copies]):
+        if not os.path.exists(path):
+            raise SetupError(f"{path} does not exist, and a sandbox's spec needs it.")
     if (key := (name, repr(options))) not in _checked_hosts:
         runtime.check_host(options)
         _checked_hosts.add(key)
+
+
+def _enforceable(
+    name: str, runtime: type[Runtime], options: RuntimeOptions, spec: SandboxSpec, settings: RuntimeSettings
+) -> SandboxSpec:
+    """The spec as the runtime gets it, or SetupError."""
+    if spec.image:
+        if _NOT_A_NAME.search(spec.image):
+            raise SetupError(f"{spec.image!r} is not an image's name. To use a file or folder, map a name to it.")
+        spec = spec.model_copy(update={"image": map_image(spec.image, settings.images)})
+    runtime.check_spec(spec, options)
+    if issubclass(runtime, PreparingRuntime):
+        return runtime.adapt(spec)
+    refuse(name, spec, "dockerfile", "user", "image_defaults", instead="a built-in runtime")
+    return spec
+
+
+@contextmanager
+def _as_sandbox_errors() -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        raise SandboxUnsupported(str(error)) from error
+    except (SandboxUnsupported, PreparationFailed):
+        raise
+    except Failure as error:
+        raise SandboxStartError(str(error), retryable=error.retryable) from error
+    except Exception as error:  # An OSError from here must not pass for one about the model's files.
+        raise SandboxStartError(f"the sandbox could not be made: {error!r}") from error
 
 
 class Sandboxes:
@@ -41,7 +82,7 @@ class Sandboxes:
         self._gate = gate
         self._runtime: Runtime | None = None
         self._open: dict[str, Sandbox | None] = {}  # None while it is being made
-        self._permits: dict[str, AsyncExitStack] = {}  # Each holds a sandbox's place under `max_open`.
+        self._permits: dict[str, AsyncExitStack] = {}  # Each holds a sandbox's disk, and its place under `max_open`.
         self._teardowns: dict[str, asyncio.Task[None]] = {}
 
     @property
@@ -64,16 +105,32 @@ class Sandboxes:
         folder.chmod(0o755)  # A sandbox may run as another user.
         return folder
 
+    @cached_property
+    def preparer(self) -> Preparer | None:
+        """None if the runtime cannot keep prepared disks."""
+        runtime = self.runtime
+        return Preparer(self._settings, runtime, self.sockets) if isinstance(runtime, PreparingRuntime) else None
+
+    async def prepare(self, spec: SandboxSpec) -> list[Disk]:
+        """See that the spec's disks are in the cache."""
+        async with AsyncExitStack() as held:
+            with _as_sandbox_errors():
+                return await self.preparer.take(self._checked(spec), held) if self.preparer else []
+
     @asynccontextmanager
-    async def open(self, spec: SandboxSpec | None = None) -> AsyncIterator[Sandbox]:
+    async def open(self, spec: SandboxSpec | None = None, clock: Clock | None = None) -> AsyncIterator[Sandbox]:
+        """`clock` stands still while the sandbox's disk is being prepared."""
         name = f"rolloutd-{os.urandom(8).hex()}"
         watch = None
+        clock = clock or Clock()
         try:  # Creation is inside: a cancel can land when the sandbox is half made.
-            spec = spec or SandboxSpec()
+            held = self._permits[name] = AsyncExitStack()
+            with _as_sandbox_errors(), clock.stopped():
+                spec = self._checked(spec or SandboxSpec())
+                disks = await self.preparer.take(spec, held) if self.preparer else []
             if self._settings.max_open:
-                self._permits[name] = AsyncExitStack()
-                await self._permits[name].enter_async_context(self._gate(Limited.OPEN))
-            sandbox = await self._create(name, spec)
+                await held.enter_async_context(self._gate(Limited.OPEN))
+            sandbox = await self._create(name, spec, disks, clock)
             if spec.idle_timeout:
                 watch = asyncio.create_task(self._close_when_idle(sandbox, spec.idle_timeout))
             yield sandbox
@@ -90,26 +147,30 @@ class Sandboxes:
             self._close(name)
         if self._teardowns:
             await asyncio.wait(self._teardowns.values())
+        if preparer := vars(self).pop("preparer", None):
+            await preparer.aclose()
         if runtime := self._runtime:
             self._runtime = None
             await runtime.aclose()
 
-    async def _create(self, name: str, spec: SandboxSpec) -> Sandbox:
-        try:
-            runtime = self.runtime
-            runtime.check_spec(spec, runtime.options)
+    def _checked(self, spec: SandboxSpec) -> SandboxSpec:
+        runtime = self.runtime
+        return _enforceable(runtime.name, type(runtime), runtime.options, spec, self._settings)
+
+    async def _create(self, name: str, spec: SandboxSpec, disks: list[Disk], clock: Clock) -> Sandbox:
+        runtime = self.runtime
+        with _as_sandbox_errors():
             spec = spec.model_copy(update={"labels": spec.labels | self._owner.labels})
             async with self._gate(Limited.CREATE):
                 self._open[name] = None
-                sandbox = await runtime.create(name, spec, self.sockets)
-        except SetupError as error:
-            raise SandboxUnsupported(str(error)) from error
-        except SandboxUnsupported:
-            raise
-        except Failure as error:
-            raise SandboxStartError(str(error), retryable=error.retryable) from error
-        except Exception as error:  # An OSError from here must not pass for one about the model's files.
-            raise SandboxStartError(f"the sandbox could not be made: {error!r}") from error
+                if disks and isinstance(runtime, PreparingRuntime):
+                    sandbox = await runtime.create_from(name, spec, self.sockets, disks[-1])
+                else:
+                    sandbox = await runtime.create(name, spec, self.sockets)
+            sandbox.command_defaults.env |= spec.env
+            if not self.preparer:
+                with clock.stopped():
+                    await set_up_alone(sandbox, spec)
         if name not in self._open or name in self._teardowns:
             await runtime.destroy(name)
             raise SandboxGone(f"sandbox {name} was closed while it was being made")

@@ -6,15 +6,20 @@ import os
 import posixpath
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Literal
 
 from ..protocol.errors import Failure
 from ..system.tasks import BackgroundTasks
+from . import folders
 from .errors import SandboxError, SandboxGone, SandboxUnsupported
+from .process import Process, RunResult, StreamedProcess
+from .relayed import RelayedProcess
 from .spec import GIB, MIB
+from .users import ROOT, Account, Accounts, UnknownUser
 
 MAX_FILE = GIB
 KILLED = 137
@@ -26,17 +31,6 @@ SandboxPath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, slots=True)
-class RunResult:
-    """How a command ended. As in a shell: 128 + N for signal N, 127 if not found, 126 if it could not be run."""
-
-    exit_code: int  # 137 after a timeout
-    stdout: str = ""  # UTF-8, with U+FFFD for other bytes
-    stderr: str = ""
-    timed_out: bool = False
-    truncated: bool = False  # A stream passed `max_output`, and only its start is here.
-
-
-@dataclass(frozen=True, slots=True)
 class Command:
     """A checked command, as a runtime gets it."""
 
@@ -45,6 +39,7 @@ class Command:
     cwd: str  # absolute
     stdin: bytes  # followed by end of file
     max_output: int  # bytes kept of each stream
+    user: Account | None = None  # Set only for a runtime that said it can switch users.
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,16 +52,14 @@ class HostAccess:
     sockets: str | None = None  # where the folder of sockets given at open appears inside
 
 
-class Process(ABC):
-    """A command that runs on while the sandbox is used for other things. It ends with the sandbox at the latest."""
+@dataclass(slots=True)
+class CommandDefaults:
+    """What the spec and the image set for every command."""
 
-    @abstractmethod
-    async def wait(self) -> RunResult:
-        """Wait for the command itself, not for what it left in the background. Cancelling this ends only the wait."""
-
-    @abstractmethod
-    async def kill(self) -> None:
-        """End the command and all of its descendants. `wait` then gives the output so far. Safe to repeat."""
+    env: dict[str, str] = field(default_factory=dict)
+    user: Account | None = None  # None: the runtime's own choice
+    accounts: Accounts | None = None  # Read from the sandbox when a user is first named.
+    switches_users: bool = False  # Whether the runtime honours `Command.user`.
 
 
 class Sandbox(ABC):
@@ -78,6 +71,8 @@ class Sandbox(ABC):
         self.host = host
         self.max_output = MIB
         self.failure: Failure | None = None  # The first fault. It fails the rollout, even if a caller caught it.
+        self.command_defaults = CommandDefaults()
+        self._viewed: Sandbox | None = None  # Set in a private view.
         self._closed: str | None = None
         self._calls = 0
         self._last_call = time.monotonic()
@@ -90,12 +85,17 @@ class Sandbox(ABC):
         env: Mapping[str, str] | None = None,
         cwd: SandboxPath | None = None,
         stdin: bytes | str = b"",
+        user: str | int | None = None,
     ) -> RunResult:
         """Run a command to its end; a string goes to `sh -c`. A timeout or a cancel ends all of its descendants."""
         command = self._command(argv, env, cwd, stdin)
         with self._call():
             if any("\0" in word for word in command.argv):  # Models write these, and no program can be given one.
                 return RunResult(126, stderr="a command cannot hold a NUL character\n")
+            try:
+                command = await self._as_user(command, user, env)
+            except UnknownUser as error:  # The model may have removed the user.
+                return RunResult(126, stderr=f"{error}\n")
             return await self._run(command, timeout)
 
     async def start(
@@ -105,13 +105,25 @@ class Sandbox(ABC):
         env: Mapping[str, str] | None = None,
         cwd: SandboxPath | None = None,
         stdin: bytes | str = b"",
+        user: str | int | None = None,
     ) -> Process:
         """Start a command and leave it running."""
-        command = self._command(argv, env, cwd, stdin)
-        if any("\0" in word for word in command.argv):
-            raise ValueError("a command cannot hold a NUL character")
+        command = await self._command_to_start(argv, env, cwd, stdin, user)
         with self._call():
             return _Watched(self, await self._start(command))
+
+    async def stream(
+        self,
+        argv: Argv,
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: SandboxPath | None = None,
+        user: str | int | None = None,
+    ) -> StreamedProcess:
+        """Start a command whose input is sent, and whose output is received, while it runs."""
+        command = await self._command_to_start(argv, env, cwd, b"", user)
+        with self._call():
+            return _WatchedStream(self, await self._start_streamed(command))
 
     async def read(self, path: SandboxPath) -> bytes:
         """A regular file's bytes. OSError (FileNotFoundError, ...) if it is missing, something else, or over 1 GiB."""
@@ -126,6 +138,54 @@ class Sandbox(ABC):
             raise too_large(path)
         with self._call(on_file=True):
             await self._write(path, data)
+
+    async def upload(
+        self, source: str | os.PathLike[str], target: SandboxPath, *, user: str | int | None = None
+    ) -> None:
+        """Copy a folder's contents, or a file, from the host to `target`. OSError if the sandbox cannot take them."""
+        target = self._absolute(target)
+        archives = folders.pack(Path(source), posixpath.basename(target))
+        folder = target if Path(source).is_dir() else posixpath.dirname(target)
+        while True:
+            with self._call():  # A fault in the host's files is not the model's doing.
+                archive = await asyncio.to_thread(next, archives, None)
+            if archive is None:
+                return
+            done = await self.run([*folders.UNPACK, folder], cwd="/", stdin=archive, user=user, timeout=folders.TIMEOUT)
+            folders.check(done, target)
+
+    async def download(
+        self, source: SandboxPath, target: str | os.PathLike[str], *, user: str | int | None = None
+    ) -> None:
+        """Copy a folder's contents, or a file, to `target` on the host. OSError if it is missing, or over 1 GiB."""
+        source = self._absolute(source)
+        process = await self.stream([*folders.PACK, source], cwd="/", user=user)
+        try:
+            archive = await folders.collect(process, source, MAX_FILE)
+        finally:
+            await process.kill()
+        with self._call():
+            fault = await asyncio.to_thread(folders.unpack, archive, Path(target), MAX_FILE)
+        if fault:
+            raise OSError(errno.EINVAL, fault, source)
+
+    @asynccontextmanager
+    async def private(self, *paths: SandboxPath) -> AsyncIterator["Sandbox"]:
+        """A view of this sandbox with the same files and network, but with these folders, empty, to itself.
+
+        The sandbox's processes cannot see, signal or trace the view's. The folders and the view's processes end with
+        the block. OSError if the sandbox's files are in the way. Only some runtimes can make a view.
+        """
+        private = sorted({"/" + posixpath.normpath(self._absolute(path)).lstrip("/") for path in paths})
+        if "/" in private:
+            raise ValueError("the root folder cannot be private. Open another sandbox")
+        async with AsyncExitStack() as stack:
+            with self._call(on_file=True):
+                view = await stack.enter_async_context(self._open_private(private))
+            view._viewed, view.max_output = self, self.max_output
+            view.workdir, view.command_defaults = self.workdir, self.command_defaults
+            stack.callback(view.mark_closed, "is closed")
+            yield view
 
     async def kill_all(self) -> None:
         """End every process that any command started, those in the background too. Files stay."""
@@ -169,6 +229,21 @@ class Sandbox(ABC):
             await asyncio.wait([_kills.start(process.kill())])  # So that no error replaces the cancel.
             raise
 
+    async def _start_streamed(self, command: Command) -> StreamedProcess:
+        """By default, input and output go through files in the sandbox, which further commands write and read."""
+
+        def script(text: str, *words: str, stdin: bytes = b"") -> Command:
+            argv = ("sh", "-c", text, "sh", *words)
+            return replace(command, argv=argv, cwd="/", stdin=stdin, max_output=RelayedProcess.MAX_REPLY)
+
+        return await RelayedProcess.start(
+            lambda prefix: self._start(replace(command, argv=(*prefix, *command.argv))),
+            lambda text, folder, stdin: self._run(script(text, folder, stdin=stdin), None),
+        )
+
+    def _open_private(self, paths: list[str]) -> AbstractAsyncContextManager["Sandbox"]:
+        raise SandboxUnsupported("this runtime has no private views. Use --runtime bubblewrap or container")
+
     async def _checkpoint(self) -> str:
         raise SandboxUnsupported("this runtime takes no checkpoints. Use --runtime prime")
 
@@ -183,12 +258,55 @@ class Sandbox(ABC):
         """For the manager."""
         return 0.0 if self._calls else time.monotonic() - self._last_call
 
+    async def find_user(self, user: str | int) -> Account:
+        """For the manager. Raises UnknownUser."""
+        defaults = self.command_defaults
+        if str(user) in ("root", "0"):
+            return ROOT
+        if defaults.accounts is None or not defaults.accounts.has(str(user)):
+            texts = []
+            for path in ("/etc/passwd", "/etc/group"):
+                try:
+                    texts.append((await self.read(path))[:MIB].decode(errors="replace"))
+                except OSError:
+                    texts.append("")
+            defaults.accounts = Accounts(*texts)
+        return defaults.accounts.find(str(user))
+
+    async def _as_user(self, command: Command, user: str | int | None, env: Mapping[str, str] | None) -> Command:
+        if user is None:
+            return command
+        account, defaults = await self.find_user(user), self.command_defaults
+        if defaults.user and defaults.user.uid == account.uid and ":" not in str(user):
+            return command
+        if not defaults.switches_users:
+            raise SandboxUnsupported(
+                f"this sandbox has one user, and cannot run a command as {user!r}. That needs --runtime container, "
+                "or an image on bubblewrap under a root daemon"
+            )
+        own = {name: value for name, value in account.variables.items() if name not in (env or ())}
+        return replace(command, user=account, env={**command.env, **own})
+
+    async def _command_to_start(
+        self,
+        argv: Argv,
+        env: Mapping[str, str] | None,
+        cwd: SandboxPath | None,
+        stdin: bytes | str,
+        user: str | int | None,
+    ) -> Command:
+        command = self._command(argv, env, cwd, stdin)
+        if any("\0" in word for word in command.argv):
+            raise ValueError("a command cannot hold a NUL character")
+        return await self._as_user(command, user, env)
+
     @contextmanager
-    def _call(self, *, on_file: bool = False) -> Iterator[None]:
+    def _call(self, *, on_file: bool = False, is_use: bool = True) -> Iterator[None]:
         """Count a call as use, and sort what it raises into the model's doing and faults."""
         if self._closed:
             raise self._note(SandboxGone(f"sandbox {self.name} {self._closed}", retryable=False))
-        self._calls += 1
+        used = self._viewed or self
+        used._calls += is_use
         try:
             yield
         except (SandboxUnsupported, TypeError):  # The caller's to deal with: nothing broke.
@@ -203,12 +321,13 @@ class Sandbox(ABC):
                 raise
             raise failure from error
         finally:
-            self._calls -= 1
-            self._last_call = time.monotonic()
+            used._calls -= is_use
+            if is_use:
+                used._last_call = time.monotonic()
 
     def _note(self, failure: Failure) -> Failure:
         self.failure = self.failure or failure
-        return failure
+        return self._viewed._note(failure) if self._viewed else failure
 
     def _absolute(self, path: SandboxPath) -> str:
         if "\0" in (path := os.fspath(path)):
@@ -224,12 +343,14 @@ class Sandbox(ABC):
         for name, value in (env or {}).items():
             if not name or "=" in name or not isinstance(value, str) or "\0" in name + value:
                 raise ValueError(f"variable {name!r} needs a name without '=' and a string value without NUL")
+        defaults = self.command_defaults
         return Command(
             argv=tuple(_encodable(os.fspath(word)) for word in words),
-            env={_encodable(name): _encodable(value) for name, value in (env or {}).items()},
+            env={_encodable(name): _encodable(value) for name, value in {**defaults.env, **(env or {})}.items()},
             cwd=self._absolute(cwd) if cwd else self.workdir,
             stdin=_to_bytes(stdin),
             max_output=self.max_output,
+            user=defaults.user if defaults.switches_users else None,
         )
 
 
@@ -248,6 +369,27 @@ class _Watched(Process):
         if not self._sandbox._closed:
             with self._sandbox._call():
                 await asyncio.shield(_kills.start(self._process.kill()))
+
+
+class _WatchedStream(_Watched, StreamedProcess):
+    def __init__(self, sandbox: Sandbox, process: StreamedProcess) -> None:
+        super().__init__(sandbox, process)
+        self._streamed = process
+        self._turn = asyncio.Lock()
+
+    async def send(self, data: bytes | str) -> None:
+        async with self._turn:
+            with self._sandbox._call():
+                await self._streamed.send(_to_bytes(data))
+
+    async def end_input(self) -> None:
+        async with self._turn:
+            with self._sandbox._call():
+                await self._streamed.end_input()
+
+    async def receive(self) -> bytes:
+        with self._sandbox._call(is_use=False):  # A shell that waits for its next command does not keep it open.
+            return await self._streamed.receive()
 
 
 def too_large(path: str) -> OSError:

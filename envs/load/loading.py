@@ -18,6 +18,7 @@ from ...runtimes.manager import check_spec
 from ...runtimes.settings import RuntimeSettings
 from ..env import Env, Task
 from ..rewards import Scorer, find_scorers
+from ..scope.shared import folder_of
 from ..tasks.files import read_tasks
 from ..tasks.maker import BadRow, TaskMaker, validate_text
 from ..tools.functions import signature_of
@@ -238,4 +239,4 @@ def _check_sandboxes(env: Env[Any], tasks: list[Task], runtime: RuntimeSettings)
     for spec in {repr(spec): spec for spec in specs if spec is not None}.values():
         if not isinstance(spec, SandboxSpec):
             raise SetupError(f"{type(env).__name__}'s sandbox must be a SandboxSpec(...), not {spec!r:.100}")
-        check_spec(runtime, spec)
+        check_spec(runtime, spec.relative_to(folder_of(type(env))))

@@ -26,7 +26,7 @@ from ...runtimes.manager import asked_permits
 from ...system.linux import kill_tree
 from ...system.marker import marked
 from .faults import BudgetSpent, trace_error
-from .shared import Shared
+from .shared import Shared, folder_of
 
 log = structlog.get_logger()
 
@@ -141,13 +141,13 @@ class Scope:
     @asynccontextmanager
     async def sandbox(self, spec: SandboxSpec | None, keep: bool | None) -> AsyncIterator[Sandbox]:
         env = self.shared.env
-        spec = (env.sandbox_for(self.task) or SandboxSpec()).refine(spec)
+        spec = (env.sandbox_for(self.task) or SandboxSpec()).refine(spec).relative_to(folder_of(type(env)))
         async with AsyncExitStack() as block:
             stack = self._exits() if (env.keep_sandbox if keep is None else keep) else block
             asked_permits.set((*self._kept_permits, *asked_permits.get()))
             try:
                 with self.doing(Phase.SANDBOX):
-                    box = await stack.enter_async_context(self.shared.sandboxes.open(spec))
+                    box = await stack.enter_async_context(self.shared.sandboxes.open(spec, self.session.clock))
             except Failure as failure:
                 self.fail(failure)
                 raise

@@ -2,8 +2,11 @@
 
 import asyncio
 import contextvars
+import functools
+import sys
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from ...inference.engine import Inference
@@ -24,6 +27,13 @@ class Defaults(Protocol):
     keep_sandbox: bool
 
     def sandbox_for(self, task: Any) -> SandboxSpec | None: ...
+
+
+@functools.cache
+def folder_of(env: type) -> Path:
+    """Where a spec's relative paths start: at the environment's file, or for a built-in one, in the current folder."""
+    file = getattr(sys.modules.get(env.__module__), "__file__", None)
+    return Path(file).absolute().parent if file and not env.__module__.startswith("rolloutd.") else Path.cwd()
 
 
 class Service(Protocol):

@@ -2,66 +2,65 @@
 
 bwrap builds the namespaces and the view of the host, and runs `cat` as their process 1, which ends when the keeper
 does. The keeper joins every namespace but that of processes: its children are inside, and it cannot be seen or
-signalled from there. It then takes a user namespace of its own, because the kernel counts RLIMIT_NPROC for each
-user namespace, and does not apply it to root.
+signalled from there. identity.py then takes its privileges away.
 """
 
-import ctypes
-import fcntl
 import os
 import resource
 import socket
 from contextlib import suppress
 from typing import Any
 
+from . import syscalls
+from .identity import drop_privileges
+from .private import enter_view
+from .root import move_to_root
+from .syscalls import BIND, NAMESPACES, NODEV, NOSUID, RDONLY, REC, REMOUNT, limit, mount, write
+
 WORKDIR = "/workspace"
 UID = 1000  # as seen inside
 
-_NEWUSER = 0x10000000
-_NAMESPACES = {"mnt": 0x20000, "pid": 0x20000000, "ipc": 0x8000000, "uts": 0x4000000, "net": 0x40000000}
-_NS_GET_USERNS = 0xB701
-_RDONLY, _NOSUID, _NODEV, _REMOUNT, _BIND, _REC = 1, 2, 4, 32, 4096, 16384
-_SET_DUMPABLE, _SET_SECUREBITS, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 4, 28, 36, 38
-_NO_SETUID_FIXUP = 4
-_CAPABILITY_VERSION_3 = 0x20080522
-
-# Looked up once, in the launcher, and not again in every keeper.
-_libc = ctypes.CDLL(None, use_errno=True)
-_CALLS = {name: _libc[name] for name in ("capset", "mount", "prctl", "setns", "unshare")}
-_CALLS["prctl"].argtypes = [ctypes.c_int] + [ctypes.c_ulong] * 4
-_CALLS["mount"].argtypes = [ctypes.c_char_p] * 3 + [ctypes.c_ulong, ctypes.c_char_p]
-_CAPABILITY_HEADER = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
-_NO_CAPABILITIES = (ctypes.c_uint32 * 6)()
-
-_ETC = {
-    "passwd": f"sandbox:x:{UID}:{UID}::/tmp:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
-    "group": f"sandbox:x:{UID}:\nnogroup:x:65534:\n",
-    "hosts": f"127.0.0.1 localhost {os.uname().nodename}\n::1 localhost\n",
+ETC = {
+    "/etc/passwd": f"sandbox:x:{UID}:{UID}::/tmp:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
+    "/etc/group": f"sandbox:x:{UID}:\nnogroup:x:65534:\n",
+    "/etc/hosts": f"127.0.0.1 localhost {os.uname().nodename}\n::1 localhost\n",
 }
 
 
 def adopt_orphans() -> None:
-    _prctl(_SET_CHILD_SUBREAPER, 1)
+    syscalls.prctl(syscalls.SET_CHILD_SUBREAPER, 1)
 
 
-def confine(plan: dict[str, Any]) -> socket.socket:
-    """Returns the lifeline: closing it ends the sandbox."""
+def confine(plan: dict[str, Any], to_join: list[int]) -> tuple[socket.socket, list[int]]:
+    """Returns the lifeline, whose closing ends the sandbox, and the namespaces that a private view would join."""
+    shared = ("mnt", "net") if plan["own_network"] else ("mnt",)
+    host_proc = os.open("/proc", os.O_PATH)
+    lifeline = enter_view(plan, dict(zip(shared, to_join, strict=True))) if to_join else _enter_sandbox(plan)
+    write("self/oom_score_adj", "1000", host_proc)  # A host that runs out of memory should lose a sandbox first.
+    if "root" in plan and plan["own_network"]:
+        with suppress(OSError):  # As in a container, a server may listen on port 80.
+            write("sys/net/ipv4/ip_unprivileged_port_start", "0", host_proc)
+    spaces = [os.open(f"self/ns/{kind}", os.O_RDONLY, dir_fd=host_proc) for kind in shared]
+    drop_privileges(plan, host_proc)
+    os.close(host_proc)
+    limit(resource.RLIMIT_NPROC, plan["processes"] + 1)  # The keeper counts as one.
+    limit(resource.RLIMIT_DATA, plan["memory"])  # Not RLIMIT_AS: Node and Java reserve far more than they use.
+    limit(resource.RLIMIT_CORE, 0)
+    return lifeline, spaces
+
+
+def _enter_sandbox(plan: dict[str, Any]) -> socket.socket:
     lifeline, pid = _start_bwrap(plan["bwrap"])
     user = plan["user"]  # None unless we are root
-    host_proc = os.open("/proc", os.O_PATH)
-    _write("self/oom_score_adj", "1000", host_proc)  # A host that runs out of memory should lose a sandbox first.
-    _join(pid, as_root=user is not None, network=plan["own_network"])
-    _lay_out_disk(plan["disk"], user, plan["above_mounts"])
-    if user is not None:
-        _become(*user)
-    _take_user_namespace(host_proc)
-    os.close(host_proc)
-    _call("capset", _CAPABILITY_HEADER, _NO_CAPABILITIES)
-    _prctl(_SET_NO_NEW_PRIVS, 1)
-    _prctl(_SET_DUMPABLE, 0)
-    _limit(resource.RLIMIT_NPROC, plan["processes"] + 1)  # The keeper counts as one.
-    _limit(resource.RLIMIT_DATA, plan["memory"])  # Not RLIMIT_AS: Node and Java reserve far more than they use.
-    _limit(resource.RLIMIT_CORE, 0)
+    kinds = [kind for kind in NAMESPACES if plan["own_network"] or kind != "net"]
+    syscalls.join({kind: os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY) for kind in kinds}, as_root=user is not None)
+    # All that the sandbox writes goes to bwrap's root tmpfs, so that one size limits it.
+    size = plan["disk"]
+    mount(None, "/", REMOUNT | NOSUID | NODEV, f"size={size},nr_inodes={max(size // 8192, 4096)}")
+    if "root" in plan:
+        move_to_root(plan["root"])
+    else:
+        _lay_out_disk(user, plan["above_mounts"])
     return lifeline
 
 
@@ -91,76 +90,16 @@ def _hear(lifeline: socket.socket) -> bytes:
         return b""
 
 
-def _join(pid: int, as_root: bool, network: bool) -> None:
-    kinds = [kind for kind in _NAMESPACES if network or kind != "net"]
-    spaces = [(os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY), _NAMESPACES[kind]) for kind in kinds]
-    if not as_root:  # The right to join them comes from the user namespace that owns them.
-        spaces.insert(0, (fcntl.ioctl(spaces[0][0], _NS_GET_USERNS), _NEWUSER))
-    for space, flag in spaces:
-        _call("setns", space, flag)  # Not 0 for "any", which systemd's RestrictNamespaces always refuses.
-        os.close(space)
-
-
-def _lay_out_disk(size: int, user: tuple[int, int] | None, above_mounts: list[str]) -> None:
-    """Every writable folder is a part of bwrap's root tmpfs, so that one size limits them all."""
-    _mount(None, "/", _REMOUNT | _NOSUID | _NODEV, f"size={size},nr_inodes={max(size // 8192, 4096)}")
-    for name, text in _ETC.items():
-        if not os.path.exists(f"/etc/{name}"):
-            _write(f"/etc/{name}", text)
+def _lay_out_disk(user: tuple[int, int] | None, above_mounts: list[str]) -> None:
+    for path, text in ETC.items():
+        if not os.path.exists(path):
+            write(path, text)
     if user is not None:
         os.chown(WORKDIR, *user)
         for folder in above_mounts:  # bwrap made them, as root.
             with suppress(OSError):  # It is inside another mount.
                 os.chown(folder, *user)
-    _mount(WORKDIR, WORKDIR, _BIND | _REC)
-    _mount("/tmp", "/tmp", _BIND | _REC)
-    _mount("/run/shm", "/dev/shm", _BIND)
-    _mount(None, "/", _REMOUNT | _BIND | _RDONLY | _NOSUID | _NODEV)
-
-
-def _become(uid: int, gid: int) -> None:
-    _prctl(_SET_SECUREBITS, _NO_SETUID_FIXUP)  # Some hosts give a user namespace only to the privileged.
-    os.setgroups([])
-    os.setresgid(gid, gid, gid)
-    os.setresuid(uid, uid, uid)
-    _prctl(_SET_DUMPABLE, 1)  # Otherwise our own uid_map belongs to root.
-
-
-def _take_user_namespace(host_proc: int) -> None:
-    uid, gid = os.geteuid(), os.getegid()
-    _call("unshare", _NEWUSER)
-    _write("self/setgroups", "deny", host_proc)
-    _write("self/uid_map", f"{UID} {uid} 1", host_proc)
-    _write("self/gid_map", f"{UID} {gid} 1", host_proc)
-    try:  # No further ones: in its own, code could mount a tmpfs of any size.
-        _write("sys/user/max_user_namespaces", "0", host_proc)
-    except OSError:  # systemd's ProtectKernelTunables makes the host's view read-only.
-        _write("/proc/sys/user/max_user_namespaces", "0")
-
-
-def _limit(kind: int, value: int) -> None:
-    hard = resource.getrlimit(kind)[1]
-    value = value if hard == resource.RLIM_INFINITY else min(value, hard)
-    resource.setrlimit(kind, (value, value))
-
-
-def _write(path: str, text: str, folder: int | None = None) -> None:
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o644, dir_fd=folder)
-    try:
-        os.write(fd, text.encode())
-    finally:
-        os.close(fd)
-
-
-def _mount(source: str | None, target: str, flags: int, options: str = "") -> None:
-    _call("mount", source.encode() if source else None, target.encode(), None, flags, options.encode())
-
-
-def _prctl(option: int, value: int) -> None:
-    _call("prctl", option, value, 0, 0, 0)
-
-
-def _call(name: str, *arguments: Any) -> None:
-    if _CALLS[name](*arguments) < 0:
-        code = ctypes.get_errno()
-        raise OSError(code, f"{name}: {os.strerror(code)}")
+    mount(WORKDIR, WORKDIR, BIND | REC)
+    mount("/tmp", "/tmp", BIND | REC)
+    mount("/run/shm", "/dev/shm", BIND)
+    mount(None, "/", REMOUNT | BIND | RDONLY | NOSUID | NODEV)

@@ -13,6 +13,8 @@ from typing import Any
 
 from . import family, wire
 from .confine import adopt_orphans, confine
+from .identity import Ids, acting_as
+from .private import Obstructed
 
 _MEMORY_CHECK_SECONDS = 0.1
 _EMPTY_CHECK_SECONDS = 2.0  # Most sandboxes stand empty most of the time, waiting for the model.
@@ -32,8 +34,9 @@ class Keeper:
         self.marks: dict[int, int] = {}  # request: mark
         self.oom_kills: dict[int, int] = {}  # request: the host's count when it started
         self.memory_events: int | None = None
+        self.spaces: list[int] = []  # the namespaces that a private view joins
 
-    def enter(self) -> None:
+    def enter(self, fds: list[int]) -> None:
         adopt_orphans()
         os.makedirs(self.plan["folder"], 0o700)
         os.mkdir(f"{self.plan['folder']}/work")
@@ -76,9 +79,13 @@ class Keeper:
         request, method, arguments = message
         if method == "run":
             self.run(request, fds, *arguments)
+        elif method == "spaces":
+            wire.send(self.channel, (request, None), self.spaces)
         elif method == "open":
+            path, write, ids = arguments
             try:
-                fds = [self.open(*arguments)]
+                with acting_as(ids):
+                    fds = [self.open(path, write)]
             except OSError as error:
                 self.reply(request, (error.errno, error.strerror))
             else:
@@ -94,7 +101,9 @@ class Keeper:
         with suppress(BrokenPipeError):  # The next receive finds the worker gone.
             wire.send(self.channel, (request, value))
 
-    def run(self, request: int, fds: list[int], argv: tuple[str, ...], env: dict[str, str], cwd: str) -> None:
+    def run(
+        self, request: int, fds: list[int], argv: tuple[str, ...], env: dict[str, str], cwd: str, ids: Ids | None = None
+    ) -> None:
         """Replies with the exit code, when there is one, or with the words for a fault of the host."""
         # Marks go down, as we can only lower the limit that the command inherits.
         mark = self.marks[request] = self.plan["mark"] - len(self.marks)
@@ -102,9 +111,10 @@ class Keeper:
         oom_kills = self.count_oom_kills()
         streams = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(fds)]
         try:
-            os.chdir(cwd)
-            program = _find(argv[0], env["PATH"])
-            pid = os.posix_spawn(program, argv, env, file_actions=streams, setsid=True, setsigdef=_IGNORED_SIGNALS)
+            with acting_as(ids):
+                os.chdir(cwd)
+                path = _find(argv[0], env["PATH"])
+                pid = os.posix_spawn(path, argv, env, file_actions=streams, setsid=True, setsigdef=_IGNORED_SIGNALS)
         except OSError as error:
             if error.errno in _SHORTAGES and not self.is_crowded():
                 self.reply(request, f"the host could not start a command: {error.strerror}. Lower --slots")
@@ -186,10 +196,10 @@ class ConfinedKeeper(Keeper):
 
     lifeline: socket.socket | None = None
 
-    def enter(self) -> None:
+    def enter(self, fds: list[int]) -> None:
         if path := self.plan.get("memory_events"):
             self.memory_events = os.open(path, os.O_RDONLY)
-        self.lifeline = confine(self.plan)
+        self.lifeline, self.spaces = confine(self.plan, fds)
 
     def leave(self) -> None:
         if self.lifeline:
@@ -238,11 +248,14 @@ class ConfinedKeeper(Keeper):
 
 def keep(channel: socket.socket) -> None:
     """The whole life of a keeper. The first request holds the plan, and is answered with our pid or a complaint."""
-    (request, _, (plan,)), _ = wire.receive(channel)
+    (request, _, (plan,)), fds = wire.receive(channel)
     keeper = (ConfinedKeeper if "bwrap" in plan else Keeper)(channel, plan)
     try:
         try:
-            keeper.enter()
+            keeper.enter(fds)
+        except Obstructed as error:
+            keeper.reply(request, (error.errno, error.strerror, error.filename))
+            return
         except OSError as error:
             keeper.reply(request, str(error))
             return

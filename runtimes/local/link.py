@@ -41,8 +41,8 @@ class KeeperLink:
         reply = self._waiting[request] = self._loop.create_future()
         return request, reply
 
-    async def call(self, method: str, *arguments: Any) -> tuple[Any, list[int]]:
-        _, reply = await self.send(method, *arguments)
+    async def call(self, method: str, *arguments: Any, fds: Sequence[int] = ()) -> tuple[Any, list[int]]:
+        _, reply = await self.send(method, *arguments, fds=fds)
         try:
             async with asyncio.timeout(PATIENCE):
                 answer = await reply

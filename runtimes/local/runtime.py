@@ -1,20 +1,23 @@
 """Starting and ending keepers."""
 
 import asyncio
+import functools
 import os
 import resource
 import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from ...system.tasks import BackgroundTasks
+from ..disks.runtime import PreparingRuntime
 from ..errors import SandboxStartError
 from ..owner import Owner
-from ..runtime import Runtime
-from ..sandbox import HostAccess
+from ..sandbox import HostAccess, Sandbox
 from . import wire
 from .link import PATIENCE, KeeperLink, send_when_free
 from .sandbox import LocalSandbox
@@ -52,7 +55,7 @@ def first_mark() -> int:
     return (int.from_bytes(os.urandom(4)) // 2 + 2) * MARKS - MARKS // 2 if hard == resource.RLIM_INFINITY else hard
 
 
-class LocalRuntime(Runtime):
+class LocalRuntime(PreparingRuntime):
     """Leaves no note: its processes end with the worker, and its files are in memory or in the worker's folder."""
 
     def __init__(self, name: str, options: Any, owner: Owner) -> None:
@@ -60,10 +63,18 @@ class LocalRuntime(Runtime):
         self._launcher: KeeperLauncher | None = None
         self._sandboxes: dict[str, LocalSandbox] = {}
         self._keepers: dict[str, int] = {}
+        self._views: dict[str, set[str]] = {}  # the private views of each sandbox
+        self._closings = BackgroundTasks()
         self._spares: list[socket.socket] = []  # to keepers that were forked ahead
 
     async def launch(
-        self, name: str, plan: dict[str, Any], workdir: str, host: HostAccess, env: dict[str, str]
+        self,
+        name: str,
+        plan: dict[str, Any],
+        workdir: str,
+        host: HostAccess,
+        env: dict[str, str],
+        fds: Sequence[int] = (),
     ) -> LocalSandbox:
         while self._spares and not _is_connected(self._spares[0]):
             self._spares.pop(0).close()
@@ -71,13 +82,39 @@ class LocalRuntime(Runtime):
             await self._fork_keeper()
         link = KeeperLink(name, self._spares.pop(0))
         sandbox = self._sandboxes[name] = LocalSandbox(name, workdir, host, link, env)
-        answer, _ = await link.call("enter", plan)
+        answer, _ = await link.call("enter", plan, fds=fds)
+        if isinstance(answer, tuple):
+            raise OSError(*answer)
         if isinstance(answer, str):
             raise SandboxStartError(f"the sandbox could not be made: {answer}")
         self._keepers[name] = answer
+        if "bwrap" in plan and "private" not in plan:
+            sandbox.open_view = functools.partial(self._view, name, plan, env)
         return sandbox
 
+    @asynccontextmanager
+    async def _view(
+        self, of: str, plan: dict[str, Any], env: dict[str, str], paths: list[str]
+    ) -> AsyncIterator[Sandbox]:
+        viewed, name = self._sandboxes[of], f"{of}/{os.urandom(4).hex()}"
+        _, spaces = await viewed.link.call("spaces")
+        try:
+            try:
+                plan = plan | {"private": paths, "mark": first_mark()}
+                view = await self.launch(name, plan, viewed.workdir, viewed.host, env, spaces)
+            finally:
+                for space in spaces:
+                    os.close(space)
+            if of not in self._sandboxes:
+                raise viewed.link.gone()
+            self._views.setdefault(of, set()).add(name)
+            yield view
+        finally:
+            await asyncio.shield(self._closings.start(self.destroy(name)))
+
     async def destroy(self, name: str) -> None:
+        for view in self._views.pop(name, ()):
+            await self.destroy(view)
         keeper = self._keepers.pop(name, None)
         if sandbox := self._sandboxes.pop(name, None):
             sandbox.link.hang_up()
@@ -93,6 +130,7 @@ class LocalRuntime(Runtime):
                 sandbox.close_pipes()
 
     async def aclose(self) -> None:
+        await self._closings.wait()
         while self._spares:
             self._spares.pop().close()
         if launcher := self._launcher:

@@ -3,15 +3,19 @@
 import asyncio
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractAsyncContextManager, ExitStack
 from typing import TypeVar
 
 from ..errors import SandboxError
+from ..process import StreamedProcess
 from ..sandbox import MAX_FILE, Command, HostAccess, Process, RunResult, Sandbox, too_large
+from ..users import Account
 from .link import KeeperLink, Reply
 
 _CHUNK = 1 << 20  # No pipe holds more, so one read empties it.
 T = TypeVar("T")
+U = TypeVar("U")
+V = TypeVar("V")
 _INLINE = 256 * 1024  # Larger files are copied in a thread.
 
 
@@ -89,6 +93,70 @@ class OutputPipe(Pipe):
             self._loop.add_reader(self._fd, self._read)
 
 
+class StreamedInput(Pipe):
+    def __init__(self) -> None:
+        super().__init__(outward=True)
+        self._ready = asyncio.Event()
+
+    async def send(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest and not self.closed:
+            try:
+                rest = rest[os.write(self._fd, rest) :]
+            except BrokenPipeError:
+                self.close()
+            except BlockingIOError:
+                self._ready.clear()
+                self._loop.add_writer(self._fd, self._on_writable)
+                await self._ready.wait()
+
+    def close(self) -> None:
+        super().close()
+        self._ready.set()
+
+    def _on_writable(self) -> None:
+        self._loop.remove_writer(self._fd)
+        self._ready.set()
+
+
+class StreamedOutput(OutputPipe):
+    """Is read only when a chunk is asked for, until the command ends."""
+
+    def __init__(self) -> None:
+        self._ended = False
+        self._ready = asyncio.Event()
+        super().__init__(_CHUNK)
+
+    async def receive(self) -> bytes:
+        while not self._kept and not self._ended:
+            self._ready.clear()
+            self._resume()
+            await self._ready.wait()
+        chunk, self._kept = bytes(self._kept), bytearray()
+        return chunk
+
+    def take(self) -> str:
+        """Keep what has been written by now for `receive`. What comes later is dropped."""
+        if not self.closed:
+            self._read()
+        self.end()
+        return ""
+
+    def end(self) -> None:
+        self._ended, self._room = True, 0
+        self._ready.set()
+        self._resume()
+
+    def _read(self) -> None:
+        if self._ended:
+            return super()._read()
+        self._room = _CHUNK
+        super()._read()
+        if not self.closed:
+            self._loop.remove_reader(self._fd)
+        return self._ready.set()
+
+
 class LocalProcess(Process):
     def __init__(self, link: KeeperLink, request: int, exited: Reply, stdout: OutputPipe, stderr: OutputPipe) -> None:
         self._link = link
@@ -119,36 +187,76 @@ class LocalProcess(Process):
         self._done.set()
 
 
+class LocalStream(LocalProcess, StreamedProcess):
+    def __init__(
+        self, link: KeeperLink, request: int, exited: Reply, stdin: StreamedInput, out: StreamedOutput, err: OutputPipe
+    ) -> None:
+        super().__init__(link, request, exited, out, err)
+        self._stdin, self._stdout = stdin, out
+
+    async def send(self, data: bytes | str) -> None:
+        assert isinstance(data, bytes)
+        await self._stdin.send(data)
+
+    async def end_input(self) -> None:
+        self._stdin.close()
+
+    async def receive(self) -> bytes:
+        if not (chunk := await self._stdout.receive()):
+            await self.wait()  # Raises if the sandbox ended it.
+        return chunk
+
+    def _on_exit(self, exited: Reply) -> None:
+        super()._on_exit(exited)
+        self._stdin.close()
+        self._stdout.end()
+
+
 class LocalSandbox(Sandbox):
     def __init__(self, name: str, workdir: str, host: HostAccess, link: KeeperLink, env: dict[str, str]) -> None:
         super().__init__(name, workdir, host)
         self.link = link
         self._env = env
         self._pipes: list[Pipe] = []
+        self.open_view: Callable[[list[str]], AbstractAsyncContextManager[Sandbox]] = super()._open_private
 
     def close_pipes(self) -> None:
         for pipe in self._pipes:
             pipe.close()
 
+    def _open_private(self, paths: list[str]) -> AbstractAsyncContextManager[Sandbox]:
+        return self.open_view(paths)
+
     async def _start(self, command: Command) -> Process:
+        request, exited, _, stdout, stderr = await self._spawn(
+            command, lambda: InputPipe(command.stdin), lambda: OutputPipe(command.max_output)
+        )
+        return LocalProcess(self.link, request, exited, stdout, stderr)
+
+    async def _start_streamed(self, command: Command) -> StreamedProcess:
+        return LocalStream(self.link, *await self._spawn(command, StreamedInput, StreamedOutput))
+
+    async def _spawn(
+        self, command: Command, make_input: Callable[[], T], make_output: Callable[[], U]
+    ) -> tuple[int, Reply, T, U, OutputPipe]:
         self._pipes = [pipe for pipe in self._pipes if not pipe.closed]
+        fds: list[int] = []
         with ExitStack() as theirs:
 
-            def opened(pipe: T) -> T:
+            def opened(pipe: V) -> V:
                 assert isinstance(pipe, Pipe)
                 self._pipes.append(pipe)
+                fds.append(pipe.theirs)
                 theirs.callback(os.close, pipe.theirs)  # With that, our end closes itself.
                 return pipe
 
             try:
-                stdin = opened(InputPipe(command.stdin))
-                stdout, stderr = opened(OutputPipe(command.max_output)), opened(OutputPipe(command.max_output))
+                pipes = opened(make_input()), opened(make_output()), opened(OutputPipe(command.max_output))
             except OSError as error:
                 raise SandboxError(f"no pipe for a command: {error}. Raise `ulimit -n`") from error
             env = {**self._env, **command.env}
-            fds = stdin.theirs, stdout.theirs, stderr.theirs
-            request, exited = await self.link.send("run", command.argv, env, command.cwd, fds=fds)
-        return LocalProcess(self.link, request, exited, stdout, stderr)
+            request, exited = await self.link.send("run", command.argv, env, command.cwd, _ids(command.user), fds=fds)
+        return request, exited, *pipes
 
     async def _kill_all(self) -> None:
         await self.link.call("kill_all")
@@ -176,12 +284,17 @@ class LocalSandbox(Sandbox):
 
     async def _open(self, path: str, write: bool) -> int:
         """The keeper opens it, so a planted link leads no further than the sandbox could go itself."""
-        fault, fds = await self.link.call("open", path, write)
+        defaults = self.command_defaults
+        fault, fds = await self.link.call("open", path, write, _ids(defaults.user) if defaults.switches_users else None)
         if fault:
             raise OSError(*fault, path)
         if not fds:
             raise SandboxError(f"the worker has no descriptor left for {path}. Raise `ulimit -n`")
         return fds[0]
+
+
+def _ids(user: Account | None) -> tuple[int, int, tuple[int, ...]] | None:
+    return (user.uid, user.gid, user.groups) if user else None
 
 
 async def _copy(work: Callable[[], T], size: int) -> T:

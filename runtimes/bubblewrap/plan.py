@@ -1,4 +1,4 @@
-"""Linux namespaces, made by bubblewrap. runtimes/local/confine.py holds the steps that follow bwrap's."""
+"""The plan that a keeper gets: bwrap's arguments, the sandbox's user and its limits."""
 
 import functools
 import os
@@ -8,19 +8,20 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..protocol.errors import SetupError
-from .local.confine import WORKDIR
-from .local.runtime import LocalRuntime, first_mark, try_plan
-from .runtime import RuntimeOptions, refuse
-from .sandbox import HostAccess, Sandbox
-from .spec import GIB, MIB, SandboxSpec
+from pydantic import Field
+
+from ...protocol.errors import SetupError
+from ..local.confine import UID, WORKDIR
+from ..local.runtime import first_mark
+from ..runtime import RuntimeOptions
+from ..spec import GIB, SandboxSpec
 
 MEMORY = 2 * GIB
 DISK = 2 * GIB
 PROCESSES = 256
 SOCKETS = "/run/host"
 
-_MIN_MEMORY = 32 * MIB
+_KERNEL_VIEW = ("--proc", "/proc", "--dev", "/dev", "--remount-ro", "/dev")
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 # Not all of /etc, which holds the host's secrets. Nor all of a Python's prefix, which may be a home or a project.
 _ETC = ("/etc/alternatives", "/etc/ld.so.cache")
@@ -30,57 +31,34 @@ _ETC_FOR_NETWORK = (
 )
 _PYTHON_PARTS = ("bin", "lib", "lib64", "ssl", "pyvenv.cfg")
 _OWN_PYTHON = "/run/python"
-_RESERVED = (WORKDIR, "/tmp", "/run", "/run/shm", SOCKETS, _OWN_PYTHON, "/etc", "/dev", "/proc")
-_ALTERNATIVES = "use --runtime container, --runtime prime, or --runtime subprocess, which is no isolation"
+RESERVED = (WORKDIR, "/tmp", "/run", "/run/shm", SOCKETS, _OWN_PYTHON, "/etc", "/dev", "/proc")
+ALTERNATIVES = "use --runtime container, --runtime prime, or --runtime subprocess, which is no isolation"
 
 
 class BubblewrapOptions(RuntimeOptions):
     user: str = "nobody"  # whom a root daemon's sandboxes run as
     venv: bool = True  # False shows only the interpreter that the daemon's virtual environment was made from.
-
-
-class BubblewrapRuntime(LocalRuntime):
-    Options = BubblewrapOptions
-
-    @classmethod
-    def check_host(cls, options: BubblewrapOptions) -> None:
-        plan = _plan(SandboxSpec(), options, None)
-        if fault := try_plan(plan, ("python", "-I", "-S", "-c", ""), _variables(options.venv)):
-            raise SetupError(
-                f"bubblewrap does not work here: {fault}\nIt needs user namespaces (see the sysctls "
-                "user.max_user_namespaces and kernel.apparmor_restrict_unprivileged_userns), which most containers "
-                f"forbid, and a Python whose files its user may read. Allow these, or {_ALTERNATIVES}."
-            )
-
-    @classmethod
-    def check_spec(cls, spec: SandboxSpec, options: BubblewrapOptions) -> None:
-        refuse("bubblewrap", spec, "checkpoint", instead="--runtime prime")
-        refuse("bubblewrap", spec, "image", "cpu", "gpu", instead="--runtime container or prime")
-        if isinstance(spec.network, tuple):
-            raise SetupError(
-                'the bubblewrap runtime cannot enforce a network allow-list. Ask for "none" or "open", '
-                "or use --runtime prime."
-            )
-        if spec.memory and spec.memory < _MIN_MEMORY:
-            raise SetupError(f"a bubblewrap sandbox needs memory of 32MiB or more, not {int(spec.memory)} bytes.")
-        for mount in spec.mounts:
-            if not os.path.exists(mount.source):
-                raise SetupError(f"{mount.source} cannot be mounted in the sandbox: it does not exist.")
-            if mount.target in _RESERVED:
-                raise SetupError(f"{mount.target} is the sandbox's own. Mount {mount.source} below it, or elsewhere.")
-
-    async def create(self, name: str, spec: SandboxSpec, sockets: Path) -> Sandbox:
-        host = HostAccess("loopback" if spec.network == "open" else "socket", SOCKETS)
-        return await self.launch(name, _plan(spec, self.options, sockets), WORKDIR, host, _variables(self.options.venv))
+    overlay: bool = True  # False copies a prepared disk for each sandbox.
+    first_id: int = Field(default=1_879_048_192, gt=0, lt=2**32 - 65537)  # the host's id for an image's root
 
 
 def view_arguments(spec: SandboxSpec, venv: bool, sockets: Path | None) -> list[str]:
     """bwrap's arguments for what a sandbox sees."""
-    arguments = ["--proc", "/proc", "--dev", "/dev", "--remount-ro", "/dev", "--dir", WORKDIR]
+    arguments = [*_KERNEL_VIEW, "--dir", WORKDIR]
     arguments += ["--perms", "1777", "--dir", "/tmp", "--dir", "/run", "--perms", "1777", "--dir", "/run/shm"]
     arguments += ["--dir", "/var", "--symlink", "../tmp", "/var/tmp", *_system_view(), *_python_view(venv)]
     if spec.network == "open":
         arguments += [word for path in _ETC_FOR_NETWORK if os.path.exists(path) for word in _show(path, path)]
+    return arguments + mount_arguments(spec, sockets)
+
+
+def image_arguments() -> list[str]:
+    """bwrap's arguments for a sandbox that will move to an image. Only its first process sees the host's system."""
+    return [*_KERNEL_VIEW, *_system_view()]
+
+
+def mount_arguments(spec: SandboxSpec, sockets: Path | None) -> list[str]:
+    arguments = []
     if sockets:
         arguments += _show(str(sockets), SOCKETS)
     for mount in sorted(spec.mounts, key=lambda mount: mount.target):  # A folder before what goes inside it.
@@ -88,19 +66,21 @@ def view_arguments(spec: SandboxSpec, venv: bool, sockets: Path | None) -> list[
     return arguments
 
 
-def _plan(spec: SandboxSpec, options: BubblewrapOptions, sockets: Path | None) -> dict[str, Any]:
-    user = _user_for_root(options.user)
+def make_plan(spec: SandboxSpec, options: BubblewrapOptions, view: list[str]) -> dict[str, Any]:
+    user = user_for_root(options.user)
     own_network = spec.network != "open"
     # No --hostname: systemd's usual filter of system calls kills a process that sets one.
     bwrap = [_bwrap(os.environ.get("PATH")), "--unshare-pid", "--unshare-ipc", "--unshare-uts"]
     # Root builds the view as root, so that a Python below a closed home folder can be shown.
     bwrap += ["--unshare-user"] * (user is None) + ["--unshare-net"] * own_network
-    bwrap += ["--as-pid-1", "--new-session", "--cap-drop", "ALL", *view_arguments(spec, options.venv, sockets)]
+    bwrap += ["--as-pid-1", "--new-session", "--cap-drop", "ALL", *view]
     bwrap += ["/usr/bin/env", "--ignore-signal=CHLD", "cat"]  # With SIGCHLD ignored, orphans leave no zombies.
     above = {str(folder) for mount in spec.mounts for folder in Path(mount.target).parents}
     return {
         "bwrap": bwrap,
         "user": user,
+        "owner": user,
+        "inside": (UID, UID),
         "own_network": own_network,
         "above_mounts": [folder for folder in above if folder.startswith((f"{WORKDIR}/", "/tmp/"))],
         "mark": first_mark(),
@@ -117,7 +97,7 @@ def _bwrap(search: str | None) -> str:
         return os.path.abspath(path)
     raise SetupError(
         "sandboxes need bubblewrap, and `bwrap` is not on PATH. Install it (`sudo apt-get install bubblewrap`, "
-        f"or `sudo dnf install bubblewrap`), or {_ALTERNATIVES}."
+        f"or `sudo dnf install bubblewrap`), or {ALTERNATIVES}."
     )
 
 
@@ -135,7 +115,7 @@ def _memory_events() -> str | None:
 
 
 @functools.cache
-def _user_for_root(name: str) -> tuple[int, int] | None:
+def user_for_root(name: str) -> tuple[int, int] | None:
     # Root of a user namespace with a single id, as after `unshare -r`, has no other user to become.
     if os.geteuid() != 0 or Path("/proc/self/uid_map").read_text().split()[2:] == ["1"]:
         return None
@@ -192,7 +172,7 @@ def _python_view(venv: bool) -> list[str]:
     return arguments
 
 
-def _variables(venv: bool) -> dict[str, str]:
+def host_variables(venv: bool) -> dict[str, str]:
     own = [os.path.dirname(sys.executable)] if venv and sys.prefix != sys.base_prefix else []
     scripts = [f"{sys.base_prefix}/bin"] * (sys.base_prefix != "/usr")
     path = [*own, _OWN_PYTHON, *scripts, "/usr/local/bin", "/usr/bin", "/bin", "/usr/sbin", "/sbin"]
