@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .tools.functions import ToolError
     from .tools.mcp import MCPTools
     from .tools.server import ToolServer
+    from .tools.terminal import Terminal
     from .tools.tool import Tool
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "Sandbox",
     "SandboxSpec",
     "Task",
+    "Terminal",
     "Tool",
     "ToolError",
     "ToolServer",
@@ -54,6 +56,7 @@ _HOMES = {
     "Sandbox": "..runtimes",
     "SandboxSpec": "..runtimes",
     "Task": ".env",
+    "Terminal": ".tools.terminal",
     "Tool": ".tools.tool",
     "ToolError": ".tools.functions",
     "ToolServer": ".tools.server",

@@ -19,6 +19,10 @@ def main() -> None:
     os.umask(0o022)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGCHLD, _reap)
+    for number in signal.valid_signals():
+        # A command would inherit an ignored signal, such as SIGHUP under nohup, but does not inherit a handler.
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
     gc.freeze()
     with suppress(EOFError):
         while True:
