@@ -6,7 +6,8 @@ from .math_notation import SCALES, closing_brace, is_unit
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*(?:(\{)|([^\s$]+))")
 _PLACEHOLDER = re.compile(
-    r"(?:\\text\w*|\\[lc]?dots|\\[,;! ]|your|final|answer|here|q\.?e\.?d|\\checkmark|\\(?:black)?square|[\s{}<>.…?_✓])*+",
+    r"(?:\\text\w*|\\[lc]?dots|\\[,;! ]|your|final|answer|here|q\.?e\.?d|\\checkmark"
+    r"|\\(?:black)?square|[\s{}<>.…?_✓])*+",
     re.IGNORECASE,
 )
 

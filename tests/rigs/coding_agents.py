@@ -98,7 +98,8 @@ class QwenEngine(VLLM):
     def __init__(self, tokenizer, renderer, policy, window=262_144):
         super().__init__(tokenizer, (self._reply() for _ in count()), window)
         self.renderer = renderer
-        self.policy = policy if callable(policy) else lambda _, replies=iter(policy): next(replies)
+        replies = iter(() if callable(policy) else policy)
+        self.policy = policy if callable(policy) else lambda _: next(replies)
 
     @property
     def model(self):

@@ -106,7 +106,8 @@ async def test_a_policys_mistake_is_scored(daemon, tokenizer, agent, mistake):
 
 @every_agent
 async def test_a_commands_calls_are_not_trained_and_its_bad_ones_are_scored(daemon, tokenizer, agent):
-    command = f"""grep -c : /proc/net/dev | sed s/^/interfaces=/; {ASK} '{{"messages": [{{"role": "user", "content": "hi"}}]}}'; {ASK} 'no JSON'"""
+    command = "grep -c : /proc/net/dev | sed s/^/interfaces=/; "
+    command += f"""{ASK} '{{"messages": [{{"role": "user", "content": "hi"}}]}}'; {ASK} 'no JSON'"""
     with QwenEngine(tokenizer, "qwen3", [shell(agent, command), done(agent)]) as engine:
         trace = await attempt(daemon, task(agent), engine.model)
     assert outcome(trace) == (None, 0.0, 1)

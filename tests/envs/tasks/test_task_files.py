@@ -229,5 +229,5 @@ def test_a_dataset_repository(read, offline, tmp_path):
 
 def test_the_messages_of_a_files_only_task_are_not_taken_for_tasks(tmp_path):
     (path := tmp_path / "one.jsonl").write_text('{"prompt": [{"role": "user", "content": "?"}], "gold": "5"}')
-    with pytest.raises(SetupError, match="one.jsonl:1: no 'answer'"):
+    with pytest.raises(SetupError, match=r"one\.jsonl:1: no 'answer'"):
         load(Math, tasks=str(path))
