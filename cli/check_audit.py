@@ -68,7 +68,7 @@ class Audit:
         found.tried += 1
         if empty.error:
             found.empty_fails[index] = _describe(empty)
-        elif sum(weight * empty.rewards[name] for name, weight in self._weights().items()) > 0:
+        elif sum(weight * empty.rewards.get(name, 0) for name, weight in self._weights().items()) > 0:
             found.empty_scores[index] = _describe(empty)
         try:
             reference = self.loaded.env.reference_reply(self.loaded.tasks[index])
@@ -82,7 +82,9 @@ class Audit:
             if any(not turn.trained for turn in trace.turns):
                 found.asks_a_model = True
                 return
-            if trace.error or any(weight > 0 and trace.rewards[name] < 1 for name, weight in self._weights().items()):
+            if trace.error or any(
+                weight > 0 and trace.rewards.get(name, 1) < 1 for name, weight in self._weights().items()
+            ):
                 found.bad_references[index] = _describe(trace)
         found.references += 1
 

@@ -4,7 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ..protocol.trace import Trace
+from ..protocol.errors import SetupError
+from ..protocol.trace import Trace, has_several_rewards
 
 
 class TrainingRow(NamedTuple):
@@ -20,6 +21,11 @@ def rows_of(trace: Trace, max_prompt: int | None = None) -> list[TrainingRow]:
     """The sequences with sampled tokens, the last turn's last. A prompt's excess opens the response, masked."""
     if trace.error:
         return []
+    if has_several_rewards(trace):
+        raise SetupError(
+            f"the chats of {trace.env} have different rewards, and this trainer takes one for a rollout. "
+            "Train with client.batches, or with the adapter for slime."
+        )
     last_turns = {turn.row: number for number, turn in enumerate(trace.turns) if turn.row is not None}
     sequences, rows = trace.sequences(), []
     for index in sorted(range(len(sequences)), key=lambda index: last_turns.get(index, -1)):

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .env import Env, Task
     from .judging import judge
     from .limits import Limit
-    from .rewards import group_reward, metric, reward
+    from .rewards import NOT_APPLICABLE, group_reward, metric, reward
     from .rollout import Rollout
     from .tools.functions import ToolError
     from .tools.mcp import MCPTools
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .tools.tool import Tool
 
 __all__ = [
+    "NOT_APPLICABLE",
     "AgentPreset",
     "Chat",
     "Env",
@@ -46,6 +47,7 @@ __all__ = [
 
 # Names load on first use, because the broker imports `envs.load.settings` and wants none of the rest.
 _HOMES = {
+    "NOT_APPLICABLE": ".rewards",
     "AgentPreset": ".agent.presets",
     "Chat": ".chat",
     "Env": ".env",

@@ -16,7 +16,10 @@ STOP_CALLED = "stop"
 class Chat:
     """Made by `Rollout.chat`. `messages` is the history, in the OpenAI format, and may be edited between sends."""
 
-    __slots__ = ("_model", "_offered", "_r", "_refused_at", "_sampling", "_stopped", "_tools", "_trained", "messages")
+    __slots__ = (
+        *("_model", "_name", "_offered", "_r", "_refused_at", "_sampling", "_stopped", "_tools", "_trained"),
+        "messages",
+    )
 
     def __init__(
         self,
@@ -26,9 +29,11 @@ class Chat:
         trained: bool,
         model: ModelSpec | None,
         sampling: dict[str, Any] | None,
+        name: str | None = None,
     ) -> None:
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
         self._r = r
+        self._name = name
         self._offered = tuple(tools)
         self._tools: dict[str, Tool] = {}
         self._trained = trained
@@ -81,7 +86,12 @@ class Chat:
         refused = STOP_CALLED
         if not (self._trained and self._r.stop_called):
             completion = await scope.complete(
-                self.messages.copy(), tools=schemas, trained=self._trained, model=self._model, sampling=self._sampling
+                self.messages.copy(),
+                tools=schemas,
+                trained=self._trained,
+                model=self._model,
+                sampling=self._sampling,
+                chat=self._name,
             )
             if (refused := completion.refused) is None:
                 self._refused_at = None

@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, Literal, TypeVar, overload
 
 from ..protocol.errors import SetupError
@@ -17,12 +18,22 @@ Kind = Literal["reward", "metric", "group_reward"]
 MARK = "__rolloutd_scorer__"
 
 
+class NoScore(Enum):
+    NOT_APPLICABLE = "not applicable"
+
+
+NOT_APPLICABLE = NoScore.NOT_APPLICABLE  # What a reward returns for a task that it does not apply to.
+
+
 @overload
 def reward(function: F, /) -> F: ...
 @overload
 def reward(*, weight: float = 1.0) -> Callable[[F], F]: ...
 def reward(function: Any = None, /, *, weight: float = 1.0) -> Any:
-    """Mark a method that scores one rollout. It may take `task`, `trace`, `r` (the Rollout) and `box` (its sandbox)."""
+    """Mark a method that scores one rollout. It may take `task`, `trace`, `r` (the Rollout) and `box` (its sandbox).
+
+    It returns a number, `NOT_APPLICABLE`, or a dict from chats' names or turns' indexes to their own numbers.
+    """
     return _mark(function, "reward", weight)
 
 

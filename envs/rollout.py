@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import msgspec
 
 from ..protocol.messages import ModelSpec
-from ..protocol.trace import Message, Phase, Trace
+from ..protocol.trace import Message, NamedChat, Phase, Trace
 from ..runtimes import RunResult, Sandbox, SandboxSpec
 from .agent.presets import AgentPreset
 from .chat import STOP_CALLED, Chat, stop_chats
@@ -67,8 +67,9 @@ class Rollout(Handle):
         trained: bool = True,
         model: ClientModel | ModelSpec | None = None,
         sampling: Mapping[str, Any] | None = None,
+        name: str | None = None,
     ) -> Chat:
-        """Start a conversation.
+        """Start a conversation. A `name`, such as a player's, gives it rows of its own, and lets a reward go to it.
 
         `trained=False` is for a judge or a simulated user: it uses no budget, is not trained on, gets no system prompt
         unless given one, and may have a `model` and `sampling` of its own.
@@ -80,7 +81,12 @@ class Rollout(Handle):
                 raise ValueError("the trainer picks the model and sampling of trained turns. Pass trained=False.")
             if system is None:
                 system = self.scope.shared.env.system_prompt
-        return Chat(self, tools, system, trained, _spec_of(model), None if sampling is None else dict(sampling))
+        if name is not None:
+            if not (name and isinstance(name, str)):
+                raise ValueError(f'a chat\'s name is text, such as "white", not {name!r}')
+            if self.trace.chats.setdefault(name := str(name), NamedChat(trained)).trained != trained:
+                raise ValueError(f"{name!r} names both a trained chat and one that is not. Give each its own name.")
+        return Chat(self, tools, system, trained, _spec_of(model), None if sampling is None else dict(sampling), name)
 
     def sandbox(
         self, spec: SandboxSpec | None = None, *, keep: bool | None = None

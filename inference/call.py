@@ -36,6 +36,7 @@ class ModelCall:
     trained: bool
     counted: bool  # Against the token budgets.
     caller: Caller = Caller.MAIN
+    chat: str | None = None  # The name of its chat.
     parallel: bool = False  # An identical call was made beside it, so its caller wants several samples.
     number: int | None = None  # In the rollout's log of calls.
 
@@ -60,7 +61,7 @@ class ModelCall:
 
     def asks_the_same(self, other: "ModelCall") -> bool:
         return (
-            (self.trained, self.model, self.tools) == (other.trained, other.model, other.tools)
+            (self.trained, self.chat, self.model, self.tools) == (other.trained, other.chat, other.model, other.tools)
             and len(self.messages) == len(other.messages)
             and all(map(same_message, reversed(self.messages), reversed(other.messages)))
         )

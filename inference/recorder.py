@@ -5,12 +5,12 @@ judge or a rewritten history leaves it, and becomes a branch.
 """
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
 
 from ..protocol.errors import Failure
 from ..protocol.tokens import VersionSpan
-from ..protocol.trace import Branch, Message, Trace, Turn, Usage
+from ..protocol.trace import Branch, Message, NamedChat, Trace, Turn, Usage
 from .call import Caller, ModelCall, Tools
 from .completion import Completion, Sampled
 from .messages import same_message, snapshot, text_of
@@ -41,23 +41,24 @@ class RecordedTurn:
     output_tokens: int
     versions: list[VersionSpan]
     caller: Caller
+    chat: str | None
     span: Span | None = None
 
 
 class Recorder:
     def __init__(self, trace: Trace, no_tokens: str | None) -> None:
         self._trace = trace
-        self._root = MessageNode({}, 0, None)
+        self._roots: dict[str | None, MessageNode] = {}  # Named chats share no message and no row.
         # Not on the nodes: a cycle would keep every message in memory until the collector ran.
         self._children: dict[MessageNode, list[MessageNode]] = {}
         self._answers: dict[MessageNode, RecordedTurn] = {}
-        self._rows = Rows()
+        self._rows = defaultdict[str | None, Rows](Rows)
         self._no_tokens = no_tokens
         # A trace that is scored again keeps what it has, and only gains its judges' calls.
         self._kept = (trace.branches, trace.turns) if trace.messages or trace.turns else None
 
     def add(self, call: ModelCall, completion: Completion) -> RecordedTurn:
-        node = self._deepest(call.messages)
+        node = self._deepest(call)
         # The reply is always a new node: two equal samples are still two turns.
         for message in (*call.messages[node.depth :], snapshot(completion.message)):
             child = MessageNode(message, node.depth + 1, node)
@@ -66,12 +67,19 @@ class Recorder:
             node = child
         counts = completion.input_tokens, completion.output_tokens
         answer = RecordedTurn(
-            node, call.tools, call.trained, completion.finish_reason, *counts, completion.versions, call.caller
+            node,
+            call.tools,
+            call.trained,
+            completion.finish_reason,
+            *counts,
+            completion.versions,
+            call.caller,
+            call.chat,
         )
         self._answers[node] = answer
         if call.trained and not self._no_tokens:
             if isinstance(completion.tokens, Sampled):
-                answer.span = self._rows.add(completion.tokens, completion.versions)
+                answer.span = self._rows[call.chat].add(completion.tokens, completion.versions)
             else:  # Rows that lack a turn would train on a part of the rollout as if it were the whole.
                 self._no_tokens = completion.tokens or "a turn had no token data"
         return answer
@@ -82,7 +90,7 @@ class Recorder:
         return min((version for answer in trained for _, _, version in answer.versions), default=None)
 
     def earlier(self, call: ModelCall) -> Earlier | None:
-        node: MessageNode | None = self._deepest(call.messages)
+        node: MessageNode | None = self._deepest(call)
         while node is not None and node not in self._answers:
             node = node.parent
         if node is None:
@@ -90,12 +98,14 @@ class Recorder:
         answer = self._answers[node]
         if answer.span is None or answer.tools != call.tools:  # Tools are rendered at the prompt's start.
             return None
-        return Earlier(node.depth, node.message, *self._rows.read(answer.span))
+        return Earlier(node.depth, node.message, *self._rows[call.chat].read(answer.span))
 
-    def _deepest(self, messages: list[Message]) -> MessageNode:
-        """The end of the longest known path that the messages open with. Among equals, the newest."""
-        reached = [self._root]
-        for message in messages:
+    def _deepest(self, call: ModelCall) -> MessageNode:
+        """The end of the longest known path that the call's messages open with. Among equals, the newest."""
+        if call.chat not in self._roots:
+            self._roots[call.chat] = MessageNode({}, 0, None)
+        reached = [self._roots[call.chat]]
+        for message in call.messages:
             children = [child for node in reached for child in self._children.get(node, ())]
             further = [child for child in children if same_message(child.message, message)]
             if not further:
@@ -107,23 +117,45 @@ class Recorder:
 
     def write(self) -> None:
         trace = self._trace
-        placed = {self._root: 0}  # Each node's conversation.
+        placed = dict.fromkeys(self._roots.values(), 0)  # Each node's conversation.
         branches, turns = ([], []) if self._kept is None else (self._kept[0].copy(), self._kept[1].copy())
+        first_rows: dict[str | None, int] = {}
         if self._kept is None:
             self._write_main(placed)
-        for node in self._answers:
+            first_rows = self._write_rows()
+        for node in self._in_order_of_chats() if trace.chats else self._answers:
             if not node.continued and node not in placed:
                 messages, fork = _place(node, placed, len(branches) + 1)
                 branches.append(Branch(messages, placed[fork], fork.depth))
         for node, answer in self._answers.items():
             turn = Turn(placed[node], node.depth - 1, answer.finish_reason, answer.input_tokens, answer.output_tokens)
-            turn.trained = answer.trained
+            turn.trained, turn.chat = answer.trained, answer.chat
             if answer.versions and answer.versions[0][0] == 0:
                 turn.policy_version = answer.versions[0][2]
             if answer.span is not None and not self._no_tokens:
-                turn.row, turn.start, turn.end = answer.span
+                row, turn.start, turn.end = answer.span
+                turn.row = first_rows[answer.chat] + row
             turns.append(turn)
         trace.branches, trace.turns = branches, turns
+        if trace.chats:
+            _locate_chats(trace)
+
+    def _in_order_of_chats(self) -> list[MessageNode]:
+        """The answers, in an order that does not depend on which chat's call was answered first."""
+        places = {name: place for place, name in enumerate(self._trace.chats)}
+        return sorted(self._answers, key=lambda node: places.get(self._answers[node].chat or "", len(places)))
+
+    def _write_rows(self) -> dict[str | None, int]:
+        """Give the trace its rows, chat by chat. Returns the index of each chat's first row."""
+        trace, first_rows = self._trace, {}
+        if not trace.no_tokens:
+            trace.token_rows, trace.token_breaks = [], 0
+            for chat in (*trace.chats, None):
+                if rows := self._rows.get(chat):
+                    first_rows[chat] = len(trace.token_rows)
+                    trace.token_rows += rows.packed(chat, len(trace.token_rows))
+                    trace.token_breaks += rows.breaks
+        return first_rows
 
     def _write_main(self, placed: dict[MessageNode, int]) -> None:
         trace = self._trace
@@ -141,8 +173,14 @@ class Recorder:
             trace.completion = text_of(last.node.message)
             trace.tools = last.tools or []
         trace.no_tokens = self._no_tokens or (None if last else "no trained call was answered")
-        if not trace.no_tokens:
-            trace.token_rows, trace.token_breaks = self._rows.packed(), self._rows.breaks
+
+
+def _locate_chats(trace: Trace) -> None:
+    """Point each chat at its last turn's conversation. Beside trained chats with names, the rest count as one more."""
+    has_players = any(chat.trained for chat in trace.chats.values())
+    for turn in trace.turns:
+        if turn.chat or (turn.trained and has_players):
+            trace.chats.setdefault(turn.chat or "", NamedChat()).conversation = turn.conversation
 
 
 def _place(node: MessageNode, placed: dict[MessageNode, int], conversation: int) -> tuple[list[Message], MessageNode]:

@@ -146,6 +146,7 @@ class CallLog:
 def _key(call: ModelCall) -> bytes:
     settings = {name: value for name, value in call.settings().items() if name not in _NAMES_THE_CALLER}
     try:
-        return hashlib.sha256(to_json([call.model.name, call.trained, settings, call.tools, call.messages])).digest()
+        asked = [call.model.name, call.trained, call.chat, settings, call.tools, call.messages]
+        return hashlib.sha256(to_json(asked)).digest()
     except EncodeError:  # Such a call fails when it is sent, with a better message.
         return b""

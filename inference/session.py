@@ -108,6 +108,7 @@ class Session:
         extra: Settings | None = None,
         retry: bool | None = False,
         caller: Caller = Caller.MAIN,
+        chat: str | None = None,
     ) -> Completion:
         """Ask the model once. Raises Failure.
 
@@ -117,9 +118,9 @@ class Session:
         `retry` is whether the caller repeats a call whose answer it did not get, or None if nobody knows. The
         recorded answer is then given again, and stays one turn.
         """
-        return await self._complete(
-            self._call(messages, tools, trained, counted, model, sampling, extra, caller), retry
-        )
+        call = self._call(messages, tools, trained, counted, model, sampling, extra, caller)
+        call.chat = chat
+        return await self._complete(call, retry)
 
     @asynccontextmanager
     async def stream(

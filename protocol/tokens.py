@@ -1,14 +1,23 @@
 """Token data: packed little-endian arrays on the wire, and training rows for a trainer."""
 
+import operator
 import struct
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from .errors import SetupError
 
 VersionSpan = tuple[int, int, int]  # Tokens [start:end], and the policy version that sampled them.
+
+
+class RewardSpan(NamedTuple):
+    """A turn's sampled tokens [start:end], and the reward that they earned."""
+
+    start: int
+    end: int
+    reward: float | None
 
 
 class TokenRow(Struct, omit_defaults=True):
@@ -21,6 +30,7 @@ class TokenRow(Struct, omit_defaults=True):
     parent: int = 0
     shared: int = 0
     versions: list[VersionSpan] = []  # Positions count from the sequence's start, shared ids included.
+    chat: str | None = None
 
 
 class Sequence(Struct):
@@ -30,6 +40,14 @@ class Sequence(Struct):
     mask: Any
     logprobs: Any
     versions: Any = None  # The policy version that sampled each token; -1 where not sampled or not known.
+    chat: str | None = None  # The name of its chat.
+    reward: float | None = None  # Its chat's, or the rollout's.
+    spans: list[RewardSpan] = []  # One for each of its turns.
+
+    def __eq__(self, other: object) -> bool:
+        """Rows are equal if their tokens are."""
+        arrays = operator.attrgetter("token_ids", "mask", "logprobs", "versions")
+        return arrays(self) == arrays(other) if isinstance(other, Sequence) else NotImplemented
 
     def __post_init__(self) -> None:
         if self.versions is None:
@@ -61,6 +79,7 @@ def expand_rows(rows: list[TokenRow], arrays: bool) -> list[Sequence]:
         whole.append(row)
     sequences = list(map(_as_arrays if arrays else _as_lists, whole))
     for sequence, row in zip(sequences, rows, strict=True):
+        sequence.chat = row.chat
         for start, end, version in row.versions:
             sequence.versions[start:end] = version if arrays else [version] * (end - start)
     return sequences

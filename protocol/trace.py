@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from .tokens import Sequence, TokenRow, expand_rows
+from .tokens import RewardSpan, Sequence, TokenRow, expand_rows
 
 Message = dict[str, Any]  # In the OpenAI chat format.
 TOOL_ERRORS = "tool_errors"  # The metric that counts tool calls that raised. Absent when none did.
@@ -83,6 +83,25 @@ class Turn(Struct, omit_defaults=True):
     start: int = 0
     end: int = 0
     policy_version: int | None = None  # Of its first token.
+    chat: str | None = None  # The name of its chat.
+    reward: float | None = None  # If turns of its chat have rewards of their own: the chat's, less the other turns'.
+
+
+class NamedChat(Struct, omit_defaults=True):
+    """A player, or another role. Chats that were opened under one name count as one."""
+
+    trained: bool = True
+    conversation: int | None = None  # The one with its last turn.
+    reward: float | None = None  # What went to the whole rollout, to this chat and to its turns.
+
+
+class Credit(Struct, omit_defaults=True):
+    """A part of a reward that went to one chat, or to one turn."""
+
+    reward: str  # The reward's name.
+    score: float  # Before weighting.
+    chat: str | None = None
+    turn: int | None = None  # An index into `Trace.turns`.
 
 
 class Trace(Struct, kw_only=True):
@@ -92,8 +111,8 @@ class Trace(Struct, kw_only=True):
     task: dict[str, Any] | None = None  # Only when the request gave the task's fields.
     messages: list[Message] = []  # The main conversation: the one with the last trained turn.
     completion: str = ""  # The text of that turn.
-    reward: float | None = None  # The weighted sum of `rewards`.
-    rewards: dict[str, float] = {}  # Before weighting.
+    reward: float | None = None  # The weighted sum of `rewards`, and the mean of the trained chats' rewards.
+    rewards: dict[str, float] = {}  # Before weighting. One that does not apply is absent.
     metrics: dict[str, float] = {}
     info: dict[str, Any] = {}  # The environment's own notes, which rewards can read.
     stop_condition: str = "completed"
@@ -111,6 +130,8 @@ class Trace(Struct, kw_only=True):
     token_rows: list[TokenRow] = []
     token_breaks: int = 0  # How often a trained turn's prompt did not extend an earlier sequence.
     no_tokens: str | None = None  # Why there is no token data, when there is none.
+    chats: dict[str, NamedChat] = {}  # In the order in which they were opened. If some are trained, "" is the rest.
+    credits: list[Credit] = []
 
     def conversations(self) -> list[list[Message]]:
         """The main conversation, then each branch in full."""
@@ -124,7 +145,20 @@ class Trace(Struct, kw_only=True):
 
         They hold lists, or with `arrays=True` read-only numpy views of the received bytes.
         """
-        return expand_rows(self.token_rows, arrays)
+        sequences = expand_rows(self.token_rows, arrays)
+        for sequence in sequences:
+            sequence.reward = self.reward_of(sequence.chat)
+        for turn in self.turns:
+            if turn.row is not None and turn.row < len(sequences):  # A saved trace may have left its rows out.
+                sequence = sequences[turn.row]
+                reward = sequence.reward if turn.reward is None or self.reward is None else turn.reward
+                sequence.spans.append(RewardSpan(turn.start, turn.end, reward))
+        return sequences
+
+    def reward_of(self, chat: str | None) -> float | None:
+        """The reward of the chat with this name, or with None of the chats that have no name."""
+        named = self.chats.get(chat or "")
+        return self.reward if named is None or self.reward is None else named.reward
 
     def fail(self, error: TraceError) -> None:
         """Take the reward away. The first error is the cause, so it stays."""
@@ -132,4 +166,11 @@ class Trace(Struct, kw_only=True):
             ended = self.stop_condition if error.phase == Phase.SCORING else None
             self.error = msgspec.structs.replace(error, phase=str(error.phase), stop_condition=ended)
         self.reward = None
+        for part in (*self.chats.values(), *self.turns):
+            part.reward = None
         self.stop_condition = "error"
+
+
+def has_several_rewards(trace: Trace) -> bool:
+    """Whether its trained turns belong to chats with different rewards."""
+    return len({trace.reward_of(turn.chat) for turn in trace.turns if turn.trained}) > 1

@@ -24,6 +24,7 @@ from ..scope.ownership import install_adoption
 from ..scope.scope import NeedsLiveRollout, Scope
 from ..scope.shared import Shared
 from ..scope.threads import Inline, Threads
+from . import credit
 from .scoring import Scoring
 
 log = structlog.get_logger()
@@ -121,7 +122,8 @@ class Runner:
                 trace, self._loaded.budgets(job.request.budgets)
             )
             trace.error, trace.stop_condition = None, ended
-        trace.reward, trace.rewards, trace.timings.scoring = None, {}, 0.0
+        credit.clear(trace)
+        trace.timings.scoring = 0.0
         return Rollout(task, trace, Scope(self._shared, job, member, task, trace, Budgets(), rescoring=True))
 
     async def _complete(self, job: Job, members: list[Rollout], step: Step, timed: bool) -> None:

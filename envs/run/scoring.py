@@ -9,32 +9,10 @@ from typing import Any
 
 from ...protocol.trace import Phase, Trace, TraceError
 from ...protocol.wording import format_traceback
-from ..rewards import Scorer
+from ..rewards import NOT_APPLICABLE, Scorer
 from ..rollout import Rollout
 from ..scope.faults import trace_error
-
-
-class NotANumber(Exception):
-    pass
-
-
-def finite(value: Any) -> float:
-    """Takes whatever converts itself to a float: bools, Decimals, numpy scalars, tensors. Text is no number."""
-    if type(value) is not float:
-        try:
-            if isinstance(value, str | bytes) or not hasattr(value, "__float__") or getattr(value, "ndim", 0):
-                raise TypeError
-            value = complex(value)
-            if value.imag:
-                raise TypeError
-            value = value.real
-        except (TypeError, ValueError, OverflowError):
-            shown = "a huge integer" if isinstance(value, int) else f"{value!r:.100}"
-            hint = " Is a `return` missing?" if value is None else ""
-            raise NotANumber(f"{shown}, not a finite number.{hint}") from None
-    if not math.isfinite(value):
-        raise NotANumber(f"{value}, not a finite number.")
-    return value
+from .credit import NotANumber, add_up, finite, give
 
 
 class Scoring:
@@ -106,9 +84,10 @@ class Scoring:
             if trace.metrics:
                 _clean_metrics(trace)
             if trace.error is None:
-                trace.reward = finite(
-                    sum([weight * finite(trace.rewards.get(name)) for name, weight in self.weights.items()], 0.0)
-                )
+                add_up(trace, self.weights)
+                if self.weights and self.weights.keys().isdisjoint(trace.rewards):  # The empty sum is no score of 0.
+                    cause = "no reward applies to this task. Give it one, or leave the task out."
+                    trace.fail(TraceError(Phase.SCORING, cause, False, "bad_reward"))
         except NotANumber as error:
             trace.fail(TraceError(Phase.SCORING, f"a metric or the weighted sum is {error}", False, "bad_reward"))
 
@@ -129,16 +108,16 @@ def _supply(want: str, values: dict[str, Any]) -> Any:
 
 def _record(scorer: Scorer, result: Any, members: list[Rollout]) -> None:
     if scorer.kind == "reward":
-        members[0].trace.rewards[scorer.name] = finite(result)
+        give(members[0].trace, scorer.name, result)
     elif scorer.kind == "metric":
-        members[0].trace.metrics[scorer.name] = result
-    else:
+        members[0].trace.metrics[scorer.name] = None if result is NOT_APPLICABLE else result
+    elif result is not NOT_APPLICABLE:
         ordered = isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping | Set)
         scores: Sequence[Any] = list(result) if ordered else ()
         if len(scores) != len(members):
             raise NotANumber(f"{result!r:.100}, not one number for each of its {len(members)} traces.")
-        for r, score in zip(members, [finite(score) for score in scores], strict=True):
-            r.trace.rewards[scorer.name] = score
+        for r, score in zip(members, scores, strict=True):
+            give(r.trace, scorer.name, score)
 
 
 def _clean_metrics(trace: Trace) -> None:

@@ -62,15 +62,17 @@ class Rows:
         ids = self._rows[span.row].ids
         return bytes(ids[: span.start * WIDTH]), bytes(ids[span.start * WIDTH : span.end * WIDTH])
 
-    def packed(self) -> list[TokenRow]:
+    def packed(self, chat: str | None = None, first: int = 0) -> list[TokenRow]:
+        """The rows as they travel, in a trace that has `first` rows before them."""
         return [
             TokenRow(
                 bytes(row.ids[row.shared * WIDTH :]),
                 bytes(row.mask),
                 bytes(row.logprobs),
-                row.parent,
+                row.parent + first if row.shared else 0,
                 row.shared,
                 row.versions.copy(),
+                chat,
             )
             for row in self._rows
         ]

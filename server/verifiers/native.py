@@ -7,7 +7,7 @@ import msgspec
 from ...protocol.errors import BadRequest
 from ...protocol.job import Job
 from ...protocol.messages import EnvInfo, RunRequest
-from ...protocol.trace import Phase, Trace, TraceError
+from ...protocol.trace import Phase, Trace, TraceError, has_several_rewards
 from ..config import WorkerSpec
 from ..host import Attempt
 from .guards import Secrets
@@ -50,9 +50,12 @@ class StockClients:
             if request.model.tokens and not trace.token_rows and any(turn.trained for turn in trace.turns):
                 trace.fail(TraceError(Phase.MODEL, f"there is no token data: {trace.no_tokens}", code="model_tokens"))
             if idx is not None:
+                if has_several_rewards(trace):
+                    cause = "its chats have different rewards, which needs a client of verifiers 0.3 or later"
+                    trace.fail(TraceError(Phase.SCORING, cause, code="bad_reward"))
                 return pack(trace_02(trace, task_02(idx, self._fields_of(idx)), self._info.reward_weights))
-            delta, body = episode_bodies(dialect, trace, task, self._info.reward_weights, stock.model)
-            if delta is not None:
+            deltas, body = episode_bodies(dialect, trace, task, self._info.reward_weights, stock.model)
+            for delta in deltas:
                 attempt.emit(delta_frames(attempt.header.id, delta))
             return body
 

@@ -25,7 +25,7 @@ from ...protocol.trace import Branch, Trace, TraceError
 from ...system.http import LoopbackServer
 from ...system.tasks import BackgroundTasks
 from .stock import TRACE_HEADER, Policy
-from .to_native import is_trainable
+from .to_native import arrange_chats, chat_names, is_trainable
 from .wire import Record, readable
 
 # Names the request, and is the only credential. It rides in the sampling settings, which verifiers adds to each call
@@ -55,9 +55,12 @@ class Recording:
         """Replace the conversations that `trace` has from verifiers with the recorded ones, which have tokens."""
         seen = [stock for stock in stock_traces if stock["id"] in self._sessions]
         seen.sort(key=lambda stock: (stock["id"] != trace.id, not is_trainable(stock)))
+        names = chat_names(stock_traces)
         for position, stock in enumerate(seen):
             session, part = self._sessions[stock["id"]]
             session.finish()
+            for each in (*part.turns, *part.token_rows):
+                each.chat = names.get(stock["id"])
             if position == 0:
                 for field in ("messages", "branches", "turns", "token_rows", "token_breaks", "no_tokens"):
                     setattr(trace, field, getattr(part, field))
@@ -69,6 +72,8 @@ class Recording:
             if failure := session.failure:
                 trace.error = None  # verifiers' account of it is second-hand.
                 trace.fail(TraceError(failure.phase, str(failure), failure.retryable, failure.code))
+        if trace.chats:
+            arrange_chats(trace)
 
 
 def _append(trace: Trace, part: Trace, trained: bool) -> None:

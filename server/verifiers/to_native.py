@@ -4,11 +4,12 @@ import math
 import re
 import statistics
 import traceback
+from collections import Counter
 
 from ...inference.messages import text_of
 from ...protocol.redaction import redacted
 from ...protocol.tokens import TokenRow, pack_ids, pack_logprobs
-from ...protocol.trace import Branch, Message, Phase, Trace, TraceError, Turn
+from ...protocol.trace import Branch, Message, NamedChat, Phase, Trace, TraceError, Turn
 from .to_stock import stock_tool
 from .wire import Record
 
@@ -50,7 +51,7 @@ def raised(error: Exception) -> Record:
 
 
 def from_episode(episode: Record) -> Trace:
-    """One trace for all the agents of an episode. Its reward is the mean of the trainable agents' rewards."""
+    """One trace for all the agents of an episode. Each of several agents is a named chat, with its own reward."""
     traces = episode["traces"]
     trace = _from_traces(traces) if traces else Trace()
     if not episode["ok"]:
@@ -68,8 +69,9 @@ def _from_traces(traces: list[Record]) -> Trace:
         stop_condition=STOPS.get(main.get("stop_condition")) or main["stop_condition"],
         tools=[{"type": "function", "function": stock_tool(tool)} for tool in main.get("tools") or ()],
     )
+    names = chat_names(traces)
     for stock in [main, *(other for other in traces if other is not main)]:
-        _Paths(trace, stock).add()
+        _Paths(trace, stock, names.get(stock["id"])).add()
         _add_timings(trace, stock)
     trained = [turn for turn in trace.turns if turn.trained]
     trace.turns.sort(key=lambda turn: turn.conversation == 0)  # The main conversation has the last turn.
@@ -93,7 +95,34 @@ def _from_traces(traces: list[Record]) -> Trace:
             {"name": stock["agent"]["name"], "trainable": is_trainable(stock), "reward": _total(stock)}
             for stock in traces
         ]
+        for stock in traces:
+            reward = None if trace.error or reward_fault(stock) else _total(stock)
+            trace.chats[names[stock["id"]]] = NamedChat(is_trainable(stock), reward=reward)
+        arrange_chats(trace)
     return trace
+
+
+def chat_names(traces: list[Record]) -> dict[str, str]:
+    """The name of each stock trace's chat, by its id. An agent's second trace is "name#2". A lone one has no name."""
+    names, counts = {}, Counter[str]()
+    for stock in traces if len(traces) > 1 else ():
+        counts[name := stock["agent"]["name"] or "agent"] += 1
+        names[stock["id"]] = name if counts[name] == 1 else f"{name}#{counts[name]}"
+    return names
+
+
+def arrange_chats(trace: Trace) -> None:
+    """Put the rows in the order of their chats, and point each chat at its last turn's conversation."""
+    places, rows = {name: place for place, name in enumerate(trace.chats)}, trace.token_rows
+    order = sorted(range(len(rows)), key=lambda index: places.get(rows[index].chat or "", 0))
+    moved = {before: after for after, before in enumerate(order)}
+    trace.token_rows = [rows[index] for index in order]
+    for row in rows:
+        row.parent = moved[row.parent] if row.shared else 0
+    for turn in trace.turns:
+        turn.row = None if turn.row is None else moved[turn.row]
+        if turn.chat:
+            trace.chats[turn.chat].conversation = turn.conversation
 
 
 def summary(traces: list[Record], errors: list[Record]) -> Trace:
@@ -114,8 +143,8 @@ class _Paths:
     A node belongs to the first path through it. Later paths refer to that one for what they share.
     """
 
-    def __init__(self, trace: Trace, stock: Record) -> None:
-        self.trace = trace
+    def __init__(self, trace: Trace, stock: Record, chat: str | None) -> None:
+        self.trace, self.chat = trace, chat
         self.nodes: list[Record] = stock["nodes"]
         self.trained = is_trainable(stock)
         self.calls = {call["node"]: call for call in stock.get("calls", ())}  # 0.2 keeps these facts on the nodes.
@@ -170,6 +199,7 @@ class _Paths:
             input_tokens=usage.get("prompt_tokens", 0) + (usage.get("cached_input_tokens") or 0),
             output_tokens=usage.get("completion_tokens", 0),
             trained=self.trained,
+            chat=self.chat,
         )
 
     def _row(self, path: list[int], parent: int, shared: int) -> TokenRow:
@@ -184,7 +214,7 @@ class _Paths:
             ids += node.get("token_ids", ())
             mask += bits
             logprobs += [next(values) if bit else 0.0 for bit in bits]
-        return TokenRow(pack_ids(ids), bytes(mask), pack_logprobs(logprobs), parent, shared)
+        return TokenRow(pack_ids(ids), bytes(mask), pack_logprobs(logprobs), parent, shared, chat=self.chat)
 
 
 def _score(trace: Trace, policy: list[Record]) -> None:

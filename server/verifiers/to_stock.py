@@ -5,6 +5,8 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from ...inference.messages import reasoning_of, text_of
 from ...protocol.codec import to_json
 from ...protocol.tokens import Sequence
@@ -72,33 +74,49 @@ def trace_02(trace: Trace, task: Record, weights: Mapping[str, float]) -> Record
     tree = Tree(trace)
     for call in tree.calls:
         tree.nodes[call.pop("node")].update(call)
-    rewards = {name: reward["score"] * reward["weight"] for name, reward in _rewards(trace, weights).items()}
+    scored = replace(trace, reward=trace.reward_of(next(iter(_players(trace))))) if trace.chats else trace
+    rewards = {name: reward["score"] * reward["weight"] for name, reward in _rewards(scored, weights).items()}
     own = {"id": trace.id or uuid.uuid4().hex, "task": task, "nodes": tree.nodes, "rewards": rewards}
     return own | _common(trace, "generation")
 
 
 def episode_bodies(
     dialect: str, trace: Trace, task: Record, weights: Mapping[str, float], model: str | None
-) -> tuple[bytes | None, bytes]:
-    """The delta, where the dialect has them, and the reply that answer `run`."""
-    tree, ok = Tree(trace), trace.error is None
-    # Never the id of an earlier attempt: a client appends to what it holds under an id that it has seen.
-    identity = {"id": uuid.uuid4().hex, "task": task}
-    fields = _common(trace, "agent") | {
-        "agent": {"config": {"model": model, "runtime": {"type": "subprocess"}}},  # The default names a hosted one.
-        "tools": [plain(stock_tool(schema)) for schema in trace.tools],
-        "rewards": _rewards(trace, weights),
-        "ok": ok,
-    }
-    fields["timing"]["agent"]["model"] = {"duration": trace.timings.model}
-    lists = {"nodes": tree.nodes, "calls": tree.calls} | {key: fields.pop(key) for key in ("errors", "extra_usage")}
-    head = {"id": uuid.uuid4().hex, "env": {"id": trace.env}, "task": task, "ok": ok, "errors": lists["errors"]}
-    if dialect == V03:
-        return None, pack(succeeded(episode=head | {"traces": [identity | fields | lists]}))
-    fields["is_timeout"] = trace.error is not None and trace.error.code == "deadline"
-    delta = {"trace": identity["id"], "open": identity, "set": fields, **lists}
-    counts = {"id": identity["id"], "nodes": len(tree.nodes), "calls": len(tree.calls)}
-    return pack(delta), pack(succeeded(head=head, traces=[counts]))
+) -> tuple[list[bytes], bytes]:
+    """The deltas, where the dialect has them, and the reply that answer `run`. Each player is a trace of its own."""
+    whole, deltas, counts = [], [], []
+    for name, part in _players(trace).items():
+        tree = Tree(part)
+        # Never the id of an earlier attempt: a client appends to what it holds under an id that it has seen.
+        identity = {"id": uuid.uuid4().hex, "task": task}
+        config = {"model": model, "runtime": {"type": "subprocess"}}  # The default names a hosted one.
+        fields = _common(part, "agent") | {
+            "agent": {"config": config, **({"name": name} if name else {})},
+            "tools": [plain(stock_tool(schema)) for schema in part.tools],
+            "rewards": _rewards(part, weights),
+            "ok": part.error is None,
+        }
+        fields["timing"]["agent"]["model"] = {"duration": part.timings.model}
+        lists = {"nodes": tree.nodes, "calls": tree.calls} | {key: fields.pop(key) for key in ("errors", "extra_usage")}
+        if dialect == V03:
+            whole.append(identity | fields | lists)
+        else:
+            fields["is_timeout"] = part.error is not None and part.error.code == "deadline"
+            deltas.append(pack({"trace": identity["id"], "open": identity, "set": fields, **lists}))
+            counts.append({"id": identity["id"], "nodes": len(tree.nodes), "calls": len(tree.calls)})
+    errors = [stock_error(trace.error)] if trace.error else []
+    head = {"id": uuid.uuid4().hex, "env": {"id": trace.env}, "task": task, "ok": not errors, "errors": errors}
+    return deltas, pack(succeeded(episode=head | {"traces": whole}) if whole else succeeded(head=head, traces=counts))
+
+
+def _players(trace: Trace) -> dict[str, Trace]:
+    """A trace for each trained chat that took a turn, by name, with its own reward. The first has the judges' turns."""
+    players: dict[str, Trace] = {}
+    for name, chat in trace.chats.items():
+        if chat.trained and chat.conversation is not None:
+            turns = [turn for turn in trace.turns if ((turn.chat or "") == name if turn.trained else not players)]
+            players[name] = replace(trace, turns=turns, reward=chat.reward)
+    return players or {"": trace}
 
 
 def task_02(idx: int, fields: Record) -> Record:

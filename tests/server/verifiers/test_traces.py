@@ -34,7 +34,8 @@ def episodes(trace, weights=None):
     """The trace in each dialect, as a client decodes it."""
     yield episode_of(msgpack.unpackb(pack(trace_02(trace, task_02(0, {}), weights or {}))))
     yield msgpack.unpackb(episode_bodies(V03, trace, TASK, weights or {}, "m")[1])["episode"]
-    delta, reply = map(msgpack.unpackb, episode_bodies(V04, trace, TASK, weights or {}, "m"))
+    [delta], reply = episode_bodies(V04, trace, TASK, weights or {}, "m")
+    delta, reply = msgpack.unpackb(delta), msgpack.unpackb(reply)
     yield assemble([delta], reply)
 
 
