@@ -7,6 +7,7 @@ from ..protocol import (
     Draining,
     EnvInfo,
     Forbidden,
+    NoBatch,
     NotReady,
     Overloaded,
     Refused,
@@ -15,12 +16,14 @@ from ..protocol import (
     Unreachable,
 )
 from .asynchronous import AsyncClient
+from .batches.batch import Batch
 from .blocking import Client
 from .model import Model
 
 __all__ = [
     "AsyncClient",
     "BadRequest",
+    "Batch",
     "Budgets",
     "Cancelled",
     "Client",
@@ -28,6 +31,7 @@ __all__ = [
     "EnvInfo",
     "Forbidden",
     "Model",
+    "NoBatch",
     "NotReady",
     "Overloaded",
     "Refused",

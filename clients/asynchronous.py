@@ -5,6 +5,7 @@ import operator
 import os
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self, SupportsIndex, TypedDict, Unpack
 
@@ -29,6 +30,10 @@ from ..protocol.messages import (
 )
 from ..protocol.status import Status
 from ..protocol.trace import Phase, Trace, TraceError
+from .batches.batch import Batch
+from .batches.feed import feed_batches
+from .batches.order import read_mix
+from .batches.settings import BatchOptions, BatchSettings
 from .connection import Connection
 from .generation import Batcher
 from .model import Model
@@ -47,6 +52,13 @@ class RunOptions(TypedDict, total=False):
     policy_version: int | Callable[[], int] | None  # A function is asked as each request is sent.
     budgets: Budgets | Mapping[str, float] | None
     spare: int  # For a group: start this many more members, and keep the first `n` that finish.
+
+
+class BatchesOptions(BatchOptions, RunOptions, total=False):
+    pass
+
+
+Mix = Mapping[str, float] | Sequence[str] | str | None  # Weights, or names with equal weights.
 
 
 class AsyncClient:
@@ -159,6 +171,23 @@ class AsyncClient:
         limit = max(1, max_slots // max(1, n + options.get("spare", 0)))
         return stream_groups(tasks, run, limit, lambda: self._closed, cancels)
 
+    def batches(
+        self, mix: Mix = None, groups: int = 64, n: int = 8, *, model: Model, **options: Unpack[BatchesOptions]
+    ) -> AsyncGenerator[Batch, None]:
+        """Training batches of `groups` groups, from a weighted mix of environments. See docs/training.md.
+
+        Groups run ahead while the trainer steps. Leaving the loop cancels them.
+        """
+        given: dict[str, Any] = dict(options)
+        settings = BatchSettings(
+            groups, n, **{key: given.pop(key) for key in BatchOptions.__optional_keys__ & given.keys()}
+        )
+        weights = read_mix(given.pop("env", None) if mix is None else mix)
+        if "env" in given:
+            raise BadRequest("give either a mix or env, not both")
+        _check_arguments("batches", model, given, BatchesOptions)
+        return feed_batches(_BatchRequests(self, settings.n, model, given), weights, settings)
+
     async def cancel(self, *, tag: str | None = None, older_than: int | None = None) -> int:
         """End this client's requests with that tag, or an earlier policy version. Their callers get Cancelled.
 
@@ -238,11 +267,7 @@ class AsyncClient:
         traces: list[Trace] | None = None,
         grouped: bool = False,
     ) -> list[Trace]:
-        if unknown := options.keys() - RunOptions.__optional_keys__:
-            known = ", ".join(RunOptions.__annotations__)
-            raise TypeError(f"{method} has no option {unknown.pop()!r}. It takes {known}; the engine's go in sampling.")
-        if not isinstance(model, Model):
-            raise TypeError('model must be a Model, such as Model("my-policy", base_url="http://127.0.0.1:8000/v1")')
+        _check_arguments(method, model, options, RunOptions)
         connection, batcher = self._connect()
         index, fields = _index_or_fields(task)
         header = _header(connection.new_id(), method, index, n, grouped, options)
@@ -282,6 +307,51 @@ class AsyncClient:
             (connection, batcher), self._open = self._open, None
             batcher.close()
             connection.close()
+
+
+class _BatchRequests:
+    """A client and the options of one `batches` call, as its feed uses them."""
+
+    def __init__(self, client: AsyncClient, n: int, model: Model, options: dict[str, Any]) -> None:
+        self._client, self._n, self._model, self._options = client, n, model, options
+        self._tags = _tags(options.pop("tags", ()))
+        self.wants_tokens = model._spec.tokens
+        self.slots_per_group = n + _header("", "run_group", None, n, True, RunOptions(**options)).spare
+
+    async def info(self, env: str | None) -> EnvInfo:
+        await self._client.wait_ready(env=env)
+        return await self._client.info(env)
+
+    async def run(self, env: str, task: Any, tag: str) -> list[Trace]:
+        options = {"model": self._model, "env": env, "tags": (*self._tags, tag), **self._options}
+        return await self._client.run_group(task, self._n, **options)
+
+    async def cancel(self, tag: str, older_than: int) -> None:
+        with suppress(Unreachable):  # A group that escapes is dropped when it ends.
+            await self._client.cancel(tag=tag, older_than=older_than)
+
+    def version(self) -> int | None:
+        policy, given = self._client._connect()[0].policy, self._options.get("policy_version")
+        if policy and policy.policy_version is not None:
+            return policy.policy_version
+        version: Any = given() if callable(given) else given
+        return None if version is None else operator.index(version)
+
+    def state(self) -> str | None:
+        if self._client._closed:
+            return "closed"
+        connection, _ = self._client._connect()
+        if not connection.connected:
+            return "disconnected"
+        return "paused" if connection.policy and connection.policy.paused else None
+
+
+def _check_arguments(method: str, model: Model, options: Mapping[str, Any], allowed: Any) -> None:
+    if unknown := options.keys() - allowed.__optional_keys__:
+        known = ", ".join(allowed.__annotations__)
+        raise TypeError(f"{method} has no option {unknown.pop()!r}. It takes {known}; the engine's go in sampling.")
+    if not isinstance(model, Model):
+        raise TypeError('model must be a Model, such as Model("my-policy", base_url="http://127.0.0.1:8000/v1")')
 
 
 def read_key(path: str | os.PathLike[str]) -> ClientKey:

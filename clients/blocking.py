@@ -7,14 +7,15 @@ import os
 import queue
 import threading
 import weakref
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Generator, Iterable
 from concurrent.futures import Future
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from ..protocol.errors import Cancelled
 from ..protocol.frames import DEFAULT_ADDRESS
 from ..protocol.trace import Trace
-from .asynchronous import AsyncClient, RunOptions, TaskRef
+from .asynchronous import AsyncClient, BatchesOptions, Mix, RunOptions, TaskRef
+from .batches.batch import Batch
 from .model import Model
 
 P = ParamSpec("P")
@@ -72,16 +73,29 @@ class Client:
         self, tasks: Iterable[TaskRef], n: int = 8, *, model: Model, max_slots: int = 512, **options: Unpack[RunOptions]
     ) -> Generator[list[Trace], None, None]:
         """Groups as they finish, with up to `max_slots` rollouts in flight. Leaving the loop cancels the rest."""
-        groups = self._client.stream(_off_the_loop(tasks), n, model=model, max_slots=max_slots, **options)
+        yield from self._iterate(
+            self._client.stream(_off_the_loop(tasks), n, model=model, max_slots=max_slots, **options)
+        )
+
+    def batches(
+        self, mix: Mix = None, groups: int = 64, n: int = 8, *, model: Model, **options: Unpack[BatchesOptions]
+    ) -> Generator[Batch, None, None]:
+        """Training batches of `groups` groups, from a weighted mix of environments. See docs/training.md.
+
+        Groups run ahead while the trainer steps. Leaving the loop cancels them.
+        """
+        return self._iterate(self._client.batches(mix, groups, n, model=model, **options))
+
+    def _iterate(self, items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
         stepping = asyncio.Lock()  # After Ctrl-C, the close must wait for the cancelled step to unwind.
 
-        async def step(close: bool) -> list[Trace] | None:
+        async def step(close: bool) -> T | None:
             async with stepping:
-                return await (groups.aclose() if close else anext(groups, None))
+                return await (items.aclose() if close else anext(items, None))
 
         try:
-            while (group := self._wait(step(close=False))) is not None:
-                yield group
+            while (item := self._wait(step(close=False))) is not None:
+                yield item
         finally:
             with self._lock:
                 if not self._closed and self._stop.alive:

@@ -1,9 +1,10 @@
 """A cache of results that many rollouts wait for at once."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Callable, Coroutine, Hashable
+from contextvars import Context
 from time import monotonic
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -17,14 +18,15 @@ class Once(Generic[T]):
         self._keep_fault = keep_fault
         self._tasks: dict[Hashable, tuple[asyncio.Future[T], float]] = {}
 
-    async def get(self, key: Hashable, make: Callable[[], Awaitable[T]]) -> T:
+    async def get(self, key: Hashable, make: Callable[[], Coroutine[Any, Any, T]]) -> T:
         task = self.start(key, make)
         return task.result() if task.done() else await asyncio.shield(task)
 
-    def start(self, key: Hashable, make: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
+    def start(self, key: Hashable, make: Callable[[], Coroutine[Any, Any, T]]) -> asyncio.Future[T]:
         task, started = self._tasks.pop(key, (None, 0.0))
         if task is None or (task.done() and monotonic() - started > self._lifetime(task)):
-            task, started = asyncio.ensure_future(make()), monotonic()
+            # The caller's context would keep its rollout in memory for as long as the result is kept.
+            task, started = asyncio.create_task(make(), context=Context()), monotonic()
             task.add_done_callback(self._lifetime)  # Reads the exception, even if every waiter has left.
         self._tasks[key] = task, started
         if len(self._tasks) > self._size:

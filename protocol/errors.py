@@ -53,6 +53,10 @@ class Unreachable(RolloutdError, TimeoutError):
     """No daemon answered before the deadline."""
 
 
+class NoBatch(RolloutdError):
+    """`batches` cannot fill a batch. The message says what became of the groups that it asked for."""
+
+
 class SetupError(RolloutdError):
     """Something that the user supplied cannot be used. The message names the cause and the fix."""
 

@@ -110,7 +110,7 @@ def _record(scorer: Scorer, result: Any, members: list[Rollout]) -> None:
     if scorer.kind == "reward":
         give(members[0].trace, scorer.name, result)
     elif scorer.kind == "metric":
-        members[0].trace.metrics[scorer.name] = None if result is NOT_APPLICABLE else result
+        members[0].trace.metrics[scorer.name] = math.nan if result is NOT_APPLICABLE else result
     elif result is not NOT_APPLICABLE:
         ordered = isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping | Set)
         scores: Sequence[Any] = list(result) if ordered else ()
