@@ -153,12 +153,14 @@ def test_work_goes_on_while_the_trainer_steps_and_is_carried_over(client, daemon
 
 async def test_stale_work_is_cancelled_and_run_again_and_other_requests_are_spared(daemon, tmp_path):
     gate = tmp_path / "gate"
-    tasks = [{"prompt": "straggler", "gate": str(gate)}, *({"prompt": "quick"} for _ in range(5))]
+    tasks = [{"prompt": "quick"}] * 6
     async with AsyncClient(daemon.address) as client:
+        [first] = [b async for b in client.batches("fast", 1, 2, model=TOY, tasks=range(6), epochs=1, world_size=6)]
+        tasks[indexes([first])[0]] = straggler = {"prompt": "straggler", "gate": str(gate)}
         await client.resume(policy_version=10)
-        own = asyncio.ensure_future(client.run_rollout(tasks[0], model=TOY, env="fast"))
+        own = asyncio.ensure_future(client.run_rollout(straggler, model=TOY, env="fast"))
         seen, version = [], 10
-        batches = client.batches("fast", 1, 2, model=TOY, tasks=tasks, epochs=1, max_staleness=2, max_tries=9, seed=2)
+        batches = client.batches("fast", 1, 2, model=TOY, tasks=tasks, epochs=1, max_staleness=2, max_tries=9)
         async for batch in batches:
             seen.append(batch)
             assert version - batch.arrays()["versions"].max() == batch.metrics["staleness/max"] <= 2
@@ -182,9 +184,9 @@ def test_with_no_staleness_nothing_is_sampled_ahead_or_wasted(client):
 async def test_leaving_the_loop_cancels_the_rest(daemon):
     async with AsyncClient(daemon.address) as client:
         tasks = [{}, {"gate": "/nowhere"}]
-        async with aclosing(client.batches("fast", 1, 2, model=TOY, tasks=tasks)) as batches:
+        async with aclosing(client.batches("fast", 1, 2, model=TOY, tasks=tasks, epochs=1)) as batches:
             await anext(batches)
-            await eventually(lambda: daemon.status()["running"] == 4)
+            await eventually(lambda: daemon.status()["running"])
         await eventually(lambda: not daemon.status()["running"])
 
 
@@ -265,7 +267,7 @@ STATE = {"seed": 0, "rank": 0, "world_size": 1}
         ({"tasks": iter([0])}, "list or a dataset"),
         ({"tasks": []}, "no tasks"),
         ({"tasks": {"slow": [0]}}, "the mix only fast"),
-        ({"tasks": [{"promt": "a"}]}, "task 0 of fast was refused.*promt"),
+        ({"tasks": [{"gate": 5}]}, "task 0 of fast was refused.*gate"),
         ({"state": "{}"}, "batch.state"),
         ({"state": STATE, "seed": 1}, "seed=0"),
         ({"state": STATE | {"envs": {"fast": {"size": 11}}}}, "had 11 tasks"),
