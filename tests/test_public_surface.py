@@ -12,7 +12,7 @@ import msgspec
 import pydantic
 
 from rolloutd.cli.main import COMMANDS, build_parser
-from rolloutd.clients.asynchronous import RunOptions
+from rolloutd.clients.asynchronous import BatchOptions, RunOptions
 from rolloutd.protocol import errors, frames, messages, status, tokens, trace
 from rolloutd.server.config import Config, EnvConfig
 from tests.daemon import Daemon
@@ -58,6 +58,7 @@ def _python():
                 elif not key.startswith(("_", "model_", "scope")):
                     yield from _callable(f"{path}.{key}", member) if inspect.isfunction(member) else [f"{path}.{key}"]
     yield from (f"clients run option {name}" for name in RunOptions.__annotations__)
+    yield from (f"clients batches option {name}" for name in BatchOptions.__annotations__)
 
 
 def _hooks():
