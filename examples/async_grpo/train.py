@@ -14,7 +14,7 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--connect", default="tcp://127.0.0.1:5000", help="the daemon's address")
-parser.add_argument("--steps", type=int, default=12)
+parser.add_argument("--steps", type=int, default=8)
 parser.add_argument("--checkpoint", type=Path, default=Path("runs/async_grpo.pt"), help="resumed if it exists")
 args = parser.parse_args()
 

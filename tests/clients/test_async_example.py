@@ -37,7 +37,7 @@ def test_it_learns_and_goes_on_after_a_kill(tmp_path):
                     if reports[-1]["step"] == killed_after:
                         trainer.kill()
             assert trainer.returncode == (-signal.SIGKILL if killed_after else 0)
-    assert [report["step"] for report in reports] == list(range(1, 13))
+    assert [report["step"] for report in reports] == list(range(1, 9))
     tasks = [
         task for report in reports for task in report["tasks"] if report["epoch/sums"] <= 1 >= report["epoch/totals"]
     ]
