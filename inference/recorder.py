@@ -18,7 +18,7 @@ from .tokens.rows import Earlier, Rows, Span
 
 _MAX_REPLAYS = 10  # An agent that loops on one prompt must use up its turns in the end.
 _REMEMBERED = 64
-_CALLERS_FAULTS = ("model_rejected", "model_tokenizer")
+CALLERS_FAULTS = ("model_rejected", "model_tokenizer")
 
 
 @dataclass(slots=True, eq=False)
@@ -182,7 +182,7 @@ class Repeats:
             event.set()
 
     def failed(self, call: ModelCall, failure: Failure) -> None:
-        if call.caller is Caller.SIDE and failure.code in _CALLERS_FAULTS:
+        if call.caller is Caller.SIDE and failure.code in CALLERS_FAULTS:
             return  # Or a policy could escape its score by running a command that makes a bad call.
         if not any(call.asks_the_same(other) for other, _ in self._failed):
             self._failed.append((call, failure))

@@ -23,6 +23,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # What needs more than this test has, and the test that runs the same thing for real. Its flags are still checked here.
 ELSEWHERE = {
     "examples/agent/": "tests/envs/agent/test_agent_example.py",
+    "AgentPreset(": "tests/envs/agent/test_real_agents.py",
     "examples/grpo/": "tests/clients/test_trl.py",
     "rolloutd.clients.trl": "tests/clients/test_trl.py",
     "rolloutd.clients.verl": "tests/clients/test_verl.py",

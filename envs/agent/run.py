@@ -64,7 +64,7 @@ async def run_agent(
         prompt = _as_text(prompt, preset.name)
     program = words[0]
     proxy = scope.shared.service(Proxy, lambda: Proxy(scope.session.settings.max_agent_body_bytes))
-    link = Link(scope.session, hidden_calls=hidden_calls, media_urls=media_urls, own_key=preset is not None)
+    link = Link(scope.session, hidden_calls=hidden_calls, media_urls=media_urls, preset=preset is not None)
     try:
         async with AsyncExitStack() as stack:
             # It stays open, as rewards read the agent's work.
@@ -92,6 +92,8 @@ async def run_agent(
             # It may have given up on its calls, and exited as if it were done.
             if link.stalled and not (link.refused or r.stop_called):
                 _check_engine(link, scope.session.clock.now() - started)
+        if link.omitted_media:
+            scope.trace.metrics["agent_omitted_media"] = 1
         if link.held > HELD_SECONDS and not (link.refused or r.stop_called or result.timed_out):
             cause = f"{program} gave up on a call that a pause, an outage or a limit held. Raise its own time-out."
             link.fault = link.fault or Failure(cause, phase=Phase.MODEL, code="model_unavailable", retryable=True)

@@ -12,6 +12,7 @@ from .api import Json, content_of, text_part
 _COUNTERS = re.compile(
     r"^x-anthropic-billing-header:.*\n*|\n{0,2}<total_tokens>\w+ tokens left</total_tokens>", re.MULTILINE
 )
+_NO_MEDIA = "[This file cannot be shown: the model reads only text.]"
 
 
 def with_one_system_message(messages: list[Message]) -> list[Message]:
@@ -43,6 +44,21 @@ def with_one_system_message(messages: list[Message]) -> list[Message]:
     text = "\n\n".join(filter(None, texts))
     # An empty system message of the agent's own stays, since it turns off a template's default one.
     return [system[0] | {"content": text}, *rest] if text or not text_of(system[0]) else rest
+
+
+def without_media(messages: list[Message]) -> list[Message]:
+    """A note stands for each image or file. It joins the tool's result, so that templates keep the reasoning so far."""
+    plain: list[Message] = []
+    for message in messages:
+        if not (media := media_of(message)):
+            plain.append(message)
+            continue
+        text = "\n".join(filter(None, [text_of(message), *[_NO_MEDIA] * len(media)]))
+        if message["role"] == "user" and plain and plain[-1]["role"] == "tool":
+            plain[-1] = with_text_added(plain[-1], text)
+        else:
+            plain.append(message | {"content": text})
+    return plain
 
 
 def with_text_added(message: Message, text: str) -> Message:

@@ -13,11 +13,12 @@ from ...protocol.trace import Phase
 from ...system.http import Handler
 from ..call import Caller
 from ..completion import Completion
-from ..messages import reasoning_of, text_of
+from ..messages import media_of, reasoning_of, text_of
+from ..recorder import CALLERS_FAULTS
 from ..session import Session
 from .api import AgentCall, Rejected
 from .callers import Callers
-from .history import Echoes
+from .history import Echoes, without_media
 from .responses import Stored
 from .streaming import Emit
 
@@ -43,13 +44,13 @@ class ModelFault(Rejected):
 
 class Link:
     def __init__(
-        self, session: Session, *, hidden_calls: bool = False, media_urls: bool = False, own_key: bool = False
+        self, session: Session, *, hidden_calls: bool = False, media_urls: bool = False, preset: bool = False
     ) -> None:
-        """With `own_key`, the agent calls with `agent_secret`, and only the commands that it runs use `secret`."""
+        """A `preset` calls with `agent_secret`, and only the commands that it runs use `secret`."""
         self.secret = _new_secret()
-        self.agent_secret = _new_secret() if own_key else self.secret
+        self.agent_secret = _new_secret() if preset else self.secret
         self.secrets = {self.secret, self.agent_secret}
-        self.callers = Callers(guess_commands=not own_key)
+        self.callers = Callers(guess_commands=not preset)
         self.model_name = session.model.name
         self.hidden_calls = hidden_calls
         self.media_urls = media_urls
@@ -64,6 +65,8 @@ class Link:
         self.fault: Failure | None = None
         self.last_rejection: str | None = None  # Of any request.
         self.rejected = False  # A model call was, and no trained one has been answered since.
+        self.omitted_media = False  # The model refused an image or a file, so it is shown none.
+        self._preset = preset
         self._session = session
         self._echoes = Echoes()
         self._requests: dict[asyncio.Task[object], int] = {}  # With the bytes that each has read.
@@ -138,14 +141,10 @@ class Link:
         self._calls.append(began := self._tally())
         answer, really_began = None, time.monotonic()
         try:
-            if not hidden:
-                self._echoes.restore(call.messages)
-            answer = await self._ask(call, caller, hidden, retry, emit)
-            if not hidden:
-                self._echoes.add(call.messages, answer)
-                self.callers.answered(answer)
-                if caller is Caller.MAIN:
-                    self.cut_short = answer.finish_reason in _CUT_SHORT
+            if hidden:
+                answer = await self._ask(call, caller, hidden, retry, emit)
+            else:
+                answer = await self._take_turn(call, caller, retry, emit)
             if answer.message.get("reasoning") and not answer.message.get("reasoning_content"):
                 self._reasoning_field = "reasoning"
             return answer
@@ -157,10 +156,30 @@ class Link:
             own = self._tally() - began
             held = time.monotonic() - really_began - own
             self._calls.remove(began)
-            self.held = 0.0 if answer else self.held + held
+            if caller is not Caller.SIDE:
+                self.held = 0.0 if answer else self.held + held
             # An agent may ask again for as long as we hold it up, and a side call says nothing about the agent.
             if answer or self._session.failure or (held <= own and caller is not Caller.SIDE):
                 self._count(answer, hidden)
+
+    async def _take_turn(self, call: AgentCall, caller: Caller, retry: bool | None, emit: Emit | None) -> Completion:
+        if self.omitted_media:
+            call.messages = without_media(call.messages)
+        self._echoes.restore(call.messages)
+        try:
+            answer = await self._ask(call, caller, False, retry, emit)
+        except Failure as failure:
+            if not (self._preset and failure.code in CALLERS_FAULTS and any(map(media_of, call.messages))):
+                raise
+            # A preset's task is text, so the policy chose to open this file. An error would let it escape its score.
+            self._session.dismiss(failure)
+            self.omitted_media, call.messages = True, without_media(call.messages)
+            answer = await self._ask(call, caller, False, retry, emit)
+        self._echoes.add(call.messages, answer)
+        self.callers.answered(answer)
+        if caller is Caller.MAIN:
+            self.cut_short = answer.finish_reason in _CUT_SHORT
+        return answer
 
     async def _ask(
         self, call: AgentCall, caller: Caller, hidden: bool, retry: bool | None, emit: Emit | None

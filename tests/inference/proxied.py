@@ -18,16 +18,16 @@ SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
 
 
 @asynccontextmanager
-async def proxied(reply=echo, *, model=None, max_body=1 << 30, hidden_calls=False, media_urls=False, **options):
+async def proxied(reply=echo, *, model=None, max_body=1 << 30, hidden_calls=False, media_urls=False, preset=False, **options):
     """The trace is finished on leaving. `model` stands in for the scripted endpoint."""
     proxy = Proxy(max_body)
     with ScriptedEndpoint(reply) as endpoint:
         async with rollout(model or endpoint, **options) as (session, trace):
-            link = Link(session, hidden_calls=hidden_calls, media_urls=media_urls)
+            link = Link(session, hidden_calls=hidden_calls, media_urls=media_urls, preset=preset)
             port = await proxy.port()
             url = f"http://127.0.0.1:{port}"
             # Strict validation makes the SDKs check each reply against their own types.
-            common = {"api_key": link.secret, "max_retries": 0, "_strict_response_validation": True}
+            common = {"api_key": link.agent_secret, "max_retries": 0, "_strict_response_validation": True}
             try:
                 async with (
                     proxy.admit(link),
@@ -42,7 +42,7 @@ async def proxied(reply=echo, *, model=None, max_body=1 << 30, hidden_calls=Fals
                         endpoint=endpoint,
                         port=port,
                         url=url,
-                        auth={"Authorization": f"Bearer {link.secret}"},
+                        auth={"Authorization": f"Bearer {link.agent_secret}"},
                         openai=openai_client,
                         anthropic=anthropic_client,
                     )

@@ -213,3 +213,19 @@ async def test_a_fault_after_the_padding_has_begun_is_an_error_to_the_agent(monk
         with pytest.raises(API_ERRORS, match="Connection error"):
             await ChatAgent(rig, False).say("hi")
     assert rig.session.failure.code == "model_rejected"
+
+
+@pytest.mark.parametrize("preset", [True, False])
+async def test_an_image_that_the_engine_refuses_is_left_out_only_for_a_preset(preset):
+    def text_only(body):
+        if "image_url" in json.dumps(body):
+            return web.json_response({"error": {"message": "policy is not a multimodal model"}}, status=400)
+        return "ok"
+
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    history = [user("task"), tool_call("read", path="a.png"), result("Read."), {"role": "user", "content": [image]}]
+    async with proxied(text_only, preset=preset) as rig:
+        status = await chat(rig, *history)
+        assert (status, rig.session.failure is None) == (200 if preset else 400, preset)
+    if preset:
+        assert rig.trace.messages[-2]["content"] == "Read.\n\n[This file cannot be shown: the model reads only text.]"

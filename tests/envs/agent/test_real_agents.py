@@ -39,6 +39,8 @@ ASK = """python3 -c 'import json, os, sys, urllib.request as u; print(u.urlopen(
 os.environ["OPENAI_BASE_URL"] + "/chat/completions", sys.argv[1].encode(),
 {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]})).read())' """
 
+PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
+
 
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
@@ -116,6 +118,36 @@ async def test_a_commands_calls_are_not_trained_and_its_bad_ones_are_scored(daem
     assert trace.conversations()[1][-1]["content"] == "aside"
 
 
+@all_but_mini
+async def test_an_image_that_the_policy_opens_is_no_way_out_of_its_score(daemon, tokenizer, agent):
+    path = "/workspace/a.png"
+    look = {
+        CLAUDE: use("Read", file_path=path),
+        CODEX: use("exec", input=f"image((await tools.view_image({{path: '{path}'}})).image_url)"),
+        OPENCODE: use("read", filePath=path),
+    }
+    steps = [shell(agent, f"echo {PNG} | base64 -d >{path}"), look[agent], shell(agent, "ls"), done(agent)]
+    with QwenEngine(tokenizer, "qwen3", steps) as engine:
+        trace = await attempt(daemon, task(agent), engine.model)
+    assert (*outcome(trace), trace.metrics["agent_omitted_media"]) == (None, 0.0, 1, 1)
+    assert_exact(trace, engine.sampled)
+    assert engine.prompts[-1].count("the model reads only text") == 1
+
+
+@every_agent
+async def test_a_full_window_is_scored_unless_no_prompt_fits(daemon, tokenizer, agent):
+    with QwenEngine(tokenizer, "qwen3", lambda prompt: filler(agent, prompt), window=500) as engine:
+        never = await attempt(daemon, task(agent), engine.model)
+    assert (never.reward, never.error.code) == (None, "prompt_too_long")
+    with QwenEngine(tokenizer, "qwen3", lambda prompt: filler(agent, prompt), window=90_000) as engine:
+        trace = await attempt(daemon, task(agent), engine.model)
+    assert (*outcome(trace), trace.stop_condition) == (None, 0.0, 1, "context_overflow")
+
+
+def filler(agent, prompt):
+    return shell(agent, f"printf 'z%.0s' $(seq 8000); echo {len(prompt)}")
+
+
 def with_a_sub_agent(agent):
     delegate = {
         CLAUDE: [use("Agent", description="fix", prompt="Delegated.", run_in_background=False)],
@@ -160,7 +192,7 @@ async def test_compaction_is_trained_and_the_task_goes_on_in_a_new_row(daemon, t
         if "summary" in prompt.rpartition("<|im_start|>user")[2].lower() and "zzz" in prompt:
             summaries.append(prompt)
             return Say("<summary>Nothing is edited yet.</summary>")
-        return shell(agent, f"printf 'z%.0s' $(seq 8000); echo {len(prompt)}")
+        return filler(agent, prompt)
 
     with QwenEngine(tokenizer, "qwen3.5", policy) as engine:
         trace = await attempt(daemon, task(agent, **settings[agent]), engine.model, budgets=Budgets(max_turns=30))
