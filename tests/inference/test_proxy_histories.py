@@ -176,7 +176,7 @@ async def test_a_commands_bad_call_is_not_a_fault_of_the_rollout_but_an_outage_i
         first = body["messages"] == [user("task")]
         return tool_call("read", path="a") if first else web.json_response({"error": {"message": said}}, status=status)
 
-    async with proxied(reply) as rig:
+    async with proxied(reply, settings={"outage_timeout": 0}) as rig:
         await chat(rig, user("task"))
         assert await chat(rig, user("from a script"), **{"User-Agent": "curl/8"}) >= 400
         assert await chat(rig, {"role": "nobody"}, **{"User-Agent": "curl/8"}) == 400
