@@ -7,6 +7,8 @@ from pathlib import Path
 
 from ...protocol.codec import to_json
 
+_DAY = 86_400  # Seconds.
+
 
 @dataclass(frozen=True, slots=True)
 class AgentPreset:
@@ -96,6 +98,10 @@ exec "$program" --print --dangerously-skip-permissions --settings "$config" {mcp
     variables = {
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         "IS_SANDBOX": "1",  # Without it, root may not skip the permission prompts.
+        # Keepalives do not hold off its own time limits, so it would drop a long turn and ask again.
+        "CLAUDE_ENABLE_STREAM_WATCHDOG": "0",
+        "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(_DAY * 1000),
+        "API_TIMEOUT_MS": str(_DAY * 1000),
     }
     return Launch(script, variables, _json({"apiKeyHelper": f"echo {access.key}"}))
 
