@@ -44,6 +44,7 @@ async def test_it_repairs_the_bug_and_every_call_is_in_the_trace(api):
     assert "1.5" in trace.messages[-2]["content"]
 
 
+@pytest.mark.slow
 async def test_it_scores_0_when_the_model_gives_up_or_runs_out_of_turns():
     def give_up(body):
         first = len(body["messages"]) == 2

@@ -30,10 +30,16 @@ from tests.runtimes.local import need_bubblewrap
 
 pytestmark = [pytest.mark.rig, pytest.mark.timeout(600)]
 
-# OpenCode and mini-swe-agent take several seconds of CPU to start.
-BY_HAND = {name: pytest.param(name, marks=pytest.mark.slow) for name in (OPENCODE, MINI)}
-every_agent = pytest.mark.parametrize("agent", [CLAUDE, CODEX, *BY_HAND.values()])
-all_but_mini = pytest.mark.parametrize("agent", [CLAUDE, CODEX, BY_HAND[OPENCODE]])
+
+def agents(*names, in_ci=(CLAUDE, CODEX)):
+    """OpenCode and mini-swe-agent take several seconds of CPU to start, so their cases are run by hand."""
+    cases = [pytest.param(name, marks=[pytest.mark.slow] * (name not in in_ci)) for name in names]
+    return pytest.mark.parametrize("agent", cases)
+
+
+ALL = CLAUDE, CODEX, OPENCODE, MINI
+every_agent = agents(*ALL)
+all_but_mini = agents(CLAUDE, CODEX, OPENCODE)
 
 ASK = """python3 -c 'import json, os, sys, urllib.request as u; print(u.urlopen(u.Request(
 os.environ["OPENAI_BASE_URL"] + "/chat/completions", sys.argv[1].encode(),
@@ -78,7 +84,7 @@ async def test_an_edit_task_is_one_row(daemon, tokenizer, agent, renderer):
     assert [message["role"] for message in trace.messages].count("system") == 1
 
 
-@pytest.mark.parametrize("model", ["haiku", "claude-opus-4-6"])
+@pytest.mark.parametrize("model", ["haiku", pytest.param("claude-opus-4-6", marks=pytest.mark.slow)])
 async def test_claude_codes_token_counter_and_a_loaded_tool_stay_in_the_row(daemon, tokenizer, model):
     steps = [use("ToolSearch", query="select:NotebookEdit"), *edit_task(CLAUDE)]
     with QwenEngine(tokenizer, "qwen3.5", steps) as engine:
@@ -96,6 +102,7 @@ async def test_replies_cut_by_length_are_scored_as_truncated(daemon, tokenizer, 
     assert trace.info["exit_code"] == (agent in (CLAUDE, CODEX))
 
 
+@pytest.mark.slow
 @every_agent
 @pytest.mark.parametrize("mistake", [Say(), use("no_such_tool", a=1), "wrong arguments"], ids=["empty", "tool", "args"])
 async def test_a_policys_mistake_is_scored(daemon, tokenizer, agent, mistake):
@@ -118,13 +125,12 @@ async def test_a_commands_calls_are_not_trained_and_its_bad_ones_are_scored(daem
     assert trace.conversations()[1][-1]["content"] == "aside"
 
 
-@all_but_mini
+@agents(CLAUDE, CODEX, in_ci=[CLAUDE])  # OpenCode leaves images out by itself.
 async def test_an_image_that_the_policy_opens_is_no_way_out_of_its_score(daemon, tokenizer, agent):
     path = "/workspace/a.png"
     look = {
         CLAUDE: use("Read", file_path=path),
         CODEX: use("exec", input=f"image((await tools.view_image({{path: '{path}'}})).image_url)"),
-        OPENCODE: use("read", filePath=path),
     }
     steps = [shell(agent, f"echo {PNG} | base64 -d >{path}"), look[agent], shell(agent, "ls"), done(agent)]
     with QwenEngine(tokenizer, "qwen3", steps) as engine:
@@ -134,7 +140,7 @@ async def test_an_image_that_the_policy_opens_is_no_way_out_of_its_score(daemon,
     assert engine.prompts[-1].count("the model reads only text") == 1
 
 
-@every_agent
+@agents(*ALL, in_ci=[CLAUDE])
 async def test_a_full_window_is_scored_unless_no_prompt_fits(daemon, tokenizer, agent):
     with QwenEngine(tokenizer, "qwen3", lambda prompt: filler(agent, prompt), window=500) as engine:
         never = await attempt(daemon, task(agent), engine.model)
@@ -169,6 +175,7 @@ async def test_a_sub_agent_has_a_row_of_its_own(daemon, tokenizer, agent):
     assert all(turn.trained for turn in trace.turns) and len(trace.turns) == len(engine.sampled)
 
 
+@pytest.mark.slow
 @all_but_mini
 async def test_a_sub_agent_that_takes_the_last_turn_is_not_the_main_conversation(daemon, tokenizer, agent):
     with QwenEngine(tokenizer, "qwen3", with_a_sub_agent(agent)) as engine:
@@ -217,6 +224,7 @@ async def test_a_tool_over_mcp_can_stop_the_agent(daemon, tokenizer, agent):
     assert (*outcome(trace), len(trace.turns)) == (None, 1.0, 1, 5)
 
 
+@pytest.mark.slow
 async def test_codex_waits_out_a_pause_that_is_longer_than_its_patience(daemon):
     impatient = task(CODEX, ["-c", "model_providers.rolloutd.stream_idle_timeout_ms=4500"])
     resumed = asyncio.Event()
@@ -256,15 +264,30 @@ async def test_claude_code_is_replayed_after_its_worker_dies(daemon, tokenizer):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
+async def test_a_turn_of_eleven_minutes_is_sampled_once(daemon):
+    async def reply(body):
+        await asyncio.sleep(650)  # Longer than each agent's own time limits.
+        return "Done."
+
+    with ScriptedEndpoint(reply) as endpoint:
+        options = {"budgets": Budgets(max_turns=1), "timeout": 800}
+        model = Model("policy", endpoint.url)
+        traces = await asyncio.gather(*(attempt(daemon, task(agent), model, **options) for agent in ALL))
+    assert [(trace.error, trace.completion) for trace in traces] == [(None, "Done.")] * 4
+    assert (len(endpoint.requests), endpoint.disconnects) == (4, 0)
+
+
+@pytest.mark.slow
 async def test_32_agents_at_once(daemon, tokenizer):
-    agents = [CLAUDE] * 14 + [CODEX] * 14 + [OPENCODE, MINI] * 2
+    names = [CLAUDE] * 14 + [CODEX] * 14 + [OPENCODE, MINI] * 2
     all_asking, waiting = asyncio.Event(), []
 
     class Gathering(QwenEngine):
         async def handle(self, request, body):
             if body:
                 waiting.append(body)
-                if len(waiting) == len(agents):
+                if len(waiting) == len(names):
                     all_asking.set()
                 await all_asking.wait()
             return await super().handle(request, body)
@@ -273,7 +296,7 @@ async def test_32_agents_at_once(daemon, tokenizer):
         agent = prompt.partition("Fix a.py, ")[2].partition("!")[0]
         return edit_task(agent)[prompt.count("Let me see.")]
 
-    tasks = [task(agent) | {"prompt": f"Fix a.py, {agent}!"} for agent in agents]
+    tasks = [task(agent) | {"prompt": f"Fix a.py, {agent}!"} for agent in names]
     with Gathering(tokenizer, "qwen3.5", policy) as engine:
         traces = await asyncio.gather(*(attempt(daemon, each, engine.model) for each in tasks))
     assert [outcome(trace) for trace in traces] == [(None, 1.0, 1)] * 32
