@@ -18,7 +18,9 @@ SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
 
 
 @asynccontextmanager
-async def proxied(reply=echo, *, model=None, max_body=1 << 30, hidden_calls=False, media_urls=False, preset=False, **options):
+async def proxied(
+    reply=echo, *, model=None, max_body=1 << 30, hidden_calls=False, media_urls=False, preset=False, **options
+):
     """The trace is finished on leaving. `model` stands in for the scripted endpoint."""
     proxy = Proxy(max_body)
     with ScriptedEndpoint(reply) as endpoint:
