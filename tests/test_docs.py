@@ -24,6 +24,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ELSEWHERE = {
     "examples/agent/": "tests/envs/agent/test_agent_example.py",
     "examples/async_grpo/": "tests/clients/test_async_example.py",
+    "AgentPreset(": "tests/envs/agent/test_real_agents.py",
     "examples/grpo/": "tests/clients/test_trl.py",
     "rolloutd.clients.trl": "tests/clients/test_trl.py",
     "rolloutd.clients.verl": "tests/clients/test_verl.py",
