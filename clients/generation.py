@@ -2,11 +2,11 @@
 
 import asyncio
 import inspect
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from ..protocol.codec import pack, unpack
-from ..protocol.frames import Header
+from ..protocol.frames import MAX_REQUEST_BYTES, Header
 from ..protocol.messages import Generate, Generated
 from ..protocol.tokens import pack_ids, pack_logprobs, unpack_ids
 from ..protocol.wording import format_traceback
@@ -92,7 +92,7 @@ class Batcher:
         for index, (pending, wanted) in enumerate(batch):
             if not pending.outcome.done():
                 failed = isinstance(outcome, str)
-                answer = Generated(wanted.call, error=outcome) if failed else _read(wanted.call, outcome[index])
+                answer = Generated(wanted.call, error=outcome) if failed else _read(wanted, outcome[index])
                 answer.policy_version = version
                 self._send(pending, answer)
 
@@ -141,10 +141,23 @@ async def _call(generate: GenerateFunction, prompts: list[list[int]], sampling: 
         return format_traceback(error)
 
 
-def _read(call: str, result: Any) -> Generated:
+def _read(wanted: Generate, result: Any) -> Generated:
+    call = wanted.call
     try:
-        token_ids, logprobs, reason = result if len(result) == 3 else (*result, None)
+        token_ids, logprobs, reason, arrays = (*result, *[None] * min(4 - len(result), 2))
         ids, values = (each.tolist() if hasattr(each, "tolist") else each for each in (token_ids, logprobs))
-        return Generated(call, pack_ids(ids), pack_logprobs(values), str(reason) if reason else None)
+        answer = Generated(call, pack_ids(ids), pack_logprobs(values), str(reason) if reason else None)
     except Exception as error:
         return Generated(call, error=f"a result must be (token_ids, logprobs), not {result!r:.200} ({error})")
+    if isinstance(reason, Mapping):
+        return Generated(call, error="arrays are a result's fourth item, after a finish reason, which may be None")
+    try:
+        if arrays:
+            from .callback_arrays import pack_arrays
+
+            answer.arrays = pack_arrays(arrays, len(wanted.prompt_ids) // 4, len(ids), wanted.covered)
+    except Exception as error:
+        return Generated(call, error=f"a result's fourth item must be a dict of arrays of numbers ({error})")
+    if arrays and (size := len(pack(answer))) > MAX_REQUEST_BYTES:
+        return Generated(call, error=f"a result has {size} bytes with its arrays, and the limit is {MAX_REQUEST_BYTES}")
+    return answer

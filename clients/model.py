@@ -7,7 +7,7 @@ from typing import Any
 
 from ..protocol.messages import ModelSpec
 
-# For each prompt: (token_ids, logprobs), or (token_ids, logprobs, finish_reason).
+# For each prompt: (token_ids, logprobs), which a finish reason and then a dict of arrays may follow.
 Generations = Sequence[Sequence[Any]]
 GenerateFunction = Callable[[list[list[int]], dict[str, Any]], Generations | Awaitable[Generations]]
 

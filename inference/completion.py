@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from ..protocol.arrays import Arrays
 from ..protocol.codec import DecodeError, from_json, to_json
 from ..protocol.tokens import VersionSpan
 from ..protocol.trace import Message
@@ -29,6 +30,7 @@ class Sampled:
     prompt_ids: bytes
     token_ids: bytes
     logprobs: bytes
+    arrays: Arrays = field(default_factory=dict)  # Without the positions that the turn before it has.
 
 
 @dataclass(slots=True)

@@ -84,6 +84,11 @@ class Recorder:
                 self._no_tokens = completion.tokens or "a turn had no token data"
         return answer
 
+    def check(self, call: ModelCall, completion: Completion) -> None:
+        """Raises if an answer's arrays do not fit those of its chat's other turns."""
+        if call.trained and not self._no_tokens and isinstance(completion.tokens, Sampled):
+            self._rows[call.chat].check(completion.tokens)
+
     @property
     def oldest_version(self) -> int | None:
         trained = (answer for answer in self._answers.values() if answer.trained)

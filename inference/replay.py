@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from msgspec import Struct
 
+from ..protocol.arrays import Arrays
 from ..protocol.codec import EncodeError, pack, to_json, unpack
 from ..protocol.job import Job
 from ..protocol.tokens import VersionSpan
@@ -37,6 +38,7 @@ class _LogEntry(Struct, array_like=True, gc=False):
     prompt_tail: bytes | None = None
     token_ids: bytes = b""
     logprobs: bytes = b""
+    arrays: Arrays = {}
 
 
 class CallLog:
@@ -71,7 +73,8 @@ class CallLog:
         completion.versions, completion.tokens = entry.versions, entry.no_tokens
         if entry.prompt_tail is not None:
             ids = self._ids_of(index)
-            completion.tokens = Sampled(ids[: len(ids) - len(entry.token_ids)], entry.token_ids, entry.logprobs)
+            prompt_ids = ids[: len(ids) - len(entry.token_ids)]
+            completion.tokens = Sampled(prompt_ids, entry.token_ids, entry.logprobs, entry.arrays)
         return completion, entry.elapsed
 
     def drop_unused(self) -> int:
@@ -124,7 +127,7 @@ class CallLog:
         if isinstance(tokens := answer.tokens, Sampled):
             entry.shared = common_ids(tokens.prompt_ids, ids)
             entry.prompt_tail = tokens.prompt_ids[entry.shared * WIDTH :]
-            entry.token_ids, entry.logprobs = tokens.token_ids, tokens.logprobs
+            entry.token_ids, entry.logprobs, entry.arrays = tokens.token_ids, tokens.logprobs, tokens.arrays
             ids = tokens.prompt_ids + tokens.token_ids
         else:
             entry.no_tokens = tokens

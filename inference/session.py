@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
 from time import monotonic
 
+from ..protocol.arrays import ARRAY_FLAGS
 from ..protocol.clock import Clock
 from ..protocol.errors import Failure
 from ..protocol.job import Job
@@ -200,6 +201,8 @@ class Session:
         if model is None or model is self.model:
             model = self.model
             sampling = {**self._sampling, **flatten(sampling)} if sampling else self._sampling
+            if not trained and _wants_tokens(model):
+                sampling = {name: value for name, value in sampling.items() if name not in ARRAY_FLAGS}
         else:
             trained, sampling = False, flatten(sampling)
         messages = [snapshot(message) for message in messages]
@@ -212,7 +215,9 @@ class Session:
         with _Flight(self, call) as flight:
             if not flight.replay():
                 answer = self._sample(call, flight)
-                flight.completion = await (self._in_time(answer) if self.ends_at and not self._scoring else answer)
+                answer = await (self._in_time(answer) if self.ends_at and not self._scoring else answer)
+                self._recorder.check(call, answer)
+                flight.completion = answer
         return flight.completion
 
     async def _sample(self, call: ModelCall, flight: "_Flight") -> Completion:
@@ -224,7 +229,7 @@ class Session:
                 engine = await self._sampler.engines.find(link, call.model)
                 tries.check_current()
                 if by_tokens:
-                    answer = await chat_with_ids(link, engine, call)
+                    answer = await chat_with_ids(link, engine, call, self._recorder.earlier)
                 else:
                     answer = await send_chat(link, chat_body(link, engine, call), read_completion)
                 if answer.versions or link.version is not None:
@@ -322,6 +327,11 @@ class _Flight:
         if not (saved := session._log.take(self._call)):
             return False
         answer, elapsed = saved
+        try:
+            session._recorder.check(self._call, answer)
+        except ModelFailure:  # Its arrays go on from those of a turn that this attempt does not have.
+            self.discard(answer.output_tokens)
+            return False
         session.playtime.skip_to(session._began + elapsed)
         if self._call.trained:
             session._replayed += answer.output_tokens

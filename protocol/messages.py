@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from .arrays import TokenArray
 from .trace import Trace, TraceError
 
 Limit = Annotated[int, Meta(ge=1)] | None
@@ -101,6 +102,7 @@ class Generate(Struct):
     call: str
     prompt_ids: bytes  # u32
     sampling: dict[str, Any]  # With `stop_token_ids`.
+    covered: int = 0  # The positions for which the worker already has the arrays that cover the prompt.
 
 
 class Generated(Struct):
@@ -110,6 +112,7 @@ class Generated(Struct):
     finish_reason: str | None = None
     error: str | None = None
     policy_version: PolicyVersion = None  # The version in force when the function was called.
+    arrays: dict[str, TokenArray] = {}
 
 
 class Health(Struct):

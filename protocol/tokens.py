@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from .arrays import Arrays, expand_arrays
 from .errors import SetupError
 
 VersionSpan = tuple[int, int, int]  # Tokens [start:end], and the policy version that sampled them.
@@ -31,6 +32,7 @@ class TokenRow(Struct, omit_defaults=True):
     shared: int = 0
     versions: list[VersionSpan] = []  # Positions count from the sequence's start, shared ids included.
     chat: str | None = None
+    arrays: Arrays = {}  # Positions count as for `versions`. One that covers the prompt opens with the parent's.
 
 
 class Sequence(Struct):
@@ -43,6 +45,8 @@ class Sequence(Struct):
     chat: str | None = None  # The name of its chat.
     reward: float | None = None  # Its chat's, or the rollout's.
     spans: list[RewardSpan] = []  # One for each of its turns.
+    # Data beside the tokens, in numpy: an entry for each token, or if ragged flat, with `NAME_counts` beside it.
+    arrays: dict[str, Any] = {}
 
     def __eq__(self, other: object) -> bool:
         """Rows are equal if their tokens are."""
@@ -80,6 +84,9 @@ def expand_rows(rows: list[TokenRow], arrays: bool) -> list[Sequence]:
     sequences = list(map(_as_arrays if arrays else _as_lists, whole))
     for sequence, row in zip(sequences, rows, strict=True):
         sequence.chat = row.chat
+        if row.arrays:
+            parent = sequences[row.parent].arrays if row.shared else {}
+            sequence.arrays = expand_arrays(row.arrays, len(sequence.mask), parent, row.shared)
         for start, end, version in row.versions:
             sequence.versions[start:end] = version if arrays else [version] * (end - start)
     return sequences

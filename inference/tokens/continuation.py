@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from ...protocol.arrays import Arrays, clip
 from ...protocol.tokens import VersionSpan, pack_ids, unpack_ids
 from ..call import Settings
 from ..completion import ABORT, Completion, Sampled
-from .rows import WIDTH
+from .arrays import check_like, missing_in_part
+from .rows import WIDTH, Earlier
 
 # With one of these, the next token depends on which tokens were sampled and which were prompt. A second call would
 # take its first part for prompt, and so sample from another distribution.
@@ -26,25 +28,43 @@ def can_continue(settings: Settings, repetition_reads_prompt: bool) -> bool:
 
 
 class PartialTurn:
-    def __init__(self, prompt_ids: list[int]) -> None:
+    def __init__(self, prompt_ids: list[int], earlier: Earlier | None = None) -> None:
         self.prompt_ids = prompt_ids
         self.ids: list[int] = []
         self.parts = 0
         self._logprobs = b""
         self._versions: list[VersionSpan] = []
+        self._arrays: Arrays = {}
+        self.like = earlier.arrays if earlier else {}  # The arrays that its next part must have.
+        # The positions that it or its row has, in the arrays that cover prompts.
+        self.covered = earlier.covered(pack_ids(prompt_ids)) if earlier and earlier.arrays else 0
 
     def restore(self, saved: Completion) -> bool:
         """Go on from what an earlier attempt had sampled, if that was for this very prompt."""
         if isinstance(saved.tokens, Sampled) and saved.tokens.prompt_ids == pack_ids(self.prompt_ids):
-            self.add(unpack_ids(saved.tokens.token_ids), saved.tokens.logprobs, saved.versions)
+            self.add(unpack_ids(saved.tokens.token_ids), saved.tokens.logprobs, saved.versions, saved.tokens.arrays)
         return bool(self.ids)
 
-    def add(self, ids: list[int], logprobs: bytes, versions: list[VersionSpan]) -> None:
+    def add(self, ids: list[int], logprobs: bytes, versions: list[VersionSpan], arrays: Arrays) -> None:
+        """Raises, and keeps nothing, if the part's arrays would leave a gap."""
         before = len(self.ids)
+        if ids and (arrays or self.like):
+            self._add_arrays(arrays)
         self._versions += [(start + before, end + before, version) for start, end, version in versions]
         self.ids += ids
         self._logprobs += logprobs
         self.parts += 1
+
+    def _add_arrays(self, arrays: Arrays) -> None:
+        check_like(arrays, self.like)
+        for name, pieces in arrays.items():
+            if self.ids and name not in self._arrays and not pieces[0].covers_prompt:
+                raise missing_in_part(name)
+        for name, pieces in arrays.items():
+            own = self._arrays.get(name, [])
+            self._arrays[name] = own + clip(pieces, own[-1].end, pieces[-1].end) if own else pieces
+        self.like = self._arrays
+        self.covered = min((pieces[-1].end for pieces in arrays.values() if pieces[0].covers_prompt), default=0)
 
     def next_call(self, settings: Settings) -> tuple[list[int], Settings]:
         """The prompt and the settings that ask for the rest."""
@@ -73,6 +93,8 @@ class PartialTurn:
         del self.ids[low:]
         self._logprobs = self._logprobs[: low * WIDTH]
         self._versions = [(start, min(end, low), version) for start, end, version in self._versions if start < low]
+        end = len(self.prompt_ids) + low
+        self._arrays = {name: clip(pieces, 0, end) for name, pieces in self._arrays.items()}
         return True
 
     def fill(self, completion: Completion | None = None) -> Completion:
@@ -80,6 +102,6 @@ class PartialTurn:
         message: dict[str, Any] = {}
         completion = completion or Completion(message, ABORT)
         completion.input_tokens, completion.output_tokens = len(self.prompt_ids), len(self.ids)
-        completion.tokens = Sampled(pack_ids(self.prompt_ids), pack_ids(self.ids), self._logprobs)
+        completion.tokens = Sampled(pack_ids(self.prompt_ids), pack_ids(self.ids), self._logprobs, self._arrays.copy())
         completion.versions = self._versions.copy()
         return completion

@@ -11,10 +11,13 @@ from typing import Any
 
 from msgspec import Struct
 
+from ...protocol.arrays import ROUTED_EXPERTS, SAMPLING_MASK, Arrays, TokenArray
 from ...protocol.codec import DecodeError, from_json
 from ...protocol.tokens import VersionSpan, pack_ids, pack_logprobs
+from ..call import Settings
 from ..completion import Completion, Sampled, TokenCounts, check_finished, completion_of, is_abort, reported_versions
 from ..faults import ModelFailure
+from .arrays import aligned, check_asked_for, read_masks, read_routing
 
 _NO_LOGPROB = -9999.0  # What vLLM sends in place of NaN and infinity.
 _LLAMA_HINT = ". llama.cpp gives no logprob for a token that is part of a stop string, or that ends inside a character"
@@ -30,6 +33,12 @@ class _Logprobs(Struct):
     token_logprobs: list[float | None] | None = None  # /completions
 
 
+class _SGLangArrays(Struct, kw_only=True):
+    routed_experts: Any = None
+    output_token_sampling_mask: list[Any] | None = None
+    output_token_sampling_logprobs: list[Any] | None = None
+
+
 class _TokenChoice(Struct):
     message: dict[str, Any] | None = None
     finish_reason: str | None = None
@@ -38,6 +47,9 @@ class _TokenChoice(Struct):
     response_token_ids: list[int] | None = None  # SGLang's chat route
     prompt_token_ids: list[int] | None = None
     weight_versions: Any = None  # vLLM
+    routed_experts: Any = None  # vLLM
+    sampling_mask: list[Any] | None = None  # vLLM's native route
+    meta_info: _SGLangArrays | None = None  # SGLang's chat route, with `return_meta_info`
 
 
 class _TokenReply(Struct):
@@ -45,6 +57,7 @@ class _TokenReply(Struct):
     usage: TokenCounts | None = None
     prompt_token_ids: list[int] | None = None  # vLLM's chat route
     metadata: Any = None  # SGLang
+    sglext: _SGLangArrays | None = None
 
 
 class _LlamaReply(Struct):
@@ -59,7 +72,7 @@ class _SGLangFinish(Struct):
     type: str
 
 
-class _SGLangMeta(Struct):
+class _SGLangMeta(_SGLangArrays):
     finish_reason: _SGLangFinish
     output_token_logprobs: list[tuple[float | None, int, Any]] | None = None  # With each token's id and text.
     prompt_tokens: int | None = None
@@ -84,6 +97,9 @@ class RawGeneration:
     usage: TokenCounts | None = None
     hint: str = ""  # Why this engine's counts may disagree.
     versions: list[VersionSpan] = field(default_factory=list)  # As the engine reported them.
+    routing: Any = None  # In the engine's own form.
+    masks: list[Any] | None = None
+    pieces: dict[str, TokenArray] = field(default_factory=dict)  # A generate function's arrays.
 
     @property
     def count(self) -> int:
@@ -115,6 +131,19 @@ class RawGeneration:
             pass
         raise _wrong("a logprob that is missing, infinite or -9999, or a token id out of range")
 
+    def arrays(self, prompt: int, earlier: Arrays, covered: int, settings: Settings) -> Arrays:
+        """Its checked arrays, from position `covered` on. `earlier` has those before that, and `prompt` is a length."""
+        if not self.token_ids:
+            return {}
+        pieces, sampled = dict(self.pieces), len(self.token_ids)
+        if self.routing:
+            like = earlier[ROUTED_EXPERTS][0] if ROUTED_EXPERTS in earlier else None
+            pieces[ROUTED_EXPERTS] = read_routing(self.routing, prompt + sampled - 1, covered, like)
+        if self.masks:
+            pieces[SAMPLING_MASK] = read_masks(self.masks, prompt)
+        check_asked_for(pieces, settings)
+        return aligned(pieces, prompt, sampled, covered) if pieces else {}
+
 
 def read_chat(body: bytes) -> tuple[Completion, RawGeneration]:
     choice, generation = _read(body)
@@ -143,6 +172,7 @@ def read_sglang_generation(body: bytes) -> RawGeneration:
     generation = RawGeneration(None, ids, [entry[0] for entry in entries], meta.finish_reason.type, usage)
     labels = {"weight_version": meta.weight_version}
     generation.versions = reported_versions(meta.weight_versions, labels, generation.count)
+    _take_sglang_arrays(generation, meta)
     return generation
 
 
@@ -170,7 +200,17 @@ def _read(body: bytes) -> tuple[_TokenChoice, RawGeneration]:
     prompt_ids = reply.prompt_token_ids or choice.prompt_token_ids
     generation = RawGeneration(prompt_ids, ids, logprobs, choice.finish_reason, reply.usage, hint)
     generation.versions = reported_versions(choice.weight_versions, reply.metadata, generation.count)
+    generation.routing, generation.masks = choice.routed_experts, choice.sampling_mask
+    if sent := choice.meta_info or reply.sglext:
+        _take_sglang_arrays(generation, sent)
     return choice, generation
+
+
+def _take_sglang_arrays(generation: RawGeneration, sent: _SGLangArrays) -> None:
+    generation.routing, generation.masks = sent.routed_experts, sent.output_token_sampling_mask
+    if generation.masks and sent.output_token_sampling_logprobs:
+        # Normalised over the mask, as vLLM's are. A trainer that applies the mask must divide by these.
+        generation.logprobs = sent.output_token_sampling_logprobs
 
 
 def _wrong(what: str) -> ModelFailure:

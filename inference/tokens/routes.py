@@ -1,5 +1,6 @@
 """How each engine is asked for tokens."""
 
+from collections.abc import Callable
 from secrets import token_hex
 from typing import Any
 
@@ -17,7 +18,9 @@ from ..faults import ModelFailure
 from ..overflow import ContextOverflow
 from ..repairs import check_limit_is_positive
 from ..transport import ModelLink
+from .arrays import ARRAY_SETTINGS, in_engines_terms
 from .replies import RawGeneration, read_chat, read_generation, read_llama_generation, read_sglang_generation
+from .rows import Earlier
 from .sampling import PLAIN_SAMPLING, biasing, warn_of_bias
 
 _CHAT_ONLY = ("chat_template_kwargs", "reasoning_effort", "tool_choice", "parallel_tool_calls", "top_logprobs")
@@ -27,6 +30,7 @@ _KNOWN_ENGINE_MAX_TOKENS = 1 << 17  # If that is too long, the engine's refusal 
 # SGLang's /generate refuses unknown names in `sampling_params`.
 _SGLANG_NAMES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
 _SGLANG_OUTER = ("cache_salt", "extra_key", "priority", "lora_path", "custom_logit_processor", "routed_dp_rank")
+_SGLANG_OUTER += ARRAY_SETTINGS
 _OPENAI_ONLY = ("logprobs", "return_token_ids", "user", "metadata")
 
 
@@ -45,15 +49,23 @@ def tokenizer_of(model: ModelSpec) -> str | None:
     return model.tokenizer if model.tokens else None
 
 
-async def chat_with_ids(link: ModelLink, engine: EngineInfo, call: ModelCall) -> Completion:
+async def chat_with_ids(
+    link: ModelLink, engine: EngineInfo, call: ModelCall, find_earlier: Callable[[ModelCall], Earlier | None]
+) -> Completion:
     """The engine renders the prompt, and tells its ids."""
-    warn_of_bias(call.sampling, engine)
     plain = chat_body(link, engine, call)
-    dropped = {"seed", *biasing(call.extra)}  # An agent's. One seed would make a group's rollouts alike.
+    dropped = {
+        "seed",
+        *biasing(call.extra),
+        *ARRAY_SETTINGS,
+    }  # An agent's. One seed would make a group's rollouts alike.
     body = {name: value for name, value in plain.items() if name not in dropped}
     body |= PLAIN_SAMPLING | {name: value for name, value in call.sampling.items() if name not in LENGTH_LIMITS}
     body |= {"logprobs": True, "top_logprobs": 0, "return_token_ids": True}  # llama.cpp would list the top 20.
     body["return_weight_versions"] = True
+    body = in_engines_terms(body, engine)
+    if body.get("return_sampling_mask"):
+        body["return_meta_info"] = True  # SGLang's masks come in it.
     try:
         completion, generation = await send_chat(link, body, read_chat)
     except ModelFailure as fault:
@@ -63,6 +75,7 @@ async def chat_with_ids(link: ModelLink, engine: EngineInfo, call: ModelCall) ->
         completion = await send_chat(link, plain, read_completion)
         completion.tokens = f"the endpoint refused the request for token ids: {fault}"
         return completion
+    warn_of_bias(call.sampling, engine, bool(generation.masks))
     prompt_ids = generation.prompt_ids
     if generation.token_ids is None and engine.routed:
         completion.tokens = "sglang-router gives no token ids on its chat route. Name a tokenizer, to use /generate"
@@ -73,7 +86,11 @@ async def chat_with_ids(link: ModelLink, engine: EngineInfo, call: ModelCall) ->
     elif not (prompt_ids := prompt_ids or await _llama_prompt_ids(link, body)):
         completion.tokens = f"{link.endpoint} gave no prompt ids. Name a tokenizer, to send them instead"
     else:
-        completion.tokens = generation.checked(prompt_ids)
+        sampled = completion.tokens = generation.checked(prompt_ids)
+        # The prompt's ids were not known before the call, so the engine has sent the routing of them all.
+        earlier = find_earlier(call) if generation.routing else None
+        like, covered = (earlier.arrays, earlier.covered(sampled.prompt_ids)) if earlier else ({}, 0)
+        sampled.arrays = generation.arrays(len(prompt_ids), like, covered, call.sampling)
         completion.input_tokens, completion.output_tokens = len(prompt_ids), len(generation.token_ids)
     return completion
 
@@ -105,10 +122,21 @@ def token_in_settings(call: ModelCall, stop_ids: list[int]) -> Settings:
     return settings
 
 
-async def generate(link: ModelLink, engine: EngineInfo, prompt_ids: list[int], settings: Settings) -> RawGeneration:
-    """A token-in call, with a length limit that is lowered until it fits."""
-    warn_of_bias(settings, engine)
-    settings = link.salted({**PLAIN_SAMPLING, **settings}, settings)
+async def generate(
+    link: ModelLink, engine: EngineInfo, prompt_ids: list[int], settings: Settings, covered: int
+) -> RawGeneration:
+    """A token-in call. The engine may leave out the routing of the first `covered` positions."""
+    own = link.salted({**PLAIN_SAMPLING, **in_engines_terms(settings, engine, covered)}, settings)
+    generation = await _generate_what_fits(link, engine, prompt_ids, own)
+    if generation.token_ids:
+        warn_of_bias(settings, engine, bool(generation.masks))
+    return generation
+
+
+async def _generate_what_fits(
+    link: ModelLink, engine: EngineInfo, prompt_ids: list[int], settings: Settings
+) -> RawGeneration:
+    """Lowers the length limit until it fits."""
     if engine.kind == LLAMA_CPP:  # It stops at the window's end by itself.
         return await _generate_on_llama(link, engine, prompt_ids, settings)
     send = {VLLM_NATIVE: _generate_on_vllm, SGLANG_NATIVE: _generate_on_sglang}.get(engine.kind or "", _complete)
@@ -187,11 +215,11 @@ async def _generate_on_llama(link: ModelLink, engine: EngineInfo, ids: list[int]
     return await link.fetch(link.endpoint.native("completion"), body, read_llama_generation)
 
 
-async def generate_by_callback(job: Job, prompt_ids: list[int], settings: Settings) -> RawGeneration:
+async def generate_by_callback(job: Job, prompt_ids: list[int], settings: Settings, covered: int) -> RawGeneration:
     if job.generate is None:
         raise ModelFailure("this request's client cannot generate. Give the model a base_url", "model_callback")
     settings = {name: value for name, value in settings.items() if name != "cache_salt"}  # It knows its own weights.
-    reply = await job.generate(Generate(token_hex(16), pack_ids(prompt_ids), settings))
+    reply = await job.generate(Generate(token_hex(16), pack_ids(prompt_ids), settings, covered))
     if reply.error is not None:
         raise ModelFailure(f"the client's generate function failed: {reply.error}", "model_callback")
     if reply.finish_reason == "context_overflow":
@@ -201,6 +229,7 @@ async def generate_by_callback(job: Job, prompt_ids: list[int], settings: Settin
     if len(reply.token_ids) % 4 or len(reply.logprobs) % 4:
         raise ModelFailure("the client's ids and logprobs are not arrays of 4-byte values", "model_tokens")
     generation = RawGeneration(None, unpack_ids(reply.token_ids), unpack_logprobs(reply.logprobs), reply.finish_reason)
+    generation.pieces = reply.arrays
     if reply.policy_version is not None:
         generation.versions = [(0, generation.count, reply.policy_version)]
     return generation

@@ -8,7 +8,6 @@ from typing import Any, Protocol, TypeVar
 
 from ...protocol.codec import to_json
 from ...protocol.job import Job
-from ...protocol.messages import ModelSpec
 from ..call import ModelCall, Settings
 from ..completion import ABORT, Completion, Unfinished, completion_of, is_abort, label_tokens
 from ..discovery import EngineDirectory
@@ -58,12 +57,13 @@ class Sampler:
         options = (model.renderer, call.sampling.get("chat_template_kwargs"))
         key = (tokenizer, to_json(options))
         template = await self._templates.get(key, lambda: asyncio.to_thread(load_template, tokenizer, *options))
-        turn = PartialTurn(await self._run(template.prompt, call.messages, call.tools, earlier))
+        prompt_ids = await self._run(template.prompt, call.messages, call.tools, earlier)
+        turn = PartialTurn(prompt_ids, earlier if call.trained else None)
         if progress.partial and not turn.restore(progress.partial):
             progress.drop_partial()
         settings = routes.token_in_settings(call, template.stop_ids)
         finish_reason, stops = (
-            await self._finish_turn(turn, model, settings, tries, job, progress),
+            await self._finish_turn(turn, call, settings, tries, job, progress),
             settings.get("stop"),
         )
         if turn.parts > 1 and stops:
@@ -77,9 +77,10 @@ class Sampler:
         return turn.fill(completion_of(message, finish_reason, None))
 
     async def _finish_turn(
-        self, turn: PartialTurn, model: ModelSpec, settings: Settings, tries: Tries, job: Job, progress: Progress
+        self, turn: PartialTurn, call: ModelCall, settings: Settings, tries: Tries, job: Job, progress: Progress
     ) -> str | None:
         """Sample until the turn has ended, and give its finish reason."""
+        model = call.model
         while True:
             prompt_ids, rest = turn.next_call(settings)
             if turn.ids and turn.ids[-1] in settings["stop_token_ids"] and not settings.get("ignore_eos"):
@@ -89,15 +90,15 @@ class Sampler:
             try:
                 async with tries as link:
                     if model.callback:
-                        generation, exact = await routes.generate_by_callback(job, prompt_ids, rest), True
+                        generation, exact = await routes.generate_by_callback(job, prompt_ids, rest, turn.covered), True
                     else:
                         engine = await self.engines.find(link, model, required=True)
                         tries.check_current()
-                        generation = await routes.generate(link, engine, prompt_ids, rest)
+                        generation = await routes.generate(link, engine, prompt_ids, rest, turn.covered)
                         exact = engine.is_vllm
                     if is_abort(generation.finish_reason):
-                        raise _keep_aborted(turn, generation, prompt_ids, link, can_continue(rest, exact), progress)
-                    _add(turn, generation, prompt_ids, link)
+                        raise _keep_aborted(turn, generation, call, link, can_continue(rest, exact), progress)
+                    _add(turn, generation, call, link)
                     return generation.finish_reason
             except ContextOverflow:
                 if not turn.ids:
@@ -113,19 +114,21 @@ class Sampler:
         return asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
 
 
-def _add(turn: PartialTurn, generation: RawGeneration, prompt_ids: list[int], link: ModelLink) -> None:
+def _add(turn: PartialTurn, generation: RawGeneration, call: ModelCall, link: ModelLink) -> None:
+    prompt_ids = turn.prompt_ids + turn.ids if turn.ids else turn.prompt_ids
     logprobs, ids = generation.checked(prompt_ids).logprobs, generation.token_ids or []
-    turn.add(ids, logprobs, label_tokens(generation.versions, link.version, len(ids)))
+    arrays = generation.arrays(len(prompt_ids), turn.like, turn.covered, call.sampling) if call.trained else {}
+    turn.add(ids, logprobs, label_tokens(generation.versions, link.version, len(ids)), arrays)
 
 
 def _keep_aborted(
-    turn: PartialTurn, generation: RawGeneration, prompt_ids: list[int], link: ModelLink, exact: bool, to: Progress
+    turn: PartialTurn, generation: RawGeneration, call: ModelCall, link: ModelLink, exact: bool, to: Progress
 ) -> Unfinished:
     """Keep an aborted call's tokens if the turn can go on from them. Gives the fault that ends the try."""
     fault = Unfinished(ABORT, generation.count)
     if exact and generation.token_ids:
-        with suppress(ModelFailure):  # An abort can leave ids and logprobs out of step.
-            _add(turn, generation, prompt_ids, link)
+        with suppress(ModelFailure):  # An abort can leave ids, logprobs and arrays out of step.
+            _add(turn, generation, call, link)
             to.keep(turn.fill())
             fault.tokens, fault.progressed = 0, True
     return fault

@@ -19,6 +19,7 @@ PLAIN_SAMPLING = {
     "presence_penalty": 0.0,
     "frequency_penalty": 0.0,
 }
+_MASKED = ("top_p", "top_k", "min_p")
 _NEUTRAL = {
     **{name: (value,) for name, value in PLAIN_SAMPLING.items() if name != "temperature"},
     "top_k": (-1, 0),
@@ -38,23 +39,25 @@ def biasing(settings: Settings) -> list[str]:
     return [name for name, value in settings.items() if name in _NEUTRAL and value not in _NEUTRAL[name]]
 
 
-def bias_warnings(settings: Settings, engine: EngineInfo) -> list[str]:
+def bias_warnings(settings: Settings, engine: EngineInfo, masked: bool = False) -> list[str]:
+    """`masked` is whether the engine sends sampling masks, with which a trainer corrects for a narrowed choice."""
     warnings = []
-    if names := biasing(settings):
+    masked = masked or bool(settings.get("return_sampling_mask"))
+    if names := [name for name in biasing(settings) if not (masked and name in _MASKED)]:
         warnings.append(
             f"with {' and '.join(names)}, tokens are not drawn from the model's own distribution, which biases a "
             "trainer's gradients and importance ratios. Remove that from sampling, unless the trainer corrects for it"
         )
     if (temperature := settings.get("temperature", 1)) == 0:
         warnings.append("with temperature 0, the members of a group are all alike. Train with temperature 1")
-    elif temperature != 1 and not engine.is_sglang:
+    elif temperature != 1 and not engine.is_sglang and not masked:  # vLLM gives masks only with processed logprobs.
         fix = ", or start vLLM with --logprobs-mode processed_logprobs" if engine.is_vllm else ""
         warnings.append(f"this engine may take its logprobs before the temperature is applied. Use temperature 1{fix}")
     return warnings
 
 
-def warn_of_bias(settings: Settings, engine: EngineInfo) -> None:
-    for warning in bias_warnings(settings, engine):
+def warn_of_bias(settings: Settings, engine: EngineInfo, masked: bool) -> None:
+    for warning in bias_warnings(settings, engine, masked):
         _log_once(warning)
 
 

@@ -8,15 +8,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...inference.messages import reasoning_of, text_of
+from ...protocol.arrays import COUNTS, ROUTED_EXPERTS, SAMPLING_MASK
 from ...protocol.codec import to_json
 from ...protocol.tokens import Sequence
 from ...protocol.trace import Message, Trace, TraceError, Turn
-from .wire import V03, Record, pack, plain, succeeded
+from .wire import V02, V03, V04, Record, pack, plain, succeeded
 
 ERROR_TYPES = {"model": "ProviderError", "sandbox": "SandboxError", "agent": "HarnessError", "scoring": "TaskError"}
 # A stock trace counts as truncated by the name of its stop condition. None stands for the context window, or for time.
 STOPS = {"completed": "agent_completed", "max_turns_reached": "max_turns"}
 STOPS |= dict.fromkeys(("context_overflow", "max_seconds", "agent_timeout"), "max_total_tokens")
+MASK_KEYS = {V03: "kept_tokens", V04: "sampling_mask"}  # 0.2 has no sampling masks, and rejects an unknown key.
 
 
 class Tree:
@@ -26,7 +28,8 @@ class Tree:
     token is then trained twice, whether or not the trainer looks for nodes that paths have in common.
     """
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, dialect: str) -> None:
+        self._mask_key = MASK_KEYS.get(dialect)
         self.nodes: list[Record] = []
         self.calls: list[Record] = []
         self._tip: int | None = None
@@ -55,9 +58,19 @@ class Tree:
                 node["token_ids"] = sequence.token_ids[tokens_added : turn.end]
                 node["mask"] = [False] * (turn.start - tokens_added) + [True] * (turn.end - turn.start)
                 node["logprobs"] = sequence.logprobs[turn.start : turn.end]
+                if sequence.arrays:
+                    self._add_arrays(node, sequence.arrays, tokens_added, turn)
             messages_added, tokens_added = turn.message + 1, turn.end
             finish = turn.finish_reason if turn.finish_reason in ("stop", "length", "tool_calls") else None
             self.calls.append({"node": self._tip, "finish_reason": finish, "usage": _usage(turn)})
+
+    def _add_arrays(self, node: Record, arrays: dict[str, Any], first: int, turn: Turn) -> None:
+        """A node has routing for all of its tokens, from position `first`, and masks for the sampled ones."""
+        if ROUTED_EXPERTS in arrays:
+            node["routed_experts"] = _stock_array(arrays[ROUTED_EXPERTS][first : turn.end])
+        if self._mask_key and (counts := arrays.get(SAMPLING_MASK + COUNTS)) is not None:
+            ids = arrays[SAMPLING_MASK][counts[: turn.start].sum() : counts[: turn.end].sum()]
+            node[self._mask_key] = {"ids": _stock_array(ids), "counts": _stock_array(counts[turn.start : turn.end])}
 
     def _add_context(self, messages: list[Message]) -> None:
         for message in messages:
@@ -71,7 +84,7 @@ class Tree:
 
 
 def trace_02(trace: Trace, task: Record, weights: Mapping[str, float]) -> Record:
-    tree = Tree(trace)
+    tree = Tree(trace, V02)
     for call in tree.calls:
         tree.nodes[call.pop("node")].update(call)
     scored = replace(trace, reward=trace.reward_of(next(iter(_players(trace))))) if trace.chats else trace
@@ -86,7 +99,7 @@ def episode_bodies(
     """The deltas, where the dialect has them, and the reply that answer `run`. Each player is a trace of its own."""
     whole, deltas, counts = [], [], []
     for name, part in _players(trace).items():
-        tree = Tree(part)
+        tree = Tree(part, dialect)
         # Never the id of an earlier attempt: a client appends to what it holds under an id that it has seen.
         identity = {"id": uuid.uuid4().hex, "task": task}
         config = {"model": model, "runtime": {"type": "subprocess"}}  # The default names a hosted one.
@@ -160,6 +173,10 @@ def _rewards(trace: Trace, weights: Mapping[str, float]) -> dict[str, Record]:
     if parts and math.isclose(total, trace.reward, abs_tol=1e-12):
         return parts
     return {"reward": {"score": trace.reward, "weight": 1.0}}
+
+
+def _stock_array(array: Any) -> Record:
+    return {"__nd__": True, "dtype": str(array.dtype), "shape": list(array.shape), "data": array.tobytes()}
 
 
 def _usage(turn: Turn) -> Record:

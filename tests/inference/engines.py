@@ -1,7 +1,11 @@
 """Stand-ins for vLLM 0.35.0 and SGLang 1.0.1, which need a GPU. Routes, defaults and errors follow their source."""
 
+import base64
+import io
 import json
+import zlib
 
+import numpy
 from aiohttp import web
 
 from tests.endpoint import LoopbackServer
@@ -12,6 +16,16 @@ PLAIN |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 def logprob_of(token):
     return -(token % 16 + 1) / 8  # Exact as a 32-bit float.
+
+
+def routing_of(ids, weights=0):
+    """Three layers with two experts each. As in a model, a token's depend on all before it, and on the weights."""
+    sums = [zlib.crc32(repr((weights, ids[: end + 1])).encode()) for end in range(len(ids))]
+    return numpy.array([[each >> shift & 127 for shift in range(0, 24, 4)] for each in sums], "u1").reshape(-1, 3, 2)
+
+
+def mask_of(token):
+    return [token + step for step in range(token % 3 + 1)]
 
 
 class StandIn(LoopbackServer):
@@ -37,6 +51,8 @@ class StandIn(LoopbackServer):
         self.weight_version = "default"
         self.sampled, self.limits, self.adapters_used, self.distributions = [], [], [], []
         self.probes = 0
+        self.routing = None  # With --enable-return-routed-experts: a function from ids to [tokens, layers, top_k].
+        self.routings_sent = []  # How many entries each reply had.
 
     async def handle(self, request, body):
         if request.path == "/v1/models" and not self.behind_gateway:
@@ -77,6 +93,14 @@ class StandIn(LoopbackServer):
         choice = {"index": 0, "finish_reason": "abort" if None in whole else "stop" if ids == whole else "length"}
         return ids, choice, {"id": "cmpl-1", "model": "policy", "choices": [choice], "usage": usage}
 
+    def routing_from(self, start, prompt, ids):
+        """The last sampled token has none, as no forward pass has read it."""
+        if not 0 <= start <= len(prompt):
+            raise ValueError(f"the start of routed experts must be between 0 and the prompt length ({len(prompt)})")
+        routing = self.routing([*prompt, *ids][:-1])[start:]
+        self.routings_sent.append(len(routing))
+        return routing
+
     def entries(self, ids):
         names = [f"token_id:{token}" for token in ids]
         return [
@@ -102,6 +126,7 @@ class StandIn(LoopbackServer):
         choice["logprobs"] = {"content": self.entries(ids)} if body.get("logprobs") else None
         if body.get("return_token_ids"):
             self.add_chat_ids(reply, prompt, ids)
+        self.add_arrays(reply, body, prompt, ids)
         return reply
 
     def completions(self, body):
@@ -112,12 +137,14 @@ class StandIn(LoopbackServer):
             choice["logprobs"] = {"tokens": list(map(str, ids)), "token_logprobs": list(map(logprob_of, ids))}
         if body.get("return_token_ids"):
             choice |= {"token_ids": ids, "prompt_token_ids": prompt}
+        self.add_arrays(reply, body, prompt, ids)
         return reply
 
 
 class VLLM(StandIn):
     owner = "vllm"
     from_model_files = tuple(PLAIN)
+    masks = False  # --return-sampling-mask
 
     def routes(self):
         return {**super().routes(), "/inference/v1/generate": self.generate}
@@ -158,11 +185,23 @@ class VLLM(StandIn):
     def add_chat_ids(self, reply, prompt, ids):
         reply["prompt_token_ids"], reply["choices"][0]["token_ids"] = prompt, ids
 
+    def add_arrays(self, reply, settings, prompt, ids):
+        reply["choices"][0]["routed_experts"] = None
+        if self.routing and ids:
+            numpy.save(
+                file := io.BytesIO(), self.routing_from(settings.get("routed_experts_prompt_start", 0), prompt, ids)
+            )
+            reply["choices"][0]["routed_experts"] = base64.b64encode(file.getvalue()).decode()
+
     def generate(self, body):
         prompt, settings = body["token_ids"], body["sampling_params"]
+        if self.masks and settings.get("top_k", 0) <= 0:
+            raise ValueError("sampling distribution replay requires top_k > 0 to bound sampling mask size")
         ids, choice, reply = self.run(prompt, settings.get("max_tokens"), settings, self.adapter_named(body["model"]))
         choice["token_ids"] = ids
         choice["logprobs"] = None if settings.get("logprobs") is None else {"content": self.entries(ids)}
+        choice["sampling_mask"] = list(map(mask_of, ids)) if self.masks and ids else None
+        self.add_arrays(reply, settings, prompt, ids)
         return reply
 
 
@@ -199,6 +238,8 @@ class SGLang(StandIn):
         return body.get("max_tokens", 16)
 
     def check_chat(self, body, max_tokens):
+        if body.get("return_sampling_mask") and not body.get("return_meta_info"):
+            raise ValueError("return_sampling_mask requires return_meta_info=true.")
         if (max_tokens or 0) > self.window:
             raise ValueError(
                 f"max_completion_tokens is too large: {max_tokens}."
@@ -236,6 +277,25 @@ class SGLang(StandIn):
     def add_chat_ids(self, reply, prompt, ids):
         reply["choices"][0] |= {"prompt_token_ids": prompt, "response_token_ids": ids}
 
+    def array_fields(self, body, settings, prompt, ids):
+        fields = {}
+        if self.routing and body.get("return_routed_experts"):
+            routing = self.routing_from(body.get("routed_experts_start_len", 0), prompt, ids)
+            fields["routed_experts"] = base64.b64encode(routing.astype("<i4").tobytes()).decode() if ids else ""
+        if body.get("return_sampling_mask") and "prompt" not in body:
+            if settings.get("top_k", -1) < 1:
+                raise ValueError("return_sampling_mask requires top_k=1 for greedy sampling or finite 1 < top_k")
+            fields["output_token_sampling_mask"] = list(map(mask_of, ids))
+            fields["output_token_sampling_logprobs"] = [logprob_of(token) / 2 for token in ids]  # Within the mask.
+        return fields
+
+    def add_arrays(self, reply, body, prompt, ids):
+        fields = self.array_fields(body, body, prompt, ids)
+        if body.get("return_meta_info"):
+            reply["choices"][0]["meta_info"] = fields
+        elif fields.get("routed_experts"):
+            reply["sglext"] = fields
+
     def generate(self, body):
         prompt, settings = body["input_ids"], body.get("sampling_params") or {}
         if unknown := settings.keys() - self.sampling_params:
@@ -243,7 +303,7 @@ class SGLang(StandIn):
         limit, adapter = settings.get("max_new_tokens", 128), self.loaded(body.get("lora_path"))
         ids, choice, reply = self.run(prompt, limit, settings, adapter)
         meta = {"id": "1", "finish_reason": {"type": choice["finish_reason"]}, **reply["metadata"]}
-        meta["completion_tokens"] = len(ids)
+        meta |= {"completion_tokens": len(ids), **self.array_fields(body, settings, prompt, ids)}
         if choice["finish_reason"] != "abort":  # The abort of a queued request does not count its prompt.
             meta["prompt_tokens"] = len(prompt)
         if body.get("return_logprob"):
