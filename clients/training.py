@@ -1,11 +1,15 @@
 """What the trainer adapters share."""
 
+import asyncio
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Coroutine, Hashable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..protocol.errors import SetupError
 from ..protocol.trace import Trace, has_several_rewards
+
+MAX_FAILED_BATCHES = 3  # In a row, with no rollout to train on.
 
 
 class TrainingRow(NamedTuple):
@@ -15,26 +19,68 @@ class TrainingRow(NamedTuple):
     response_ids: list[int]
     mask: list[int]
     logprobs: list[float]
+    chat: str | None = None
+    reward: float | None = None  # Its chat's.
+    arrays: Mapping[str, Any] = {}  # Over the prompt and the response.
 
 
 def rows_of(trace: Trace, max_prompt: int | None = None) -> list[TrainingRow]:
-    """The sequences with sampled tokens, the last turn's last. A prompt's excess opens the response, masked."""
-    if trace.error:
-        return []
+    """For a trainer that takes one reward for a rollout."""
     if has_several_rewards(trace):
         raise SetupError(
             f"the chats of {trace.env} have different rewards, and this trainer takes one for a rollout. "
-            "Train with client.batches, or with the adapter for slime."
+            "Train with client.batches, or with the adapter for slime or for TRL's AsyncGRPOTrainer."
         )
+    return rows_of_all_chats(trace, max_prompt)
+
+
+def rows_of_all_chats(trace: Trace, max_prompt: int | None = None) -> list[TrainingRow]:
+    """The sequences with sampled tokens, the last turn's last. A prompt's excess opens the response, masked."""
+    if trace.error:
+        return []
     last_turns = {turn.row: number for number, turn in enumerate(trace.turns) if turn.row is not None}
     sequences, rows = trace.sequences(), []
     for index in sorted(range(len(sequences)), key=lambda index: last_turns.get(index, -1)):
         sequence = sequences[index]
         if 1 in sequence.mask:
             cut = min(sequence.mask.index(1), max_prompt or len(sequence.mask))
-            ids = sequence.token_ids
-            rows.append(TrainingRow(ids[:cut], ids[cut:], sequence.mask[cut:], sequence.logprobs[cut:]))
+            ids, mask, logprobs = sequence.token_ids, sequence.mask[cut:], sequence.logprobs[cut:]
+            rows.append(
+                TrainingRow(ids[:cut], ids[cut:], mask, logprobs, sequence.chat, sequence.reward, sequence.arrays)
+            )
     return rows
+
+
+@dataclass(slots=True)
+class _SharedGroup:
+    traces: asyncio.Task[list[Trace]]
+    taken: int = 0
+
+
+class SharedGroups:
+    """Runs a group as one request, for a trainer that asks for its members one by one."""
+
+    def __init__(self) -> None:
+        self._groups: dict[Hashable, _SharedGroup] = {}
+
+    async def member(self, name: Hashable, n: int, run: Callable[[], Coroutine[Any, Any, list[Trace]]]) -> Trace:
+        """The next of the group's `n` traces. The first member's `run` starts them all, and any can cancel them all."""
+        if name not in self._groups:
+            self._groups[name] = _SharedGroup(asyncio.create_task(run()))
+        group = self._groups[name]
+        member, group.taken = group.taken, group.taken + 1
+        if group.taken == n:
+            del self._groups[name]
+        try:
+            return (await group.traces)[member]
+        except BaseException:
+            self._groups.pop(name, None)
+            raise
+
+
+def is_overflow(refusal: str) -> bool:
+    """Whether vLLM or SGLang refused a prompt for its length, which their error types do not tell."""
+    return "maximum context length" in refusal or "max_tokens must be at least 1" in refusal
 
 
 def why_no_rows(trace: Trace) -> str:
@@ -43,6 +89,16 @@ def why_no_rows(trace: Trace) -> str:
     if trace.stop_condition == "context_overflow":  # From a daemon of release 0.1.
         return "its first prompt left no room for a reply. Raise the trainer's length limits"
     return f"it has no sampled tokens ({trace.no_tokens or trace.stop_condition})"
+
+
+def metrics_of(trace: Trace) -> dict[str, float]:
+    rewards = {f"rewards/{name}": value for name, value in trace.rewards.items()}
+    return rewards | {f"metrics/{name}": value for name, value in trace.metrics.items()}
+
+
+def task_in_prompt(prompt: Any) -> Any:
+    """The task in a cell of TRL's column `prompt`."""
+    return {"prompt": prompt} if isinstance(prompt, str | list) else task_in(prompt)
 
 
 def task_in(cell: Any) -> Any:

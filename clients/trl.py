@@ -16,14 +16,12 @@ from ..protocol.messages import EnvInfo
 from ..protocol.trace import Trace
 from .asynchronous import AsyncClient, RunOptions, TaskRef
 from .model import Model
-from .training import TrainingRow, name_of, rows_of, task_in, why_no_rows
+from .training import MAX_FAILED_BATCHES, TrainingRow, metrics_of, name_of, rows_of, task_in_prompt, why_no_rows
 
 __all__ = ["Rollouts"]
 
 log = structlog.get_logger()
 T = TypeVar("T")
-
-MAX_FAILED_BATCHES = 3  # In a row, with no rollout to train on.
 
 
 class Rollouts:
@@ -122,7 +120,7 @@ class Rollouts:
             )
         first = trainer.accelerator.process_index * len(prompts)
         runs = itertools.groupby(enumerate(prompts, first), lambda row: (row[0] // size, row[1]))
-        return [(_task(prompt), len(list(rows))) for (_, prompt), rows in runs]
+        return [(task_in_prompt(prompt), len(list(rows))) for (_, prompt), rows in runs]
 
     def _run(self, groups: list[tuple[TaskRef, int]], model: Model, options: RunOptions) -> list[Trace]:
         async def run() -> list[list[Trace]]:
@@ -162,10 +160,6 @@ def _in_event_loop() -> bool:
     return True
 
 
-def _task(prompt: Any) -> TaskRef:
-    return {"prompt": prompt} if isinstance(prompt, str | list) else task_in(prompt)
-
-
 def _sampling(args: Any) -> dict[str, Any]:
     sampling = {
         "max_tokens": args.max_completion_length,
@@ -185,6 +179,5 @@ def _metrics(trace: Trace, rows: list[TrainingRow]) -> dict[str, float]:
     return {
         "failed": 0.0,
         "untrained_tokens": sum(sum(row.mask) for row in rows[:-1]),
-        **{f"rewards/{name}": value for name, value in trace.rewards.items()},
-        **{f"metrics/{name}": value for name, value in trace.metrics.items()},
+        **metrics_of(trace),
     }

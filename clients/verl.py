@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 from uuid import uuid4
 
+from ..protocol.arrays import ARRAY_FLAGS, ROUTED_EXPERTS
 from ..protocol.errors import RolloutdError, SetupError, missing_extra
 from ..protocol.frames import DEFAULT_ADDRESS
 from ..protocol.trace import Trace
@@ -34,25 +35,26 @@ class _VerlEngine:
         self._openings: list[list[int]] = []
         self.versions: list[int] = []  # Of the weights that sampled.
 
-    async def generate(self, prompts: list[list[int]], sampling: dict[str, Any]) -> list[tuple[Any, Any, str]]:
+    async def generate(self, prompts: list[list[int]], sampling: dict[str, Any]) -> list[tuple[Any, ...]]:
         return await asyncio.gather(*(self._generate(prompt, sampling) for prompt in prompts))
 
-    async def _generate(self, prompt: list[int], sampling: dict[str, Any]) -> tuple[Any, Any, str]:
+    async def _generate(self, prompt: list[int], sampling: dict[str, Any]) -> tuple[Any, ...]:
         room = self._room(prompt)
         if room < 1:
             return [], [], "context_overflow"
         limit = min(room, sampling.get("max_tokens", room))
+        sampling = {name: value for name, value in sampling.items() if name not in ARRAY_FLAGS}
         output = await self._servers.generate(
             self._session, prompt_ids=prompt, sampling_params={**sampling, "max_tokens": limit, "logprobs": True}
         )
         versions = (output.extra_fields.get(name) for name in ("min_global_steps", "max_global_steps"))
         self.versions += [version for version in versions if version is not None]
-        ids = output.token_ids
+        ids, arrays = output.token_ids, {ROUTED_EXPERTS: output.routed_experts}
         if output.stop_reason in ("abort", "aborted"):  # A server manager that goes on by itself never says this.
-            return ids, output.log_probs or [], "abort"
+            return ids, output.log_probs or [], "abort", arrays
         # verl's vLLM server says "completed" either way.
         cut = len(ids) >= limit and ids[-1] not in sampling["stop_token_ids"]
-        return ids, output.log_probs or [], "length" if cut else "stop"
+        return ids, output.log_probs or [], "length" if cut else "stop", arrays
 
     def _room(self, prompt: list[int]) -> int:
         """All that follows a sequence's first prompt is its response, tool results too."""
@@ -156,6 +158,7 @@ def _output(trace: Trace, row: TrainingRow, versions: list[int], with_logprobs: 
         response_ids=row.response_ids,
         response_mask=row.mask,
         response_logprobs=row.logprobs if with_logprobs else None,
+        routed_experts=row.arrays.get(ROUTED_EXPERTS),
         reward_score=trace.reward,
         num_turns=len(trace.messages),
         metrics={"generate_sequences": timings.model, "tool_calls": timings.tools, "compute_score": timings.scoring},

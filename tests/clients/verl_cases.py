@@ -26,6 +26,7 @@ from rolloutd.clients import RolloutdError
 from rolloutd.clients import verl as adapter
 from tests.clients.tiny import tiny_model
 from tests.daemon import Daemon
+from tests.inference.engines import routing_of
 from tests.inference.families import encode
 from tests.shared_data import ROOT
 
@@ -48,14 +49,17 @@ class Server:
     """A stand-in for verl's vLLM server, which needs a GPU. None in the script is an aborted request."""
 
     def __init__(self):
-        self.script, self.calls = [], []
+        self.script, self.calls, self.is_moe = [], [], False
 
     def generate(self, prompt_ids, sampling_params, request_id, image_data=None, video_data=None):
         self.calls.append((prompt_ids, sampling_params))
         ids = self.script.pop(0)
         reason, ids = "completed" if ids else "aborted", (ids or [])[: sampling_params["max_tokens"]]
         logprobs = [-token / 1024 for token in ids] if sampling_params["logprobs"] else None
-        return TokenOutput(token_ids=ids, log_probs=logprobs, stop_reason=reason, extra_fields={"global_steps": 6})
+        more = {"routed_experts": routing_of((prompt_ids + ids)[:-1])} if self.is_moe and ids else {}
+        return TokenOutput(
+            token_ids=ids, log_probs=logprobs, stop_reason=reason, extra_fields={"global_steps": 6}, **more
+        )
 
 
 class Handle:
@@ -137,6 +141,15 @@ async def test_turns_with_tools_reach_verl_as_they_were_sampled(generate, play, 
     assert batch["rm_scores"].sum() == len("hello")
     plain = {"temperature": 1, "top_p": 1, "top_k": -1, "repetition_penalty": 1, "logprobs": True}
     assert sampling == plain | {"max_tokens": RESPONSE_LENGTH, "stop_token_ids": [tokenizer.eos_token_id]}
+
+
+async def test_routing_reaches_verl_at_its_tokens_positions(generate, play, server):
+    server.is_moe = True
+    play(ADD, None, "h~ello")
+    batch = (await generate({"prompt": "go", "tools": True})).batch[0]
+    attended = batch["attention_mask"].bool()
+    expected = routing_of(batch["input_ids"][attended].tolist())
+    assert batch["routed_experts"][attended][:-1].tolist() == expected[:-1].tolist()
 
 
 async def test_the_dataset_of_the_docs_reaches_the_loop(generate, play, config, daemon, tokenizer, tmp_path, server):
