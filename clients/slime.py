@@ -124,7 +124,7 @@ async def generate(args: Any, sample: Any, sampling_params: dict[str, Any], eval
 
 
 def post_process_rewards(args: Any, samples: list[Any]) -> tuple[list[float], list[float]]:
-    """For --custom-reward-post-process-path: rewards to log, and advantages among the same chat of a group's rollouts."""
+    """For --custom-reward-post-process-path: rewards to log, and advantages within each group and chat."""
     seats = _rewards_by_seat(samples)
     estimator = args.advantage_estimator if getattr(args, "rewards_normalization", False) else None
     scored = [sample.reward for sample in samples if not _has_failed(sample)]

@@ -18,8 +18,8 @@ def run_offline(*argv):
     subprocess.run(netns.command(argv), cwd=ROOT, env=netns.without_proxies(os.environ) | QUIET, check=True)
 
 
-def run_cases(trainer, *options):
+def run_cases(trainer, *options, cases=None):
     # Plugins by name, since those of .peers/torch show through, and may not fit this environment's packages.
     plugins = "--disable-plugin-autoload", "-p", "pytest_asyncio.plugin", "-p", "pytest_timeout"
     pytest = "-m", "pytest", "-q", *plugins, "-p", "no:cacheprovider", "--timeout", "900"
-    run_offline(python_of(trainer), *pytest, *options, f"tests/clients/{trainer}_cases.py")
+    run_offline(python_of(trainer), *pytest, *options, f"tests/clients/{cases or trainer}_cases.py")

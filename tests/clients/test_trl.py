@@ -26,6 +26,12 @@ def test_under_trls_own_trainer():
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
+def test_under_trls_asynchronous_trainer():
+    run_cases("trl", cases="trl_async")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_the_example_takes_two_steps(tmp_path):
     python = python_of("trl")
     fetch = f"import huggingface_hub as hub; hub.snapshot_download({MODEL!r}, allow_patterns={FILES})"
