@@ -1,4 +1,4 @@
-"""A tiny random MoE generates by callback. test_arrays.py runs this in .peers/trl, for its torch and transformers."""
+"""A tiny random MoE generates by callback. tests/inference/test_arrays_end_to_end.py runs this in .peers/trl."""
 
 from pathlib import Path
 

@@ -1,3 +1,4 @@
+# ruff: noqa: E402
 """The plug-in functions under slime's own rollout code. test_slime.py runs these in .peers/verl."""
 
 import asyncio
@@ -37,14 +38,26 @@ DEFAULTS = {
     **dict.fromkeys(("dump_details", "rollout_max_prompt_len", "multimodal_keys", "label_key", "tool_key"), None),
     **dict.fromkeys(("rollout_stop", "rollout_stop_token_ids", "sglang_dp_size", "reward_key"), None),
     **dict.fromkeys(("dynamic_sampling_filter_path", "rollout_sample_filter_path", "load_debug_rollout_data"), None),
-    **dict.fromkeys(("rollout_all_samples_process_path", "apply_chat_template_kwargs"), None),
+    **dict.fromkeys(("rollout_all_samples_process_path", "apply_chat_template_kwargs", "custom_rm_path"), None),
     **dict.fromkeys(("apply_chat_template", "rollout_shuffle", "partial_rollout", "group_rm", "ci_test"), False),
     **dict.fromkeys(("use_distributed_post", "rollout_skip_special_tokens", "use_rollout_routing_replay"), False),
     **dict.fromkeys(("rollout_global_dataset", "rewards_normalization", "grpo_std_normalization"), True),
-    "input_key": "prompt", "metadata_key": "metadata", "advantage_estimator": "grpo", "rollout_seed": 1,
-    "rollout_temperature": 1.0, "rollout_top_p": 1.0, "rollout_top_k": -1, "rollout_max_response_len": 20,
-    "rollout_batch_size": 1, "over_sampling_batch_size": 1, "n_samples_per_prompt": 4, "num_layers": 3,
-    "sglang_server_concurrency": 64, "rollout_num_engines": 1, "rollout_max_context_len": 200, "moe_router_topk": 2,
+    "input_key": "prompt",
+    "metadata_key": "metadata",
+    "advantage_estimator": "grpo",
+    "rollout_seed": 1,
+    "rollout_temperature": 1.0,
+    "rollout_top_p": 1.0,
+    "rollout_top_k": -1,
+    "rollout_max_response_len": 20,
+    "rollout_batch_size": 1,
+    "over_sampling_batch_size": 1,
+    "n_samples_per_prompt": 4,
+    "num_layers": 3,
+    "sglang_server_concurrency": 64,
+    "rollout_num_engines": 1,
+    "rollout_max_context_len": 200,
+    "moe_router_topk": 2,
     "custom_generate_function_path": "rolloutd.clients.slime.generate",
     "custom_reward_post_process_path": "rolloutd.clients.slime.post_process_rewards",
 }

@@ -8,8 +8,9 @@ import pytest
 from tests.inference.engines import VLLM, SGLang
 from tests.inference.families import encode
 from tests.inference.sessions import rollout, user
-from tests.inference.test_engines import ROUTES, ask, model_on
-from tests.inference.test_tokens import TOOLS
+from tests.inference.test_arrays import MASKS, ROUTING, moe
+from tests.inference.test_engines import ROUTES, TOKEN_ROUTES, ask, model_on
+from tests.inference.test_tokens import TOOLS, converse
 from tests.rigs import netns
 from tests.shared_data import ROOT, unavailable
 
@@ -45,6 +46,16 @@ async def test_an_engine_reads_every_field_and_samples_plainly(tokenizers, kind,
         if route not in ("text", "stream"):
             assert (request["temperature"], request["presence_penalty"]) == (1, 0)
             assert request["top_k"] in (-1, 1 << 30)
+
+
+@pytest.mark.parametrize(("kind", "route"), [*TOKEN_ROUTES, (SGLang, "chat ids")])
+async def test_an_engine_reads_the_fields_that_ask_for_arrays(tokenizers, kind, route):
+    asked = ROUTING | (MASKS if "native" in route or route == "chat ids" else {})
+    with moe(kind, tokenizers["chatml"], [encode(tokenizers["chatml"], "a<|im_end|>")] * 2, masks=True) as engine:
+        async with rollout(model_on(engine, route), sampling=asked) as (session, _):
+            await converse(session, 2)
+    (request,) = read([kind.owner, engine.paths[-1], engine.requests[-1]])
+    assert request.get("error", request.get("ignored")) == SPARE.get((kind, route), [])
 
 
 def test_the_stand_ins_defaults_and_refusals_are_the_engines():

@@ -12,8 +12,9 @@ import pytest
 
 from rolloutd.clients import AsyncClient, Model
 from tests.daemon import Daemon, free_port, until
-from tests.inference.engines import SGLang
+from tests.inference.engines import SGLang, routing_of
 from tests.inference.families import encode
+from tests.inference.test_arrays import assert_routing
 from tests.inference.test_diagnosis import findings
 from tests.inference.test_tokens import assert_exact
 from tests.rigs.netns import loopback_only
@@ -74,6 +75,15 @@ async def test_rows_are_exact_and_a_reply_may_fill_the_window(rig):
     assert_exact(trace, engine.sampled)
     assert (trace.token_breaks, engine.limits) == (0, [WINDOW - len(prompt) for prompt, _ in engine.sampled])
     assert {body["extra_key"] for body in engine.requests} == {"4"}
+
+
+async def test_routing_passes_through(rig):
+    for engine in rig.engines:
+        engine.routing = routing_of
+    async with AsyncClient(rig.daemon.address) as client:
+        trace = await client.run_rollout({"turns": 3}, model=model_of(rig), sampling={"return_routed_experts": True})
+    print(trace.error, [engine.requests for engine in rig.engines])
+    assert_routing(trace)
 
 
 async def test_each_group_stays_on_one_engine_and_both_are_used(rig):

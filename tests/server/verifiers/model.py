@@ -4,13 +4,17 @@ It adds with the first tool that it is offered, and otherwise repeats the prompt
 """
 
 import asyncio
+import base64
+import io
 import json
 import re
 
+import numpy
 from aiohttp import web
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.endpoint import ScriptedEndpoint, tool_call
+from tests.inference.engines import mask_of, routing_of
 
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<|endoftext|>"]
 MARKS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
@@ -86,6 +90,11 @@ class Model(ScriptedEndpoint):
         self.generated.setdefault(body["model"], []).append((body["token_ids"], ids, logprobs))
         content = [{"token": f"token_id:{i}", "logprob": value} for i, value in zip(ids, logprobs, strict=True)]
         choice = {"index": 0, "token_ids": ids, "finish_reason": "stop", "logprobs": {"content": content}}
+        if body["model"].startswith("moe"):
+            start = body["sampling_params"].get("routed_experts_prompt_start", 0)
+            numpy.save(file := io.BytesIO(), routing_of(body["token_ids"] + ids[:-1])[start:])
+            choice["routed_experts"] = base64.b64encode(file.getvalue()).decode()
+            choice["sampling_mask"] = list(map(mask_of, ids))
         return web.json_response({"request_id": "1", "choices": [choice]})
 
     def expected_sample(self, model):

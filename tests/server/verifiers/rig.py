@@ -42,6 +42,7 @@ def environments(slow):
     envs = {}
     for release in RELEASES:
         envs[f"native-{release}"] = {"env": str(HERE / "native_sums.py"), "dialect": f"verifiers-{release[:3]}"}
+        envs[f"game-{release}"] = envs[f"native-{release}"] | {"env": str(ROOT / "tests/clients/duel.py")}
         envs[f"stock-{release}"] = {"env": f"verifiers:{STOCK[release]}", "python": python_of(release)}
     envs[f"stock-{NEWEST}"] = {"env": f"verifiers:{STOCK[NEWEST]}", "python": python_of(NEWEST)}
     for release in RELEASES[: 2 if slow else 1]:
@@ -49,6 +50,7 @@ def environments(slow):
         envs[f"classic-{release}"] = classic
     envs["classic-0.2.0"]["workers"] = "2:2"
     envs["tools-0.4.0"] = {"env": "verifiers:tool_sums", "python": python_of("0.4.0"), "options": NULL_HARNESS}
+    envs["duel-0.4.0"] = envs["stock-0.4.0"] | {"options": {"id": "stock_duel"}}
     if slow:
         envs["pair-0.4.0"] = envs["stock-0.4.0"] | {"options": {"id": "stock_pair"}}
     return {

@@ -12,6 +12,7 @@ import pytest
 from rolloutd.clients import BadRequest, Client, Model
 from tests.daemon import rolloutd, until
 from tests.endpoint import ScriptedEndpoint
+from tests.inference.engines import mask_of, routing_of
 from tests.server.verifiers.dealer import dealer
 from tests.server.verifiers.rig import NEWEST, PATIENCE, RELEASES, STOCK, VARIABLES, StockError, full_rig, python_of
 from tests.shared_data import shared
@@ -75,6 +76,54 @@ def test_the_pre_release_and_0_4_0_read_each_others_tokens(rig, client, env):
     request = {"client": rig.client("train"), "model": model, "task": 1, "taskset": taskset, "sampling": SAMPLING}
     trace = check_outcome(env, rig.peers[client].call("run", address=rig.address(env), **request))
     assert trace["samples"] == [rig.model.expected_sample(model)]
+
+
+@pytest.mark.parametrize(("client", "release"), [*zip(RELEASES, RELEASES, strict=True), (NEWEST, "0.4.0")])
+def test_train_client_gets_routing_and_masks(rig, client, release):
+    env, model = f"native-{release}", f"moe {client}"
+    taskset = {"id": "rolloutd-taskset", "address": rig.address(env)}
+    request = {"address": rig.address(env), "client": rig.client("train"), "model": model, "task": 1}
+    trace = check_outcome(env, rig.peers[client].call("run", taskset=taskset, **request))
+    [sample], [arrays] = trace["samples"], trace["arrays"]
+    assert arrays["routing"][:-1] == routing_of(sample["ids"][:-1]).tolist()
+    masks = [mask_of(token) * sampled for token, sampled in zip(sample["ids"], sample["mask"], strict=True)]
+    expected = [[token for mask in masks for token in mask], list(map(len, masks))]
+    assert arrays["masks"] == (None if release == "0.2.0" else expected)
+
+
+@pytest.mark.parametrize("kind", ["eval", "train"])
+@pytest.mark.parametrize("release", RELEASES[1:])
+def test_each_native_player_is_a_stock_trace_with_its_own_reward(rig, release, kind):
+    result = rig.run(f"game-{release}", f"players {release} {kind}", kind, task=0)
+    assert result["ok"] and result["same_task"]
+    seen = [(trace["record"]["agent"]["name"], trace["reward"], trace["turns"]) for trace in result["traces"]]
+    assert seen == [("first", 1, 2), ("second", -1, 1)]
+    for trace, said in zip(result["traces"], ("first: openfirst: close", "second: answer"), strict=True):
+        assert "".join(node["message"]["content"] for node in trace["record"]["nodes"] if node["sampled"]) == said
+        trained = [i for each in trace["samples"] for i, bit in zip(each["ids"], each["mask"], strict=True) if bit]
+        assert rig.model.tokenizer.decode(trained) == (said if kind == "train" else "")
+
+
+def test_players_with_different_rewards_are_an_error_for_0_2(rig):
+    [trace] = rig.run("game-0.2.0", "players", task=0)["traces"]
+    assert (trace["failed"], trace["record"]["rewards"]) == (True, {})
+    assert "verifiers 0.3 or later" in trace["record"]["errors"][0]["message"]
+
+
+@pytest.mark.parametrize("tokens", [False, True])
+def test_each_hosted_player_is_a_chat_with_its_own_reward(rig, tokens):
+    options = {"tokens": True, "tokenizer": rig.tokenizer, "engine": "vllm-native"} if tokens else {}
+    with Client(rig.address("duel-0.4.0")) as client:
+        trace = client.run_rollout(1, model=Model("moe duel", rig.model.url, **options))
+    said = {name: trace.conversations()[chat.conversation][-1]["content"] for name, chat in trace.chats.items()}
+    assert said == {"first": "first: open", "second": "second: answer"}
+    assert (trace.reward, [chat.reward for chat in trace.chats.values()]) == (0, [1, -1])
+    rows = trace.sequences()
+    assert [(row.chat, row.reward) for row in rows] == ([("first", 1), ("second", -1)] if tokens else [])
+    for row in rows:
+        [(start, end, reward)] = row.spans
+        assert (rig.model.tokenizer.decode(row.token_ids[start:end]), reward) == (said[row.chat], row.reward)
+        assert row.arrays["routed_experts"][:-1].tolist() == routing_of(row.token_ids[:-1]).tolist()
 
 
 def without_ids_and_times(value):

@@ -22,6 +22,7 @@ from verifiers.v1.serve import EnvClient  # noqa: E402
 from verifiers.v1.serve.server import EnvServer  # noqa: E402
 
 BY_INDEX = hasattr(EnvClient, "run_rollout")
+ARRAYS = {"routed_experts", "sampling_mask", "kept_tokens"}  # Their bytes have no form in JSON.
 clients, running, servers = {}, {}, []
 
 
@@ -43,6 +44,11 @@ def plain(stream):
     return stream.tolist() if hasattr(stream, "tolist") else stream
 
 
+def arrays_of(branch):
+    masks = getattr(branch, "sampling_mask", None) or getattr(branch, "kept_tokens", None)
+    return {"routing": plain(branch.routed_experts), "masks": masks and [plain(masks.ids), plain(masks.counts)]}
+
+
 def as_trainer_sees(trace):
     """Through verifiers' own properties, which are what prime-rl reads."""
     return {
@@ -55,7 +61,8 @@ def as_trainer_sees(trace):
             {"ids": plain(b.token_ids), "mask": plain(b.sampled_mask), "logprobs": plain(b.logprobs)}
             for b in trace.branches
         ],
-        "record": trace.model_dump(mode="json"),
+        "arrays": list(map(arrays_of, trace.branches)),
+        "record": trace.model_dump(mode="json", exclude={"nodes": {"__all__": ARRAYS}}),
     }
 
 

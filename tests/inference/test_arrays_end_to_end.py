@@ -2,7 +2,6 @@
 
 import os
 import signal
-from pathlib import Path
 
 import numpy
 import pytest
@@ -13,13 +12,14 @@ from tests.daemon import Daemon
 from tests.inference.engines import VLLM, mask_of, routing_of
 from tests.inference.families import encode
 from tests.inference.test_arrays import MASKS, assert_masks, assert_routing, moe
+from tests.shared_data import ROOT
 
 TASK = {"prompt": "go", "turns": 3}
 
 
 @pytest.fixture(scope="module")
 def daemon():
-    with Daemon(Path(__file__).with_name("drill.py"), "--workers", "1:1") as running:
+    with Daemon(ROOT / "tests/clients/drill.py", "--workers", "1:1") as running:
         yield running
 
 
