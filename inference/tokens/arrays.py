@@ -23,7 +23,7 @@ _DTYPE = re.compile(r"\|[biu]1|<[iuf][248]")
 _DTYPES = {"uint8": "|u1", "int8": "|i1", "uint16": "<u2", "int16": "<i2", "int32": "<i4", "int64": "<i8"}
 _NPY = b"\x93NUMPY\x01\x00"
 _FIXES = {
-    ROUTED_EXPERTS: "Start vLLM or SGLang with --enable-return-routed-experts, on an MoE model",
+    ROUTED_EXPERTS: "Start vLLM or SGLang with --enable-return-routed-experts, and call it without sglang-router",
     SAMPLING_MASK: "Set top_k, and use engine='sglang-native', or 'vllm-native' on a vLLM with --return-sampling-mask",
 }
 

@@ -18,6 +18,7 @@ from aiohttp import web
 
 for name in ("sglang", "sglang.srt", "sglang.srt.constants", "sglang.srt.server_args", "sglang.srt.utils"):
     sys.modules[name] = MagicMock()  # slime imports these to start its engines.
+sys.modules["pybase64"] = base64  # It comes with SGLang.
 
 from slime.ray.rollout import RolloutManager
 from slime.rollout import sglang_rollout

@@ -14,7 +14,6 @@ from rolloutd.clients import AsyncClient, Model
 from tests.daemon import Daemon, free_port, until
 from tests.inference.engines import SGLang, routing_of
 from tests.inference.families import encode
-from tests.inference.test_arrays import assert_routing
 from tests.inference.test_diagnosis import findings
 from tests.inference.test_tokens import assert_exact
 from tests.rigs.netns import loopback_only
@@ -77,13 +76,12 @@ async def test_rows_are_exact_and_a_reply_may_fill_the_window(rig):
     assert {body["extra_key"] for body in engine.requests} == {"4"}
 
 
-async def test_routing_passes_through(rig):
+async def test_it_drops_the_request_for_routing_which_is_an_error(rig):
     for engine in rig.engines:
         engine.routing = routing_of
     async with AsyncClient(rig.daemon.address) as client:
         trace = await client.run_rollout({"turns": 3}, model=model_of(rig), sampling={"return_routed_experts": True})
-    print(trace.error, [engine.requests for engine in rig.engines])
-    assert_routing(trace)
+    assert trace.error.code == "model_tokens" and "without sglang-router" in trace.error.cause
 
 
 async def test_each_group_stays_on_one_engine_and_both_are_used(rig):
