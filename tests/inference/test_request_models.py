@@ -55,7 +55,9 @@ async def test_an_engine_reads_the_fields_that_ask_for_arrays(tokenizers, kind, 
         async with rollout(model_on(engine, route), sampling=asked) as (session, _):
             await converse(session, 2)
     (request,) = read([kind.owner, engine.paths[-1], engine.requests[-1]])
-    assert request.get("error", request.get("ignored")) == SPARE.get((kind, route), [])
+    # This model is only the first check on SGLang's /generate. The route's own `GenerateReqInput` has the flag.
+    unchecked = ["return_routed_experts"] if route == "sglang-native" else []
+    assert request.get("error", request.get("ignored")) == SPARE.get((kind, route), []) + unchecked
 
 
 def test_the_stand_ins_defaults_and_refusals_are_the_engines():
