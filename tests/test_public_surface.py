@@ -13,7 +13,7 @@ import pydantic
 
 from rolloutd.cli.main import COMMANDS, build_parser
 from rolloutd.clients.asynchronous import RunOptions
-from rolloutd.protocol import errors, frames, messages, status, tokens, trace
+from rolloutd.protocol import arrays, errors, frames, messages, status, tokens, trace
 from rolloutd.server.config import Config, EnvConfig
 from tests.daemon import Daemon
 from tests.server.stage import dealer, receive, request
@@ -71,20 +71,27 @@ def _hooks():
 
 
 def _definition(module, name):
-    """A class's source, through any re-exports, without importing its module."""
+    """A class's or function's source, through any re-exports, without importing its module."""
     spec = importlib.util.find_spec(module)
     for node in ast.walk(ast.parse(Path(spec.origin).read_text())):
-        if isinstance(node, ast.ClassDef) and node.name == name:
+        if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef) and node.name == name:
             return node
         if isinstance(node, ast.ImportFrom) and name in (alias.name for alias in node.names):
             return _definition(importlib.util.resolve_name("." * node.level + (node.module or ""), spec.parent), name)
-    raise LookupError(f"{module} has no class {name}")
+    raise LookupError(f"{module} does not define {name}")
 
 
-def _verl():
-    """Its module cannot be imported without verl."""
-    path = "clients.verl.RolloutdAgentLoop"
-    for node in _definition("rolloutd.clients.verl", "RolloutdAgentLoop").body:
+def _adapters():
+    """Their modules cannot be imported without their trainers."""
+    yield from _adapter("clients.verl", "RolloutdAgentLoop")
+    yield from _adapter("clients.trl_async", "RolloutdAsyncGRPOTrainer")
+    for name in ("generate", "has_signal", "post_process_rewards"):
+        yield f"clients.slime.{_definition('rolloutd.clients.slime', name).name}"
+
+
+def _adapter(module, kind):
+    path = f"{module}.{kind}"
+    for node in _definition(f"rolloutd.{module}", kind).body:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and (
             node.name == "__init__" or node.name[0] != "_"
         ):
@@ -118,14 +125,14 @@ def _wire():
     yield from (f"wire method {name}" for name in methods)
     yield from (f"wire reply {kind}" for kind in typing.get_args(frames.Kind))
     yield from (f"wire refusal {code}" for code in errors.REFUSALS)
-    for module in (frames, messages, status, tokens, trace):
+    for module in (arrays, frames, messages, status, tokens, trace):
         for name, value in vars(module).items():
             if inspect.isclass(value) and issubclass(value, msgspec.Struct) and not name.startswith("_"):
                 yield from (f"wire {name}.{field}" for field in getattr(value, "__struct_fields__", ()))
 
 
 def surface():
-    return {*_python(), *_hooks(), *_verl(), *_flags(), *_settings(), *_wire()}
+    return {*_python(), *_hooks(), *_adapters(), *_flags(), *_settings(), *_wire()}
 
 
 def test_nothing_public_has_gone_and_nothing_is_public_by_accident():

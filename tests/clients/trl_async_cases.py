@@ -89,6 +89,7 @@ def varlen_attention(query, key, value, cu_seqlens_q, cu_seqlens_k, softmax_scal
 @pytest.fixture
 def make(daemon, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(async_grpo_trainer, "WeightTransferClient", MagicMock())  # It needs vLLM and NCCL.
+    monkeypatch.setattr(async_grpo_trainer, "get_peak_flops_per_device", lambda *_: None)  # It asks CUDA.
     kernels = SimpleNamespace(flash_attn_varlen_func=varlen_attention)
     monkeypatch.setattr(async_grpo_trainer, "_flash_attn", lambda: kernels)
 
