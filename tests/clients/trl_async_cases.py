@@ -130,7 +130,7 @@ def test_it_trains_and_its_own_logprobs_are_the_recorded_ones(make, task, top_k)
         trainer.train()
     assert not torch.equal(before, trainer.model.lm_head.weight)
     step = trainer.state.log_history[0]
-    assert step["ratio"] == pytest.approx(1, abs=1e-3)  # With top_k, only if each token has its own mask.
+    assert step["sampling/sampling_logp_difference/max"] < 1e-3  # With top_k, only if each token has its own mask.
     assert step["rolloutd/failed"] == 0 and step["rolloutd/rewards/score"] > 0
     assert set(engine.paths) >= {"/inference/v1/generate" if top_k else "/v1/completions"}
 
