@@ -4,18 +4,18 @@ import asyncio
 import errno
 import os
 import posixpath
-import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from ..protocol.errors import Failure
-from ..system.tasks import BackgroundTasks
 from . import folders
-from .errors import SandboxError, SandboxGone, SandboxUnsupported
+from .calls import CallTracker, TrackedProcess, TrackedStream, kills
+from .command import Argv, Command, CommandDefaults, SandboxPath, absolute, to_bytes
+from .errors import SandboxUnsupported
 from .process import Process, RunResult, StreamedProcess
 from .relayed import RelayedProcess
 from .spec import GIB, MIB
@@ -23,23 +23,6 @@ from .users import ROOT, Account, Accounts, UnknownUser
 
 MAX_FILE = GIB
 KILLED = 137
-_HOST_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO)
-_kills = BackgroundTasks(quiet=True)  # Each kill is a task of its own, so that a cancel cannot stop it halfway.
-
-Argv = Sequence[str | os.PathLike[str]] | str
-SandboxPath = str | os.PathLike[str]
-
-
-@dataclass(frozen=True, slots=True)
-class Command:
-    """A checked command, as a runtime gets it."""
-
-    argv: tuple[str, ...]
-    env: Mapping[str, str]  # on top of the sandbox's own variables
-    cwd: str  # absolute
-    stdin: bytes  # followed by end of file
-    max_output: int  # bytes kept of each stream
-    user: Account | None = None  # Set only for a runtime that said it can switch users.
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,16 +35,6 @@ class HostAccess:
     sockets: str | None = None  # where the folder of sockets given at open appears inside
 
 
-@dataclass(slots=True)
-class CommandDefaults:
-    """What the spec and the image set for every command."""
-
-    env: dict[str, str] = field(default_factory=dict)
-    user: Account | None = None  # None: the runtime's own choice
-    accounts: Accounts | None = None  # Read from the sandbox when a user is first named.
-    switches_users: bool = False  # Whether the runtime honours `Command.user`.
-
-
 class Sandbox(ABC):
     """Any method raises SandboxError if the sandbox broke, and SandboxGone once it is closed."""
 
@@ -70,12 +43,17 @@ class Sandbox(ABC):
         self.workdir = workdir  # absolute, as seen inside
         self.host = host
         self.max_output = MIB
-        self.failure: Failure | None = None  # The first fault. It fails the rollout, even if a caller caught it.
         self.command_defaults = CommandDefaults()
-        self._viewed: Sandbox | None = None  # Set in a private view.
-        self._closed: str | None = None
-        self._calls = 0
-        self._last_call = time.monotonic()
+        self._tracker = CallTracker(name)
+
+    @property
+    def failure(self) -> Failure | None:
+        """The first fault. It fails the rollout, even if a caller caught it."""
+        return self._tracker.failure
+
+    @failure.setter
+    def failure(self, failure: Failure | None) -> None:
+        self._tracker.failure = failure
 
     async def run(
         self,
@@ -89,7 +67,7 @@ class Sandbox(ABC):
     ) -> RunResult:
         """Run a command to its end; a string goes to `sh -c`. A timeout or a cancel ends all of its descendants."""
         command = self._command(argv, env, cwd, stdin)
-        with self._call():
+        with self._tracker.call():
             if any("\0" in word for word in command.argv):  # Models write these, and no program can be given one.
                 return RunResult(126, stderr="a command cannot hold a NUL character\n")
             try:
@@ -109,8 +87,8 @@ class Sandbox(ABC):
     ) -> Process:
         """Start a command and leave it running."""
         command = await self._command_to_start(argv, env, cwd, stdin, user)
-        with self._call():
-            return _Watched(self, await self._start(command))
+        with self._tracker.call():
+            return TrackedProcess(self._tracker, await self._start(command))
 
     async def stream(
         self,
@@ -122,32 +100,32 @@ class Sandbox(ABC):
     ) -> StreamedProcess:
         """Start a command whose input is sent, and whose output is received, while it runs."""
         command = await self._command_to_start(argv, env, cwd, b"", user)
-        with self._call():
-            return _WatchedStream(self, await self._start_streamed(command))
+        with self._tracker.call():
+            return TrackedStream(self._tracker, await self._start_streamed(command))
 
     async def read(self, path: SandboxPath) -> bytes:
         """A regular file's bytes. OSError (FileNotFoundError, ...) if it is missing, something else, or over 1 GiB."""
-        path = self._absolute(path)
-        with self._call(on_file=True):
+        path = absolute(self.workdir, path)
+        with self._tracker.call(on_file=True):
             return await self._read(path)
 
     async def write(self, path: SandboxPath, data: bytes | str) -> None:
         """Write a regular file, and make its folders. OSError if the path cannot take it, or it is over 1 GiB."""
-        path, data = self._absolute(path), _to_bytes(data)
+        path, data = absolute(self.workdir, path), to_bytes(data)
         if len(data) > MAX_FILE:
             raise too_large(path)
-        with self._call(on_file=True):
+        with self._tracker.call(on_file=True):
             await self._write(path, data)
 
     async def upload(
         self, source: str | os.PathLike[str], target: SandboxPath, *, user: str | int | None = None
     ) -> None:
         """Copy a folder's contents, or a file, from the host to `target`. OSError if the sandbox cannot take them."""
-        target = self._absolute(target)
+        target = absolute(self.workdir, target)
         archives = folders.pack(Path(source), posixpath.basename(target))
         folder = target if Path(source).is_dir() else posixpath.dirname(target)
         while True:
-            with self._call():  # A fault in the host's files is not the model's doing.
+            with self._tracker.call():  # A fault in the host's files is not the model's doing.
                 archive = await asyncio.to_thread(next, archives, None)
             if archive is None:
                 return
@@ -158,13 +136,13 @@ class Sandbox(ABC):
         self, source: SandboxPath, target: str | os.PathLike[str], *, user: str | int | None = None
     ) -> None:
         """Copy a folder's contents, or a file, to `target` on the host. OSError if it is missing, or over 1 GiB."""
-        source = self._absolute(source)
+        source = absolute(self.workdir, source)
         process = await self.stream([*folders.PACK, source], cwd="/", user=user)
         try:
             archive = await folders.collect(process, source, MAX_FILE)
         finally:
             await process.kill()
-        with self._call():
+        with self._tracker.call():
             fault = await asyncio.to_thread(folders.unpack, archive, Path(target), MAX_FILE)
         if fault:
             raise OSError(errno.EINVAL, fault, source)
@@ -176,30 +154,30 @@ class Sandbox(ABC):
         The sandbox's processes cannot see, signal or trace the view's. The folders and the view's processes end with
         the block. OSError if the sandbox's files are in the way. Only some runtimes can make a view.
         """
-        private = sorted({"/" + posixpath.normpath(self._absolute(path)).lstrip("/") for path in paths})
+        private = sorted({"/" + posixpath.normpath(absolute(self.workdir, path)).lstrip("/") for path in paths})
         if "/" in private:
             raise ValueError("the root folder cannot be private. Open another sandbox")
         async with AsyncExitStack() as stack:
-            with self._call(on_file=True):
+            with self._tracker.call(on_file=True):
                 view = await stack.enter_async_context(self._open_private(private))
-            view._viewed, view.max_output = self, self.max_output
+            view._tracker.parent, view.max_output = self._tracker, self.max_output
             view.workdir, view.command_defaults = self.workdir, self.command_defaults
             stack.callback(view.mark_closed, "is closed")
             yield view
 
     async def kill_all(self) -> None:
         """End every process that any command started, those in the background too. Files stay."""
-        with self._call():
+        with self._tracker.call():
             await self._kill_all()
 
     async def checkpoint(self) -> str:
         """Save the disk, and give the id for `SandboxSpec(checkpoint=...)`. Only some runtimes can."""
-        with self._call():
+        with self._tracker.call():
             return await self._checkpoint()
 
     async def tunnel(self, port: int) -> str:
         """For the route "tunnel": a public URL of the host's 127.0.0.1:port, which this sandbox is allowed to reach."""
-        with self._call():
+        with self._tracker.call():
             return await self._tunnel(port)
 
     @abstractmethod
@@ -221,12 +199,12 @@ class Sandbox(ABC):
             async with asyncio.timeout(timeout):
                 return await process.wait()
         except TimeoutError:
-            await asyncio.shield(_kills.start(process.kill()))
+            await asyncio.shield(kills.start(process.kill()))
             result = await process.wait()
             # News of its end can lag, by a busy event loop or a poll, and a command that finished has not timed out.
             return replace(result, timed_out=result.exit_code == KILLED)
         except asyncio.CancelledError:
-            await asyncio.wait([_kills.start(process.kill())])  # So that no error replaces the cancel.
+            await asyncio.wait([kills.start(process.kill())])  # So that no error replaces the cancel.
             raise
 
     async def _start_streamed(self, command: Command) -> StreamedProcess:
@@ -252,11 +230,11 @@ class Sandbox(ABC):
 
     def mark_closed(self, reason: str) -> None:
         """For the manager: refuse all further calls."""
-        self._closed = self._closed or reason
+        self._tracker.closed = self._tracker.closed or reason
 
     def idle_seconds(self) -> float:
         """For the manager."""
-        return 0.0 if self._calls else time.monotonic() - self._last_call
+        return self._tracker.idle_seconds()
 
     async def find_user(self, user: str | int) -> Account:
         """For the manager. Raises UnknownUser."""
@@ -273,20 +251,6 @@ class Sandbox(ABC):
             defaults.accounts = Accounts(*texts)
         return defaults.accounts.find(str(user))
 
-    async def _as_user(self, command: Command, user: str | int | None, env: Mapping[str, str] | None) -> Command:
-        if user is None:
-            return command
-        account, defaults = await self.find_user(user), self.command_defaults
-        if defaults.user and defaults.user.uid == account.uid and ":" not in str(user):
-            return command
-        if not defaults.switches_users:
-            raise SandboxUnsupported(
-                f"this sandbox has one user, and cannot run a command as {user!r}. That needs --runtime container, "
-                "or an image on bubblewrap under a root daemon"
-            )
-        own = {name: value for name, value in account.variables.items() if name not in (env or ())}
-        return replace(command, user=account, env={**command.env, **own})
-
     async def _command_to_start(
         self,
         argv: Argv,
@@ -300,115 +264,17 @@ class Sandbox(ABC):
             raise ValueError("a command cannot hold a NUL character")
         return await self._as_user(command, user, env)
 
-    @contextmanager
-    def _call(self, *, on_file: bool = False, is_use: bool = True) -> Iterator[None]:
-        """Count a call as use, and sort what it raises into the model's doing and faults."""
-        if self._closed:
-            raise self._note(SandboxGone(f"sandbox {self.name} {self._closed}", retryable=False))
-        used = self._viewed or self
-        used._calls += is_use
-        try:
-            yield
-        except (SandboxUnsupported, TypeError):  # The caller's to deal with: nothing broke.
-            raise
-        except Exception as error:
-            if on_file and _is_about_a_file(error):
-                raise
-            failure = error if isinstance(error, Failure) else SandboxError(f"sandbox {self.name} broke: {error!r}")
-            if not self._closed:  # Closing cuts off the calls that were left running.
-                self._note(failure)
-            if failure is error:
-                raise
-            raise failure from error
-        finally:
-            used._calls -= is_use
-            if is_use:
-                used._last_call = time.monotonic()
-
-    def _note(self, failure: Failure) -> Failure:
-        self.failure = self.failure or failure
-        return self._viewed._note(failure) if self._viewed else failure
-
-    def _absolute(self, path: SandboxPath) -> str:
-        if "\0" in (path := os.fspath(path)):
-            raise OSError(errno.EINVAL, "A path cannot hold a NUL character", path)
-        return posixpath.join(self.workdir, _encodable(path))
+    async def _as_user(self, command: Command, user: str | int | None, env: Mapping[str, str] | None) -> Command:
+        if user is None:
+            return command
+        return self.command_defaults.as_user(command, str(user), await self.find_user(user), env)
 
     def _command(
         self, argv: Argv, env: Mapping[str, str] | None, cwd: SandboxPath | None, stdin: bytes | str
     ) -> Command:
-        words = ("sh", "-c", argv) if isinstance(argv, str) else argv
-        if not words:
-            raise ValueError("the command is empty")
-        for name, value in (env or {}).items():
-            if not name or "=" in name or not isinstance(value, str) or "\0" in name + value:
-                raise ValueError(f"variable {name!r} needs a name without '=' and a string value without NUL")
-        defaults = self.command_defaults
-        return Command(
-            argv=tuple(_encodable(os.fspath(word)) for word in words),
-            env={_encodable(name): _encodable(value) for name, value in {**defaults.env, **(env or {})}.items()},
-            cwd=self._absolute(cwd) if cwd else self.workdir,
-            stdin=_to_bytes(stdin),
-            max_output=self.max_output,
-            user=defaults.user if defaults.switches_users else None,
-        )
-
-
-class _Watched(Process):
-    """Makes a call on a process count as a call on its sandbox."""
-
-    def __init__(self, sandbox: Sandbox, process: Process) -> None:
-        self._sandbox = sandbox
-        self._process = process
-
-    async def wait(self) -> RunResult:
-        with self._sandbox._call():
-            return await self._process.wait()
-
-    async def kill(self) -> None:
-        if not self._sandbox._closed:
-            with self._sandbox._call():
-                await asyncio.shield(_kills.start(self._process.kill()))
-
-
-class _WatchedStream(_Watched, StreamedProcess):
-    def __init__(self, sandbox: Sandbox, process: StreamedProcess) -> None:
-        super().__init__(sandbox, process)
-        self._streamed = process
-        self._turn = asyncio.Lock()
-
-    async def send(self, data: bytes | str) -> None:
-        async with self._turn:
-            with self._sandbox._call():
-                await self._streamed.send(_to_bytes(data))
-
-    async def end_input(self) -> None:
-        async with self._turn:
-            with self._sandbox._call():
-                await self._streamed.end_input()
-
-    async def receive(self) -> bytes:
-        with self._sandbox._call(is_use=False):  # A shell that waits for its next command does not keep it open.
-            return await self._streamed.receive()
+        folder = absolute(self.workdir, cwd) if cwd else self.workdir
+        return self.command_defaults.command(argv, env, folder, stdin, self.max_output)
 
 
 def too_large(path: str) -> OSError:
     return OSError(errno.EFBIG, "File is over the limit of 1 GiB", path)
-
-
-def _is_about_a_file(error: Exception) -> bool:
-    """Rewards score these as the model's doing, so a lost connection or a host's shortage must not pass for one."""
-    return (
-        isinstance(error, OSError)
-        and not isinstance(error, ConnectionError | TimeoutError)
-        and error.errno not in _HOST_SHORTAGES
-    )
-
-
-def _to_bytes(data: bytes | str) -> bytes:
-    return data.encode(errors="replace") if isinstance(data, str) else data
-
-
-def _encodable(text: str) -> str:
-    """Model text holds lone surrogates, which no runtime can pass on."""
-    return text if text.isascii() else text.encode(errors="replace").decode()

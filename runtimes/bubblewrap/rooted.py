@@ -11,13 +11,13 @@ from typing import Any
 
 import structlog
 
+from ..command import CommandDefaults
 from ..disks.cache import Disk, Draft
 from ..errors import SandboxStartError
 from ..local.confine import ETC, UID, WORKDIR
 from ..local.identity import IDS
 from ..local.root import CACHE, DRAFT
 from ..local.runtime import try_plan
-from ..sandbox import CommandDefaults
 from ..spec import MIB, SandboxSpec
 from ..users import ROOT, Account, Accounts, UnknownUser
 from .plan import (

@@ -195,7 +195,7 @@ async def test_a_sandbox_killed_from_outside_is_an_error_and_leaves_nothing(tmp_
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ({"image": "python"}, "image='python'.*--runtime container"),
+        ({"image": "oci:/etc"}, "not an image's name"),
         ({"cpu": 1}, "cpu"),
         ({"gpu": "A100:2"}, "gpu"),
         ({"checkpoint": "c"}, "--runtime prime"),

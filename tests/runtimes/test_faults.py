@@ -85,16 +85,17 @@ async def test_a_host_with_no_room_for_a_process_is_a_fault(tmp_path):
     async with manager(tmp_path, "subprocess") as sandboxes, sandboxes.open() as box:
         await box.run(["true"])
         keeper = psutil.Process(sandboxes.runtime._keepers[box.name])
-        keeper.rlimit(psutil.RLIMIT_AS, (keeper.memory_info().vms, psutil.RLIM_INFINITY))
+        _, hard = keeper.rlimit(psutil.RLIMIT_NOFILE)
+        keeper.rlimit(psutil.RLIMIT_NOFILE, (keeper.num_fds() + 4, hard))  # Room for the streams, and for no pipe.
         with pytest.raises(SandboxError, match="host could not start"):
             await box.run(["true"])
-        keeper.rlimit(psutil.RLIMIT_AS, (psutil.RLIM_INFINITY, psutil.RLIM_INFINITY))
+        keeper.rlimit(psutil.RLIMIT_NOFILE, (hard, hard))
 
 
 async def test_a_command_that_failed_while_the_host_ran_out_of_memory_is_a_fault(tmp_path, monkeypatch):
     events = tmp_path / "memory.events"  # Stands in for the kernel's count.
     events.write_text("oom 7\noom_kill 7\n")
-    monkeypatch.setattr("rolloutd.runtimes.bubblewrap._memory_events", lambda: str(events))
+    monkeypatch.setattr("rolloutd.runtimes.bubblewrap.plan._memory_events", lambda: str(events))
     async with sandbox(tmp_path) as box:
         killed, spared = [await box.start(f"until [ -e go ]; do sleep 0.02; done; exit {code}") for code in (137, 0)]
         await until(box, "true")
