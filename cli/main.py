@@ -15,6 +15,7 @@ COMMANDS = {
     "view": "write a saved eval as one HTML page",
     "init": "write a new environment to start from",
     "check": "load an environment and run a few rollouts in this process",
+    "prepare": "prepare the sandbox disks that environments need, ahead of a run",
     "status": "show a daemon's queue and workers",
     "top": "watch a daemon live",
     "reload": "roll a daemon's workers onto new environment code",

@@ -1,4 +1,4 @@
-"""The tests that every runtime passes. They need pytest and pytest-asyncio, and `sh` and coreutils in the sandbox.
+"""The tests that every runtime passes. They need pytest and pytest-asyncio, and `sh`, coreutils and `tar` inside.
 
 Subclass RuntimeConformance as TestSomething, and set `runtime` to the name that `--runtime` takes.
 """
@@ -7,13 +7,14 @@ import asyncio
 import hashlib
 import random
 from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
 import pytest
 import pytest_asyncio
 
-from .errors import SandboxGone
+from .errors import PreparationFailed, SandboxGone, SandboxUnsupported
 from .manager import Sandboxes, check_spec
 from .owner import Owner
 from .sandbox import MAX_FILE, RunResult, Sandbox
@@ -54,8 +55,8 @@ class RuntimeConformance:
         return {}
 
     @pytest.fixture
-    def settings(self, options: dict[str, Any]) -> RuntimeSettings:
-        return RuntimeSettings(runtime=self.runtime, options={self.runtime: options})
+    def settings(self, options: dict[str, Any], tmp_path: Path) -> RuntimeSettings:
+        return RuntimeSettings(runtime=self.runtime, options={self.runtime: options}, cache_dir=str(tmp_path / "cache"))
 
     @pytest.fixture
     def spec(self) -> SandboxSpec:
@@ -202,6 +203,90 @@ class RuntimeConformance:
         result = await process.wait()
         assert (result.exit_code, result.stdout) == (137, "started\n")
         assert await living(box) == []
+
+    async def test_a_streamed_process_answers_while_it_runs(self, box: Sandbox) -> None:
+        process = await box.stream('while read -r line; do echo "<$line>"; done; echo over >&2; exit 3')
+        async with asyncio.timeout(120):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(process.receive(), 0.05)
+            for word in (b"one", b"two"):
+                await process.send(word + b"\n")
+                assert await process.receive() == b"<%s>\n" % word
+            await process.end_input()
+            assert await process.receive() == b""
+            await process.send("dropped\n")
+            assert await process.wait() == RunResult(3, "", "over\n")
+
+    async def test_a_stream_is_binary_and_passes_the_cap_on_output(self, box: Sandbox) -> None:
+        box.max_output, data = 1000, random.Random(0).randbytes(300_000)
+        process = await box.stream(["cat"])
+
+        async def send() -> None:
+            await process.send(data)
+            await process.end_input()
+
+        async with asyncio.timeout(120), asyncio.TaskGroup() as tasks:
+            tasks.create_task(send())
+            assert b"".join([chunk async for chunk in process]) == data
+
+    async def test_a_stream_that_no_one_receives_can_be_killed(self, box: Sandbox) -> None:
+        process = await box.stream(["yes"])
+        async with asyncio.timeout(120):
+            assert (await process.receive()).startswith(b"y\n")
+            await process.kill()
+            assert (await process.wait()).exit_code == 137
+
+    async def test_a_folder_goes_in_and_comes_out(self, box: Sandbox, tmp_path: Path) -> None:
+        (source := tmp_path / "in").joinpath("a b", "empty").mkdir(parents=True)
+        (source / "a b" / "é.sh").write_text("#!/bin/sh\necho ran")
+        (source / "a b" / "é.sh").chmod(0o755)
+        (source / "link").symlink_to("a b/é.sh")
+        await box.upload(source, "deep/copy")
+        ran = await box.run("./link; mkfifo fifo; ln -s /etc/passwd outside; ln -s ../../x up", cwd="deep/copy")
+        assert ran == RunResult(0, "ran\n")
+        await box.download("deep/copy", target := tmp_path / "out")
+        came = sorted(str(path.relative_to(target)) for path in target.rglob("*"))
+        assert came == ["a b", "a b/empty", "a b/é.sh", "link"]
+        assert (target / "link").read_text() == "#!/bin/sh\necho ran"
+        with pytest.raises(FileNotFoundError):
+            await box.download("missing", target)
+
+    async def test_a_private_view_is_refused_or_keeps_its_folders_and_processes(self, box: Sandbox) -> None:
+        await box.run("echo shared > file")
+        async with AsyncExitStack() as stack:
+            try:
+                view = await stack.enter_async_context(box.private("/tests", "/logs/verifier"))
+            except SandboxUnsupported:
+                assert box.failure is None
+                return
+            await view.write("/logs/verifier/reward", "0")
+            hidden = await view.start(["sleep", "613"])
+            assert await view.run("cat file; ls -A /tests; echo back > answer") == RunResult(0, "shared\n")
+            forge = "mv /logs /moved; mv /logs/verifier /logs/moved; mkdir -p /logs/verifier; cd /logs/verifier"
+            seen = await box.run(f"cat answer; grep -as 'sleep.61[3]' /proc/*/cmdline; {forge} && ls; echo 1 > reward")
+            assert seen.stdout == "back\n"
+            await box.kill_all()
+            assert await view.read("/logs/verifier/reward") == b"0"
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(hidden.wait(), 0.05)
+        assert await box.run(["true"]) == RunResult(0)
+
+    async def test_each_sandbox_has_its_own_copy_of_what_was_set_up(
+        self, sandboxes: Sandboxes, spec: SandboxSpec, tmp_path: Path
+    ) -> None:
+        (tmp_path / "given").write_text("copied\n")
+        setup = ['echo "$WORD" >> repo/file', "sleep 600 & echo $! > left"]
+        spec = spec.refine({"copy": {tmp_path / "given": "repo/file"}, "setup": setup, "env": {"WORD": "$set"}})
+        async with sandboxes.open(spec) as first, sandboxes.open(spec) as second:
+            changed = await first.run('echo "$WORD again" >> repo/file; cat repo/file')
+            assert changed == RunResult(0, "copied\n$set\n$set again\n")
+            assert await second.read("repo/file") == b"copied\n$set\n"
+            assert (await second.run("grep -qs sleep /proc/$(cat left)/comm")).exit_code != 0
+
+    async def test_a_setup_that_fails_shows_its_output(self, sandboxes: Sandboxes, spec: SandboxSpec) -> None:
+        with pytest.raises(PreparationFailed, match=r"(?s)status 7.*no 42 here"):
+            async with sandboxes.open(spec.refine({"setup": "echo no $((6 * 7)) here >&2; exit 7"})):
+                pass
 
     async def test_commands_share_a_temporary_folder(self, box: Sandbox) -> None:
         await box.run('echo shared > "${TMPDIR:-/tmp}/note"')

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from ..system.tasks import BackgroundTasks
 from .errors import SandboxError, SandboxGone
 from .sandbox import MAX_FILE, Command, too_large
+from .users import ROOT, Account
 
 WORKDIR = "/workspace"
 
@@ -48,12 +49,19 @@ def set_mark(mark: int) -> str:
     return f"{{ ulimit -x {mark} || ulimit -w {mark}; }} 2>/dev/null"  # bash and dash name this limit differently.
 
 
-def exec_text(command: Command) -> str:
+def exec_text(command: Command, user: Account | None = None) -> str:
     """Replace the shell with the command."""
     variables = [f"{name}={value}" for name, value in command.env.items()]
     guard = ["nice", "-n", "0", "--"] if "=" in command.argv[0] else []  # env would take the program for a variable.
     words = shlex.join([*variables, *guard, *command.argv])
-    return f"cd {shlex.quote(command.cwd)} || exit 126; unset OLDPWD; exec env -- {words}"
+    return f"cd {shlex.quote(command.cwd)} || exit 126; unset OLDPWD; exec {switch_to(user)}env -- {words}"
+
+
+def switch_to(user: Account | None) -> str:
+    """Words that go before a program, for root to run it as this user."""
+    if user is None or user == ROOT:
+        return ""
+    return f"chroot --skip-chdir --userspec=+{user.uid}:+{user.gid} --groups={','.join(map(str, user.groups))} / "
 
 
 def check_readable(path: str) -> str:

@@ -16,7 +16,7 @@ from ..protocol.link import Gate, Limited, no_limit
 from .disks.cache import Disk
 from .disks.images import map_image
 from .disks.preparer import Preparer
-from .disks.runtime import PreparingRuntime
+from .disks.runtime import DiskLost, PreparingRuntime
 from .disks.setup import set_up_alone
 from .errors import PreparationFailed, SandboxGone, SandboxStartError, SandboxUnsupported
 from .owner import Owner
@@ -66,7 +66,7 @@ def _as_sandbox_errors() -> Iterator[None]:
         yield
     except SetupError as error:
         raise SandboxUnsupported(str(error)) from error
-    except (SandboxUnsupported, PreparationFailed):
+    except (SandboxUnsupported, PreparationFailed, DiskLost):
         raise
     except Failure as error:
         raise SandboxStartError(str(error), retryable=error.retryable) from error
@@ -113,8 +113,11 @@ class Sandboxes:
     async def prepare(self, spec: SandboxSpec) -> list[Disk]:
         """See that the spec's disks are in the cache."""
         async with AsyncExitStack() as held:
-            with _as_sandbox_errors():
-                return await self.preparer.take(self._checked(spec), held) if self.preparer else []
+            try:
+                return await self._take(self._checked(spec), held)
+            except DiskLost as lost:
+                await self._drop(lost.disk)
+                return await self._take(self._checked(spec), held)
 
     @asynccontextmanager
     async def open(self, spec: SandboxSpec | None = None) -> AsyncIterator[Sandbox]:
@@ -122,12 +125,8 @@ class Sandboxes:
         watch = None
         try:  # Creation is inside: a cancel can land when the sandbox is half made.
             held = self._permits[name] = AsyncExitStack()
-            with _as_sandbox_errors():
-                spec = self._checked(spec or SandboxSpec())
-                disks = await self.preparer.take(spec, held) if self.preparer else []
-            if self._settings.max_open:
-                await held.enter_async_context(self._gate(Limited.OPEN))
-            sandbox = await self._create(name, spec, disks)
+            spec = self._checked(spec or SandboxSpec())
+            sandbox = await self._take_and_create(name, spec, held)
             if spec.idle_timeout:
                 watch = asyncio.create_task(self._close_when_idle(sandbox, spec.idle_timeout))
             yield sandbox
@@ -151,8 +150,34 @@ class Sandboxes:
             await runtime.aclose()
 
     def _checked(self, spec: SandboxSpec) -> SandboxSpec:
-        runtime = self.runtime
-        return _enforceable(runtime.name, type(runtime), runtime.options, spec, self._settings)
+        with _as_sandbox_errors():
+            runtime = self.runtime
+            return _enforceable(runtime.name, type(runtime), runtime.options, spec, self._settings)
+
+    async def _take(self, spec: SandboxSpec, held: AsyncExitStack) -> list[Disk]:
+        with _as_sandbox_errors():
+            return await self.preparer.take(spec, held) if self.preparer else []
+
+    async def _drop(self, disk: Disk) -> None:
+        assert self.preparer
+        log.warning("a prepared disk was removed from outside, and is prepared again", key=disk.key)
+        (await self.preparer.cache()).drop(disk)
+
+    async def _take_and_create(self, name: str, spec: SandboxSpec, held: AsyncExitStack) -> Sandbox:
+        needs_permit = bool(self._settings.max_open)
+        for tries_left in (2, 1, 0):  # An image, and the disk that was set up on it, may both be lost.
+            try:
+                disks = await self._take(spec, held)
+                if needs_permit:
+                    await held.enter_async_context(self._gate(Limited.OPEN))
+                    needs_permit = False
+                return await self._create(name, spec, disks)
+            except DiskLost as lost:
+                if not tries_left:
+                    raise
+                await self._drop(lost.disk)
+                await self.runtime.destroy(name)
+        raise AssertionError
 
     async def _create(self, name: str, spec: SandboxSpec, disks: list[Disk]) -> Sandbox:
         runtime = self.runtime

@@ -1,6 +1,7 @@
 """Loads an environment and checks all that can be checked before any work starts."""
 
 import difflib
+import functools
 import inspect
 import typing
 from dataclasses import dataclass
@@ -55,9 +56,19 @@ class LoadedEnv:
         if fields is None:
             raise BadRequest("the request has neither a task's index nor its fields")
         try:
-            return self.maker.make(fields, mapped=False)
+            task = self.maker.make(fields, mapped=False)
         except BadRow as error:
             raise BadRequest(f"the task does not fit {self.info.name}: {error}") from None
+        if (named := set(_host_paths(task))) and (foreign := named - self._own_host_paths):
+            raise BadRequest(
+                f"a task in a request cannot copy or build from the daemon's {min(foreign)!r:.200}. "
+                "Put the task in the daemon's --tasks."
+            )
+        return task
+
+    @functools.cached_property
+    def _own_host_paths(self) -> set[str]:
+        return set(_host_paths(self.tasks))
 
     def task_fields(self, idx: int) -> dict[str, Any]:
         task = self.task(idx)
@@ -232,11 +243,32 @@ def _load_tasks(env: Env[Any], declared: type[Task] | None, settings: EnvSetting
     return tasks, maker
 
 
-def _check_sandboxes(env: Env[Any], tasks: list[Task], runtime: RuntimeSettings) -> None:
-    specs = [env.sandbox]
+def sandbox_specs(env: Env[Any], tasks: list[Task]) -> list[tuple[int | None, SandboxSpec]]:
+    """Each distinct spec, with the index of the first task that has it. None stands for the environment's own."""
+    specs: list[tuple[int | None, Any]] = [(None, env.sandbox)]
     if type(env).sandbox_for is not Env.sandbox_for:
-        specs += map(env.sandbox_for, tasks)
-    for spec in {repr(spec): spec for spec in specs if spec is not None}.values():
-        if not isinstance(spec, SandboxSpec):
-            raise SetupError(f"{type(env).__name__}'s sandbox must be a SandboxSpec(...), not {spec!r:.100}")
-        check_spec(runtime, spec.relative_to(folder_of(type(env))))
+        specs = [*enumerate(map(env.sandbox_for, tasks)), *specs]
+    distinct: dict[str, tuple[int | None, SandboxSpec]] = {}
+    for index, spec in specs:
+        if spec is not None and (name := repr(spec)) not in distinct:
+            if not isinstance(spec, SandboxSpec):
+                raise SetupError(f"{type(env).__name__}'s sandbox must be a SandboxSpec(...), not {spec!r:.100}")
+            distinct[name] = index, spec.relative_to(folder_of(type(env)))
+    return list(distinct.values())
+
+
+def _check_sandboxes(env: Env[Any], tasks: list[Task], runtime: RuntimeSettings) -> None:
+    for _, spec in sandbox_specs(env, tasks):
+        check_spec(runtime, spec)
+
+
+def _host_paths(value: Any) -> typing.Iterator[str]:
+    """The files and folders of the host that the specs in a task build or copy from."""
+    if isinstance(value, SandboxSpec):
+        yield from filter(None, [value.dockerfile, value.context, *value.copies])
+    elif isinstance(value, BaseModel | dict):
+        yield from _host_paths(list(dict(value).values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            if not isinstance(item, str | int | float):
+                yield from _host_paths(item)

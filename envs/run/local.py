@@ -4,7 +4,7 @@ import asyncio
 import os
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from pathlib import Path
 
 import structlog
@@ -30,6 +30,16 @@ async def local_runner(
     loaded: LoadedEnv, inference: Inference, runtime: RuntimeSettings, *, debug: bool = False
 ) -> AsyncIterator[Runner]:
     """On exit it also closes `inference`."""
+    async with (
+        aclosing(inference),
+        local_sandboxes(runtime) as (sandboxes, owner),
+        Runner(loaded, inference, sandboxes, owner, debug=debug) as runner,
+    ):
+        yield runner
+
+
+@asynccontextmanager
+async def local_sandboxes(runtime: RuntimeSettings) -> AsyncIterator[tuple[Sandboxes, Owner]]:
     await _sweep_killed_runs()
     async with AsyncExitStack() as stack:
         name = os.urandom(6).hex()
@@ -38,9 +48,8 @@ async def local_runner(
         stack.callback(remove_tree, owner.run_dir)
         owner.folder.mkdir()
         sandboxes = Sandboxes(runtime, owner)
-        stack.push_async_callback(inference.aclose)
         stack.push_async_callback(sandboxes.aclose)
-        yield await stack.enter_async_context(Runner(loaded, inference, sandboxes, owner, debug=debug))
+        yield sandboxes, owner
 
 
 async def _sweep_killed_runs() -> None:

@@ -44,6 +44,8 @@ class Abilities:
     disk: bool
     gpu: bool
     cores: int
+    is_podman: bool
+    data_folder: str
 
 
 def find_engine(url: str | None) -> str:
@@ -107,4 +109,6 @@ def abilities(url: str) -> Abilities:
         disk=info.get("Driver") in ("btrfs", "zfs") or backing == "xfs",
         gpu="BuildahVersion" not in info,  # Podman 4's Docker API ignores requests for devices.
         cores=info["NCPU"],
+        is_podman="BuildahVersion" in info,
+        data_folder=info.get("DockerRootDir", ""),
     )

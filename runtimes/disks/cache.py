@@ -83,11 +83,19 @@ class DiskCache:
         os.utime(lock)
         return disk
 
-    async def obtain(self, key: str, stack: ExitStack, make: Callable[[Draft], Awaitable[None]]) -> Disk:
+    def drop(self, disk: Disk) -> None:
+        """Take a disk out of the cache although it may be in use. The next trim after that use removes it."""
+        if (found := _read(disk.folder)) and found.data == disk.data:  # Otherwise it has been prepared again.
+            with suppress(FileNotFoundError):
+                disk.folder.rename(self._trash())
+
+    async def obtain(
+        self, key: str, stack: ExitStack, make: Callable[[Draft], Awaitable[None]], conditions: str = ""
+    ) -> Disk:
         """Take the disk. If it is missing, one process calls `make`, and the others wait for that one."""
         folder = self.folder / f"{key}.draft"
         while not (disk := self.take(key, stack)):
-            self.check_failure(key)
+            self.check_failure(key, conditions)
             folder.mkdir(exist_ok=True)
             if (lock := _lock(folder, fcntl.LOCK_EX)) is None:
                 await asyncio.sleep(POLL)
@@ -100,7 +108,7 @@ class DiskCache:
                         await self.remove(key)
                     await asyncio.sleep(POLL)
                     continue
-                self.check_failure(key)
+                self.check_failure(key, conditions)
                 return await self._make(Draft(key, folder), lock, make)
             except BaseException:
                 if _is_at(lock, folder):
@@ -121,16 +129,17 @@ class DiskCache:
         finally:
             os.close(lock)
 
-    def check_failure(self, key: str) -> None:
+    def check_failure(self, key: str, conditions: str) -> None:
+        """Raise a recent failure again. `conditions` stands for the settings that could mend one, such as a limit."""
         with suppress(OSError, ValueError):
             failure = json.loads((self.folder / f"{key}.failed").read_bytes())
-            if time.time() < failure["until"]:
+            if time.time() < failure["until"] and failure.get("conditions") == conditions:
                 raise PreparationFailed(failure["cause"], retryable=failure["retryable"])
 
-    def note_failure(self, draft: Draft, failure: PreparationFailed, seconds: float) -> None:
+    def note_failure(self, draft: Draft, failure: PreparationFailed, seconds: float, conditions: str) -> None:
         with suppress(OSError):  # The disk may be full.
             fields = {"cause": str(failure), "retryable": failure.retryable, "until": time.time() + seconds}
-            (self.folder / f"{draft.key}.failed").write_text(json.dumps(fields))
+            (self.folder / f"{draft.key}.failed").write_text(json.dumps(fields | {"conditions": conditions}))
             (draft.folder / "log").replace(self.log_of(draft.key))
 
     def log_of(self, key: str) -> Path:
@@ -204,11 +213,14 @@ class DiskCache:
         self.log_of(draft.key).unlink(missing_ok=True)
         return Disk(draft.key, folder, draft.data, draft.parents, draft.size)
 
+    def _trash(self) -> Path:
+        return self.folder / f"{os.urandom(8).hex()}.trash"
+
     async def _remove(self, folder: Path) -> None:
         """The caller holds the folder's lock."""
-        folder = folder.rename(self.folder / f"{os.urandom(8).hex()}.trash")
+        folder = folder.rename(self._trash())
         try:
-            if disk := _read(folder):
+            if disk := _read_record(folder):
                 await self._discard(disk)
         except Exception as error:
             log.warning("a prepared disk was not removed, and will be tried again", cause=str(error))
@@ -237,6 +249,10 @@ def _read(folder: Path) -> Disk | None:
     with suppress(OSError):
         if (folder / _UNFLUSHED).read_text() != _boot():
             return None
+    return _read_record(folder)
+
+
+def _read_record(folder: Path) -> Disk | None:
     try:
         return Disk(folder.name, folder, **json.loads((folder / _RECORD).read_bytes()))
     except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):

@@ -42,16 +42,17 @@ def read_source(dockerfile: str, context: str | None, images: Mapping[str, str],
     text, folder = _text(path), Path(context or path.parent)
     ignores = (Path(f"{path}.dockerignore"), folder / ".containerignore", folder / ".dockerignore")
     ignored = next((_text(each) for each in ignores if each.is_file()), "")
-    return ImageSource(rewrite(text, images, variables), folder if _USES_CONTEXT.search(text) else None, ignored)
+    rewritten = rewrite(text, images, [f"ARG {name}" for name in variables])
+    return ImageSource(rewritten, folder if _USES_CONTEXT.search(text) else None, ignored)
 
 
 def map_image(image: str, images: Mapping[str, str]) -> str:
     """An exact name wins, then the name without its digest, then the first pattern. A `*` carries over."""
-    full = _full_name(image)
-    undigested = _full_name(image.partition("@")[0])
+    full = full_name(image)
+    undigested = full_name(image.partition("@")[0])
     for name in (full, undigested):
         for key, value in images.items():
-            if "*" not in key and _full_name(key) == name:
+            if "*" not in key and full_name(key) == name:
                 return value
     for key, value in images.items():
         pattern = "(.*)".join(map(re.escape, key.split("*")))
@@ -60,8 +61,8 @@ def map_image(image: str, images: Mapping[str, str]) -> str:
     return image
 
 
-def rewrite(dockerfile: str, images: Mapping[str, str], variables: list[str]) -> str:
-    """Map the images that a Dockerfile names, and let each of its stages take `variables` as build arguments."""
+def rewrite(dockerfile: str, images: Mapping[str, str], added: list[str]) -> str:
+    """Map the images that a Dockerfile names, and put the `added` lines at the start of each of its stages."""
     lines: list[str] = []
     defaults: dict[str, str] = {}
     stages, started, continued, heredoc = {"scratch"}, False, False, None
@@ -76,7 +77,7 @@ def rewrite(dockerfile: str, images: Mapping[str, str], variables: list[str]) ->
         if heredoc:
             heredoc = None if line.strip() == heredoc else heredoc
         elif not continued and (found := _FROM.fullmatch(line)):
-            line = found[1] + mapped(found[2]) + line[found.end(2) :] + "".join(f"\nARG {name}" for name in variables)
+            line = "\n".join([found[1] + mapped(found[2]) + line[found.end(2) :], *added])
             stages.add((found[3] or "").lower())
             started = True
         elif not started and (found := _ARG.match(line)):
@@ -95,7 +96,7 @@ def _text(path: Path) -> str:
     return decode_text(path.read_bytes())[0].replace("\r\n", "\n")
 
 
-def _full_name(image: str) -> str:
+def full_name(image: str) -> str:
     first, slash, _ = image.partition("/")
     if not slash or not ("." in first or ":" in first or first == "localhost"):
         image = f"docker.io/{image}"

@@ -21,7 +21,8 @@ def main(folder: str) -> None:
         file.writelines(f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages())
         file.writelines(f"{wheel}\n" for wheel in pip)  # For a Python that has no pip installed.
     # A script such as pytest names its interpreter, and the daemon's would not see what is installed here.
-    scripts = dict.fromkeys(("pip", "pip3"), b"import runpy; runpy.run_module('pip', run_name='__main__')\n")
+    run_pip = b"import runpy; runpy.run_module('pip', run_name='__main__')\n"
+    scripts = {"pip": run_pip, "pip3": run_pip}
     for path in glob.glob(f"{sysconfig.get_path('scripts')}/*"):
         if os.path.isfile(path) and os.access(path, os.R_OK) and os.path.getsize(path) < 4096:
             with open(path, "rb") as file:

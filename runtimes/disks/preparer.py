@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from ..settings import RuntimeSettings
 from ..spec import GIB, SandboxSpec
 from .cache import Disk, DiskCache, Draft
 from .images import ImageSource, read_source
-from .runtime import PreparingRuntime
+from .runtime import DiskLost, PreparingRuntime
 from .setup import set_up
 
 log = structlog.get_logger()
@@ -46,8 +46,9 @@ class Preparer:
         self._runtime = runtime
         self._sockets = sockets
         self._tasks = BackgroundTasks(quiet=True)
+        self._tidying = asyncio.Lock()
         self._opening: asyncio.Task[DiskCache] | None = None
-        self._keys: dict[str, str] = {}  # By `_name`. The host's files are read once in a worker's life.
+        self._keys: dict[str, str] = {}  # By a spec's fields. The host's files are read once in a worker's life.
         self._running: dict[str, asyncio.Task[ExitStack]] = {}
         self._waiters: dict[asyncio.Task[ExitStack], int] = {}
 
@@ -58,6 +59,13 @@ class Preparer:
         if self._opening is None or (self._opening.done() and self._opening.exception()):
             self._opening = self._tasks.start(self._open_cache())
         return self._opening.result() if self._opening.done() else await asyncio.shield(self._opening)
+
+    async def tidy(self) -> None:
+        """Remove leftovers, hold the cache to its size, and see that new disks would survive a power cut."""
+        cache = await self.cache()
+        async with self._tidying:
+            await cache.trim()
+            await cache.flush()
 
     async def take(self, spec: SandboxSpec, stack: AsyncExitStack) -> list[Disk]:
         """The spec's image and the disk that is set up on it, as far as it has them. Both stay until `stack` closes."""
@@ -78,7 +86,7 @@ class Preparer:
         cache = await self.cache()
         while not (name in self._keys and (disk := cache.take(self._keys[name], stack))):
             if name in self._keys:
-                cache.check_failure(self._keys[name])
+                cache.check_failure(self._keys[name], self._conditions(spec))
             if name not in self._running or self._running[name].done():
                 self._running[name] = self._tasks.start(self._prepare(name, plan, spec))
                 self._running[name].add_done_callback(functools.partial(self._release, name))
@@ -110,13 +118,13 @@ class Preparer:
             self._keys.clear()
         try:
             with ExitStack() as held:
-                key, make = await plan()
-                try:
+                for last in (False, True):
+                    key, make = await plan()
                     self._keys[name] = key
-                    await cache.obtain(key, held, functools.partial(self._make, make, plan, spec, False))
-                except SourcesChanged:
-                    self._keys[name], make = await plan()
-                    await cache.obtain(self._keys[name], held, functools.partial(self._make, make, plan, spec, True))
+                    with suppress(SourcesChanged):
+                        making = functools.partial(self._make, make, plan, spec, last)
+                        await cache.obtain(key, held, making, self._conditions(spec))
+                        break
                 return held.pop_all()
         except (OSError, SetupError) as error:
             raise PreparationFailed(f"the sandbox's disk could not be prepared: {error}") from error
@@ -133,18 +141,22 @@ class Preparer:
                 if (await plan())[0] != draft.key:
                     raise SourcesChanged
             except (Failure, OSError, SetupError, SourcesChanged) as error:
-                if isinstance(error, SourcesChanged) and not last:
+                if isinstance(error, DiskLost) or (isinstance(error, SourcesChanged) and not last):
                     raise
                 failure = self._explain(error, spec, draft, cache)
                 seconds = self._settings.prepare_retry_after
-                cache.note_failure(draft, failure, min(seconds, _PASSING_FAULT) if failure.retryable else seconds)
+                seconds = min(seconds, _PASSING_FAULT) if failure.retryable else seconds
+                cache.note_failure(draft, failure, seconds, self._conditions(spec))
                 log.warning("a disk could not be prepared", key=draft.key, cause=str(failure))
                 raise failure from None
         self._tasks.start(self._trim_after(asyncio.current_task()))
 
+    def _conditions(self, spec: SandboxSpec) -> str:
+        return key_of(spec.setup_timeout, spec.memory, spec.disk, self._settings.setup_env)
+
     async def _trim_after(self, preparation: asyncio.Task[Any] | None) -> None:
         await asyncio.wait(filter(None, [preparation]))
-        await _tidy(await self.cache())
+        await self.tidy()
 
     def _explain(self, error: Exception, spec: SandboxSpec, draft: Draft, cache: DiskCache) -> PreparationFailed:
         cause = str(error)
@@ -152,13 +164,16 @@ class Preparer:
             cause = f"it took over {spec.setup_timeout:g} s. Raise `setup_timeout` in its spec"
         elif isinstance(error, SourcesChanged):
             cause = "the files of its `copy` or context keep changing. Keep logs and results out of those folders"
-        cause = f"the sandbox's disk could not be prepared: {cause}"
+        cause = f"the sandbox's disk could not be prepared: {self._conceal(cause).rstrip('.')}"
         if (path := draft.folder / "log").exists():
-            output = path.read_bytes().decode(errors="replace")
-            for name, value in self._settings.setup_env.items():  # A proxy's address may hold a password.
-                output = output.replace(value, f"${name}") if len(value) >= 8 else output
+            output = self._conceal(path.read_bytes().decode(errors="replace"))
             cause += f". The end of its log, {cache.log_of(draft.key)}:\n{output[-SHOWN:].strip()}"
         return PreparationFailed(cause, retryable=isinstance(error, Failure) and error.retryable)
+
+    def _conceal(self, text: str) -> str:
+        for name, value in self._settings.setup_env.items():  # A proxy's address may hold a password.
+            text = text.replace(value, f"${name}") if len(value) >= 8 else text
+        return text
 
     async def _plan_image(self, spec: SandboxSpec) -> tuple[str, Make]:
         variables, cache = self._settings.setup_env, await self.cache()
@@ -221,13 +236,8 @@ class Preparer:
             cache = DiskCache(top / name, int(self._settings.cache_size), self._runtime.discard)
         except OSError as error:
             raise PreparationFailed(f"{top} cannot hold prepared disks: {error}. Set [sandbox] cache_dir") from None
-        self._tasks.start(_tidy(cache))
+        self._tasks.start(self.tidy())
         return cache
-
-
-async def _tidy(cache: DiskCache) -> None:
-    await cache.trim()
-    await cache.flush()
 
 
 def key_of(*parts: Any) -> str:

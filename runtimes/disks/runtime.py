@@ -5,11 +5,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..errors import SandboxStartError
 from ..runtime import Runtime
 from ..sandbox import Sandbox
 from ..spec import SandboxSpec
 from .cache import Disk, DiskCache, Draft
 from .images import ImageSource
+
+
+class DiskLost(SandboxStartError):
+    """Someone has removed what a disk has outside its folder, such as its image. It is then prepared again."""
+
+    def __init__(self, disk: Disk, what: str) -> None:
+        super().__init__(f"the prepared disk's {what} has been removed")
+        self.disk = disk
 
 
 class PreparingRuntime(Runtime):
@@ -38,15 +47,11 @@ class PreparingRuntime(Runtime):
     async def create_from(
         self, name: str, spec: SandboxSpec, sockets: Path, disk: Disk | None, draft: Draft | None = None
     ) -> Sandbox:
-        """As `create`, from a private copy of `disk`. With `draft`, the sandbox is going to be saved there."""
+        """As `create`, from a private copy of `disk`, or DiskLost. With `draft`, the sandbox will be saved there."""
 
     @abstractmethod
     async def save(self, sandbox: Sandbox, draft: Draft) -> None:
         """Keep the sandbox's disk. Its processes have ended, `destroy` follows, and the draft has its base's data."""
-
-    async def has(self, disk: Disk) -> bool:
-        """False if someone has removed what the disk has outside its folder. It is then prepared again."""
-        return True
 
     async def discard(self, disk: Disk) -> None:
         """Remove what the disk has outside its folder. Succeeds if that is half made or gone."""

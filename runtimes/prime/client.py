@@ -16,6 +16,7 @@ from prime_sandboxes import (
     CommandResponse,
     CommandTimeoutError,
     PaymentRequiredError,
+    SandboxCheckpoint,
     SandboxDiskFullError,
     SandboxNotRunningError,
     UnauthorizedError,
@@ -132,12 +133,28 @@ class PrimeClient:
                 return found
 
     async def delete(self, sandbox_id: str) -> None:
+        await self._unless_missing(f"delete sandbox {sandbox_id}", self.sdk.delete(sandbox_id))
+
+    async def find_checkpoint(self, checkpoint: str) -> SandboxCheckpoint | None:
+        """None unless a sandbox can start from it."""
+        found = await self._unless_missing(f"describe checkpoint {checkpoint}", self.sdk.get_checkpoint(checkpoint))
+        return found if found and found.state == "DURABLE" else None
+
+    async def checkpoints_of(self, sandbox_id: str) -> list[str]:
+        found = await self._unless_missing("list checkpoints", self.sdk.list_checkpoints(sandbox_id))
+        return [checkpoint.id for checkpoint in found or ()]
+
+    async def delete_checkpoint(self, checkpoint: str) -> None:
+        await self._unless_missing(f"delete checkpoint {checkpoint}", self.sdk.delete_checkpoint(checkpoint))
+
+    async def _unless_missing(self, what: str, call: Awaitable[Item]) -> Item | None:
         try:
-            async with prime_call(f"delete sandbox {sandbox_id}", self.call_timeout):
-                await self.sdk.delete(sandbox_id)
+            async with prime_call(what, self.call_timeout):
+                return await call
         except PrimeError as error:
             if error.status != 404:
                 raise
+            return None
 
     async def _created(self, ids: list[str]) -> Iterable[bool]:
         async with prime_call("report on new sandboxes", self.call_timeout):

@@ -13,10 +13,13 @@ from pydantic import Field
 
 from ...protocol.errors import SetupError
 from ...protocol.wording import explain
+from ..disks.cache import Disk, Draft
+from ..disks.runtime import DiskLost, PreparingRuntime
+from ..disks.setup import settle_in
 from ..errors import SandboxError
 from ..guest import WORKDIR, SandboxTasks
 from ..owner import Owner
-from ..runtime import Runtime, RuntimeOptions, refuse
+from ..runtime import RuntimeOptions, refuse
 from ..sandbox import Sandbox
 from ..spec import GIB, SandboxSpec, Size
 from ..sweep import remove_all
@@ -47,7 +50,7 @@ class Rental:
     creation: asyncio.Task[str]
 
 
-class PrimeRuntime(Runtime):
+class PrimeRuntime(PreparingRuntime):
     Options = PrimeOptions
     options: PrimeOptions
 
@@ -70,6 +73,8 @@ class PrimeRuntime(Runtime):
     @classmethod
     def check_spec(cls, spec: SandboxSpec, options: PrimeOptions) -> None:
         refuse("prime", spec, "mounts", "processes", instead="--runtime bubblewrap or container")
+        refuse("prime", spec, "dockerfile", instead="an `image` that you have built and pushed")
+        refuse("prime", spec, "image_defaults", instead="`user` and `workdir`")
         if spec.gpu and not spec.gpu_type:
             refuse("prime", spec, "gpu", instead=f'a type with the count, as in "A100:{spec.gpu}"')
         try:
@@ -78,15 +83,61 @@ class PrimeRuntime(Runtime):
             raise SetupError(f"the prime runtime cannot take this sandbox spec: {explain(error)}") from None
 
     async def create(self, name: str, spec: SandboxSpec, sockets: Path) -> Sandbox:
+        return await self.create_from(name, spec, sockets, None)
+
+    async def create_from(
+        self, name: str, spec: SandboxSpec, sockets: Path, disk: Disk | None, draft: Draft | None = None
+    ) -> Sandbox:
+        if disk:
+            spec = spec.model_copy(update={"checkpoint": disk.data["checkpoint"], "image": None, "disk": None})
         request = _request(name, spec, self.options)
         if not self._facts:
             self._note(**_account(Config()))
         client = self._leases.take()
         # A request cut off halfway could leave a paid machine with an id that no one knows, so `destroy` awaits it.
         rental = self._rentals[name] = Rental(client, SandboxTasks(name), asyncio.create_task(_create(client, request)))
-        machine = Machine(client, await asyncio.shield(rental.creation), rental.tasks)
+        try:
+            machine = Machine(client, await asyncio.shield(rental.creation), rental.tasks)
+        except PrimeError as error:
+            if disk and error.refused and not await client.find_checkpoint(disk.data["checkpoint"]):
+                raise DiskLost(disk, f"checkpoint {spec.checkpoint}") from None
+            raise
+        if draft:
+            draft.data["machine"] = machine.id
+            draft.save()
         await rental.tasks.run(self._await_ready(machine, request.network_allowlist))
-        return PrimeSandbox(name, machine, request.network_allowlist, self._tunnels, self.owner.folder)
+        sandbox = PrimeSandbox(name, machine, request.network_allowlist, self._tunnels, self.owner.folder)
+        if spec.user and spec.workdir in (None, WORKDIR):  # It is made again, for that user, if it is empty.
+            await machine.execute("make the working folder", f"rmdir {WORKDIR}")
+        await settle_in(sandbox, spec.user, spec.workdir or (spec.user and WORKDIR))
+        return sandbox
+
+    async def disk_format(self, cache_dir: Path) -> Any:
+        return _account(Config()), self.options.region
+
+    async def base_of(self, spec: SandboxSpec) -> Any:
+        return spec.checkpoint or spec.image or self.options.image, spec.disk
+
+    async def save(self, sandbox: Sandbox, draft: Draft) -> None:
+        def note(checkpoint: str) -> None:
+            draft.data["checkpoint"] = checkpoint
+            draft.save()
+
+        assert isinstance(sandbox, PrimeSandbox)
+        checkpoint = await sandbox.take_checkpoint(note)
+        if found := await self._rentals[sandbox.name].client.find_checkpoint(checkpoint):
+            draft.size = found.stored_bytes or found.occupied_bytes
+
+    async def discard(self, disk: Disk) -> None:
+        client = self._leases.take()
+        try:
+            if checkpoint := disk.data.get("checkpoint"):
+                await client.delete_checkpoint(checkpoint)
+            elif machine := disk.data.get("machine"):  # A killed worker may have asked for one, and not heard its id.
+                for checkpoint in await client.checkpoints_of(machine):
+                    await client.delete_checkpoint(checkpoint)
+        finally:
+            await self._leases.give_back()
 
     async def destroy(self, name: str) -> None:
         if not (rental := self._rentals.pop(name, None)):

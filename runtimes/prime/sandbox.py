@@ -8,6 +8,7 @@ import asyncio
 import itertools
 import shlex
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -31,6 +32,7 @@ LOOK_INTERVAL = 45  # under the shortest idle timeout, which is a minute
 # What the command left in the background may hold the pipes open for ever, so their readers get only a moment more.
 RUN = """
 mkdir -p {folder} && cd {folder} && echo $$ > wrapper && mkfifo out.pipe err.pipe || exit
+[ {user} = 0 ] || chown {user} out.pipe err.pipe
 keep() {{ (trap '' XFSZ; ulimit -f {kibibytes}; exec cat > $1); : > $1.done; exec cat > /dev/null; }}
 keep out < out.pipe &
 keep err < err.pipe &
@@ -89,7 +91,8 @@ class PrimeJob(Process):
             folder=self.folder,
             kibibytes=command.max_output // 1024 + 1,
             mark=shell.set_mark(self._mark),
-            command=shell.exec_text(command),
+            command=shell.exec_text(command, command.user),
+            user=command.user.uid if command.user else 0,
             stdin="stdin" if command.stdin else "/dev/null",
         )
         uploads = {"stdin": command.stdin} if command.stdin else {}
@@ -160,6 +163,7 @@ class PrimeSandbox(Sandbox):
         self._folder = folder
         self._marks = itertools.count(shell.FIRST_MARK)
         self._jobs: list[PrimeJob] = []
+        self.command_defaults.switches_users = True
 
     async def _start(self, command: Command) -> PrimeJob:
         spent = [job.folder for job in self._jobs if job.result]
@@ -176,7 +180,7 @@ class PrimeSandbox(Sandbox):
         return job
 
     async def _read(self, path: str) -> bytes:
-        await self._check(path, shell.check_readable(path))
+        await self._check(path, f'{shell.check_readable(path)}; : < "$file"')
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=self._folder) as copy:
@@ -194,6 +198,9 @@ class PrimeSandbox(Sandbox):
             await self._tasks.run(self._machine.upload(path, data))
 
     async def _check(self, path: str, script: str) -> None:
+        """Transfers are the service's, and have root's rights. So the sandbox's user tries the file first."""
+        if switch := shell.switch_to(self.command_defaults.user):
+            script = f"exec {switch}bash -c {shlex.quote(script)}"
         reply = await self._tasks.run(self._machine.execute(f"look at {path}", script))
         if reply.exit_code:
             raise shell.file_error(path, reply.stderr)
@@ -207,11 +214,17 @@ class PrimeSandbox(Sandbox):
             job.hurry()
 
     async def _checkpoint(self) -> str:
+        return await self.take_checkpoint(lambda _: None)
+
+    async def take_checkpoint(self, note: Callable[[str], None]) -> str:
+        """`note` gets the id as soon as there is one."""
+
         async def take() -> str:
             sdk = self._machine.client.sdk
             await self._machine.execute("flush the disk", "sync -f /")
             async with prime_call("take a checkpoint", self._machine.client.call_timeout):
                 checkpoint = await sdk.checkpoint(self._machine.id)
+            note(checkpoint.id)
             async with prime_call(f"finish checkpoint {checkpoint.id}", CHECKPOINT_TIMEOUT):
                 await sdk.wait_for_checkpoint(checkpoint.id, CHECKPOINT_TIMEOUT)
             return checkpoint.id

@@ -55,6 +55,7 @@ class PrimeService:
         self.url = None
         self.machines = {}  # The deleted ones stay, with the status TERMINATED.
         self.tunnels = {}
+        self.saved = {}  # each checkpoint's machine
         self.calls = collections.Counter()
         self.batches = collections.defaultdict(list)  # the size of each batched request
         self.provisioning = False  # While true, new machines do not come up.
@@ -107,6 +108,9 @@ class PrimeService:
                 web.post(f"{SANDBOX}/status:batchGet", self.statuses),
                 web.post(f"{SANDBOX}/background-jobs/status:batchGet", self.job_statuses),
                 web.post(f"{SANDBOX}/checkpoints:batchGet", self.checkpoints),
+                web.get(SANDBOX + "/checkpoints/{checkpoint}", self.get_checkpoint),
+                web.delete(SANDBOX + "/checkpoints/{checkpoint}", self.delete_checkpoint),
+                web.get(SANDBOX + "/{id}/checkpoints", self.list_checkpoints),
                 web.get(SANDBOX + "/{id}", self.get),
                 web.delete(SANDBOX + "/{id}", self.delete),
                 web.post(SANDBOX + "/{id}/auth", self.auth),
@@ -190,7 +194,7 @@ class PrimeService:
         number = next(self._numbers)
         machine = Machine(f"sb-{number}", asked, self.folder / f"sb-{number}")
         if "checkpoint_id" in asked:
-            if not (self.folder / asked["checkpoint_id"]).is_dir():
+            if asked["checkpoint_id"] not in self.saved:
                 raise web.HTTPNotFound(text="no such checkpoint")
             machine.restore(self.folder / asked["checkpoint_id"])
         self.machines[machine.id] = machine
@@ -255,7 +259,24 @@ class PrimeService:
     async def checkpoint(self, request):
         name = f"ck-{next(self._numbers)}"
         self._machine(request).save(self.folder / name)
+        self.saved[name] = request.match_info["id"]
         return _checkpoint(name, "PENDING")
+
+    async def get_checkpoint(self, request):
+        if (name := request.match_info["checkpoint"]) not in self.saved:
+            raise web.HTTPNotFound
+        size = sum(path.lstat().st_size for path in (self.folder / name).rglob("*"))
+        return _checkpoint(name, "DURABLE") | {"stored_bytes": size}
+
+    async def list_checkpoints(self, request):
+        names = [name for name, machine in self.saved.items() if machine == request.match_info["id"]]
+        return {"checkpoints": [_checkpoint(name, "DURABLE") for name in names]}
+
+    async def delete_checkpoint(self, request):
+        if not self.saved.pop(name := request.match_info["checkpoint"], None):
+            raise web.HTTPNotFound
+        shutil.rmtree(self.folder / name)
+        return {}
 
     async def checkpoints(self, request):
         names = (await request.json())["checkpoint_ids"]

@@ -1,6 +1,7 @@
 """The Prime stand-in's virtual machine: a bubblewrap sandbox with a disk of its own, no network, and no privileges."""
 
 import asyncio
+import functools
 import json
 import os
 import shutil
@@ -8,9 +9,20 @@ import signal
 import subprocess
 from asyncio.subprocess import DEVNULL, PIPE
 from contextlib import suppress
+from pathlib import Path
 
-USER = "64987"  # Stands for the machine's root: it owns the disk.
+USER = "1500000000"  # The host's id for the machine's root. Its other users follow.
 ENVIRON = {"PATH": "/usr/local/bin:/usr/bin:/bin:/usr/sbin", "HOME": "/root"}
+
+
+@functools.cache
+def _users():
+    """A descriptor of the user namespace that the machines' commands run in."""
+    with subprocess.Popen(["unshare", "--user", "sh", "-c", "echo; read _"], stdin=PIPE, stdout=PIPE) as holder:
+        holder.stdout.readline()
+        for name in ("uid_map", "gid_map"):
+            Path(f"/proc/{holder.pid}/{name}").write_text(f"0 {USER} 65536")
+        return os.open(f"/proc/{holder.pid}/ns/user", os.O_RDONLY)
 
 
 class Machine:
@@ -56,8 +68,9 @@ class Machine:
         self.commands.append(argv)
         enter = ["nsenter", "-t", str((await self._booted())[1]), "-m", "-p", "-n", "-i", "-r", f"--wdns={cwd}"]
         limits = ["prlimit", "--nproc=4096", f"--data={int(self.request['memory_gb'] * 2**30)}"]
+        as_root = [f"--user=/proc/{os.getpid()}/fd/{_users()}", "-S", "0", "-G", "0"]
         process = await asyncio.create_subprocess_exec(
-            *enter, "-S", USER, "-G", USER, *limits, *argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=ENVIRON
+            *enter, *as_root, *limits, *argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=ENVIRON
         )
         stdout, stderr = await process.communicate(stdin)
         return process.returncode, stdout, stderr
@@ -81,6 +94,7 @@ class Machine:
         for folder in ("", "tmp", "etc", "root"):
             (self.disk / folder).mkdir(exist_ok=True)
             os.chown(self.disk / folder, int(USER), int(USER))
+        (self.disk / "tmp").chmod(0o1777)
         bwrap = await asyncio.create_subprocess_exec(
             *("bwrap", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--die-with-parent", "--info-fd", "2"),
             *("--bind", self.disk, "/", "--ro-bind", "/usr", "/usr", "--proc", "/proc", "--dev", "/dev"),

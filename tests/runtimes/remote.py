@@ -1,14 +1,18 @@
 """What the container and prime tests share."""
 
 import hashlib
+import os
 import random
 import uuid
 
 import pytest
 
+from rolloutd.envs.run.local import local_sandboxes
 from rolloutd.runtimes import Owner, RunResult
 from rolloutd.runtimes.conformance import RuntimeConformance, until
 from rolloutd.runtimes.manager import Sandboxes
+from rolloutd.runtimes.settings import RuntimeSettings
+from rolloutd.system.tasks import run_blocking
 
 
 @pytest.fixture
@@ -21,6 +25,22 @@ async def sandboxes(settings, owner):
     sandboxes = Sandboxes(settings, owner)
     yield sandboxes
     await sandboxes.aclose()
+
+
+def container_settings(engine, folder, **settings):
+    options = {"container": {"url": engine.url, "image": engine.image, "network": "host"}}  # The rig's: only loopback.
+    return RuntimeSettings(runtime="container", options=options, cache_dir=str(folder / "cache"), **settings)
+
+
+def clear_cache(settings):
+    """Remove the prepared disks, whose images would stay in the engine's store."""
+
+    async def clear():
+        async with local_sandboxes(settings) as (sandboxes, _):
+            await (await sandboxes.preparer.cache()).trim(-1)
+
+    if os.path.exists(settings.cache_dir):
+        run_blocking(clear())
 
 
 class GuestShellConformance(RuntimeConformance):
@@ -55,6 +75,33 @@ class GuestShellConformance(RuntimeConformance):
         await box.run("(until [ -e go ]; do sleep 0.02; done; seq 99999 && seq 99999 >&2 && touch survived) &")
         await box.write("go", "")
         await until(box, "[ -e survived ]")
+
+    async def test_a_background_process_may_write_after_its_streamed_command_ended(self, box):
+        process = await box.stream("(until [ -e go ]; do sleep 0.02; done; seq 99999 >&2 && touch survived) &")
+        assert (await process.receive(), await process.wait()) == (b"", RunResult(0))
+        await box.write("go", "")
+        await until(box, "[ -e survived ]")
+
+    async def test_a_command_runs_as_the_user_that_it_names(self, box):
+        await box.run(
+            "echo agent:x:1234:1234::/home/agent:/bin/sh >> /etc/passwd; echo team:x:77:agent >> /etc/group; "
+            "echo secret > closed; chmod 600 closed"
+        )
+        asked = "id -u; id -G; echo $HOME > /dev/stdout; grep CapEff /proc/self/status; cat; cat closed"
+        result = await box.run(asked, user="agent", stdin="in")
+        assert (result.exit_code, result.stdout) == (1, f"1234\n1234 77\n/home/agent\nCapEff:\t{0:016}\nin")
+        assert (await box.run("id -u; id -G", user="4000:team")).stdout == "4000\n77\n"
+        assert (await box.run(["true"], user="no-one")).exit_code == 126
+        assert (await box.run(["sleep", "600"], user="agent", timeout=0.5)).timed_out
+
+    async def test_the_specs_user_owns_its_folder_and_has_no_more_rights(self, sandboxes):
+        async with sandboxes.open(SandboxSpec(user="1234:1234")) as box:
+            await box.write("f", "text")
+            assert await box.run("pwd; stat -c %u . f; echo > f") == RunResult(0, "/workspace\n1234\n1234\n")
+            assert await box.run("echo > /etc/closed; chmod 600 /etc/closed", user="root") == RunResult(0)
+            for call in (box.read("/etc/closed"), box.write("/etc/closed", "x")):
+                with pytest.raises(PermissionError):
+                    await call
 
     async def test_an_endless_flood_is_cut_and_timed_out(self, box):
         box.max_output = 1000

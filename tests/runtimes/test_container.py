@@ -17,14 +17,16 @@ from rolloutd.runtimes.settings import RuntimeSettings
 from rolloutd.runtimes.sweep import sweep
 from tests.daemon import eventually
 from tests.rigs.podman import podman
-from tests.runtimes.remote import GuestShellConformance, owner, sandboxes
+from tests.runtimes.remote import GuestShellConformance, clear_cache, container_settings, owner, sandboxes
 
 pytestmark = pytest.mark.rig
 
 
 @pytest.fixture
-def settings(podman):
-    yield RuntimeSettings(runtime="container", options={"container": {"url": podman.url, "image": podman.image}})
+def settings(podman, tmp_path):
+    settings = container_settings(podman, tmp_path)
+    yield settings
+    clear_cache(settings)
     assert podman.containers() == []
 
 

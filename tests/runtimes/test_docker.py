@@ -11,7 +11,7 @@ from rolloutd.runtimes import SandboxSpec
 from rolloutd.runtimes.errors import SandboxStartError
 from rolloutd.runtimes.settings import RuntimeSettings
 from tests.rigs.docker import docker
-from tests.runtimes.remote import owner, sandboxes
+from tests.runtimes.remote import clear_cache, container_settings, owner, sandboxes
 from tests.runtimes.test_container import TestConformance
 
 pytestmark = pytest.mark.rig
@@ -40,8 +40,10 @@ server.serve_forever()
 
 
 @pytest.fixture
-def settings(docker):
-    yield RuntimeSettings(runtime="container", options={"container": {"url": docker.url, "image": docker.image}})
+def settings(docker, tmp_path):
+    settings = container_settings(docker, tmp_path)
+    yield settings
+    clear_cache(settings)
     assert docker.run("ps", "--all", "--quiet") == ""
 
 

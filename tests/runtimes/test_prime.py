@@ -45,10 +45,12 @@ def clients(prime, monkeypatch):
 
 
 @pytest.fixture
-def settings(prime, clients, options, monkeypatch):
+def settings(prime, clients, options, monkeypatch, tmp_path):
     # The SDK would sleep for 10 s and then 30 s after each 429.
     monkeypatch.setattr(prime_sandboxes.core.client._PLATFORM_RETRY_WAIT, "_rate_limit_delays", (0.01,))
-    yield RuntimeSettings(runtime="prime", options={"prime": {"poll_interval": 0.02, **options}})
+    yield RuntimeSettings(
+        runtime="prime", options={"prime": {"poll_interval": 0.02, **options}}, cache_dir=str(tmp_path / "cache")
+    )
     assert prime.live == []
     assert all(each.client.client.is_closed for each in clients)
 
