@@ -98,12 +98,12 @@ class Images:
     async def commit(self, container: str, base: str, draft: Draft) -> None:
         async with engine_call("save a container as an image", None):
             saved = self._docker.containers.container(container)
-            await saved.commit(repository=REPOSITORY, tag=draft.data["tag"], pause=False)
+            await saved.commit(repository=REPOSITORY, tag=draft.data["tag"], pause=False, config={})  # Podman needs a body.
         draft.size = max((await self._inspect(image_of(draft)))["Size"] - (await self._inspect(base))["Size"], 0)
 
     async def remove(self, disk: Disk) -> None:
         """Remove the disk's image, and those of its build's steps."""
-        query = {"all": True, "filters": json.dumps({"label": [f"{LABEL}={disk.data['tag']}"]})}
+        query = {"all": True, "filters": {"label": [f"{LABEL}={disk.data['tag']}"]}}
         while True:
             async with engine_call("list images", self._call_timeout):
                 images = await self._docker.images.list(**query)

@@ -8,7 +8,7 @@ import uuid
 import pytest
 
 from rolloutd.envs.run.local import local_sandboxes
-from rolloutd.runtimes import Owner, RunResult
+from rolloutd.runtimes import Owner, RunResult, SandboxSpec
 from rolloutd.runtimes.conformance import RuntimeConformance, until
 from rolloutd.runtimes.manager import Sandboxes
 from rolloutd.runtimes.settings import RuntimeSettings
