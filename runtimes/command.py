@@ -33,6 +33,7 @@ class CommandDefaults:
     user: Account | None = None  # None: the runtime's own choice
     accounts: Accounts | None = None  # Read from the sandbox when a user is first named.
     switches_users: bool = False  # Whether the runtime honours `Command.user`.
+    entrypoint: tuple[str, ...] = ()  # The image's. No runtime runs it.
 
     def command(self, argv: Argv, env: Mapping[str, str] | None, cwd: str, stdin: bytes | str, limit: int) -> Command:
         words = ("sh", "-c", argv) if isinstance(argv, str) else argv

@@ -56,9 +56,9 @@ class Images:
         await asyncio.shield(self._pulls[image])
 
     async def config(self, image: str) -> dict[str, Any]:
-        """The image's variables, user and working folder."""
+        """The image's variables, user, working folder and entry point."""
         config = (await self._inspect(image)).get("Config") or {}
-        return {name: config.get(name) for name in ("Env", "User", "WorkingDir")}
+        return {name: config.get(name) for name in ("Env", "User", "WorkingDir", "Entrypoint")}
 
     async def build(self, source: ImageSource, variables: Mapping[str, str], draft: Draft, network: str) -> None:
         claim_tag(draft)

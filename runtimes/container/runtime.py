@@ -237,6 +237,7 @@ async def _apply_defaults(sandbox: Sandbox, spec: SandboxSpec, image: dict[str, 
     own = image if spec.uses_image_defaults else {}
     workdir = spec.workdir or (own.get("WorkingDir") or "/" if own else WORKDIR)
     await settle_in(sandbox, spec.user or own.get("User"), workdir)
+    sandbox.command_defaults.entrypoint = tuple(own.get("Entrypoint") or ())
     for variable in image["Env"] or ():  # An image's own HOME wins over its user's.
         sandbox.command_defaults.env.pop(variable.partition("=")[0], None)
 

@@ -10,6 +10,7 @@ from ...protocol.text import decode_text
 from ..folders import walk
 
 _FROM = re.compile(r"(\s*FROM\s+(?:--\S+\s+)*)(\S+)(?:\s+AS\s+(\S+))?\s*", re.IGNORECASE)
+_SPLIT_FROM = re.compile(r"(?<!\\\n)^[ \t]*FROM[ \t](?:.*\\[ \t]*\n)+", re.IGNORECASE | re.MULTILINE)
 _ARG = re.compile(r"""\s*ARG\s+(\w+)=["']?([^"'\s]*)""", re.IGNORECASE)
 _FLAG = re.compile(r"((?:--|,)from=|=from=)([^\s,]+)")
 _USES_CONTEXT = re.compile(r"^\s*(COPY|ADD)\s|--mount", re.IGNORECASE | re.MULTILINE)
@@ -73,7 +74,7 @@ def rewrite(dockerfile: str, images: Mapping[str, str], added: list[str]) -> str
             return written
         return other if (other := map_image(name, images)) != name else written
 
-    for line in dockerfile.split("\n"):
+    for line in _SPLIT_FROM.sub(lambda found: re.sub(r"\\[ \t]*\n", "", found[0]), dockerfile).split("\n"):
         if heredoc:
             heredoc = None if line.strip() == heredoc else heredoc
         elif not continued and (found := _FROM.fullmatch(line)):
