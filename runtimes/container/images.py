@@ -98,7 +98,9 @@ class Images:
     async def commit(self, container: str, base: str, draft: Draft) -> None:
         async with engine_call("save a container as an image", None):
             saved = self._docker.containers.container(container)
-            await saved.commit(repository=REPOSITORY, tag=draft.data["tag"], pause=False, config={})  # Podman needs a body.
+            await saved.commit(
+                repository=REPOSITORY, tag=draft.data["tag"], pause=False, config={}
+            )  # Podman needs a body.
         draft.size = max((await self._inspect(image_of(draft)))["Size"] - (await self._inspect(base))["Size"], 0)
 
     async def remove(self, disk: Disk) -> None:

@@ -1,18 +1,24 @@
-"""A base image for builds, as an OCI folder, made once from the Debian root folder. Needs root and buildah.
+"""Base images for builds, as OCI folders that are made once. Needs root and buildah.
 
 [sandbox.images]
 "*" = "<what `python -m tests.rigs.images` prints>"
 """
 
 import fcntl
+import re
 import shutil
 import subprocess
 import tempfile
+from pathlib import Path
 
 from tests.rigs.podman import rootfs
 from tests.shared_data import ROOT, unavailable
 
 FOLDER = ROOT / ".peers" / "base-image"
+SMALL = ROOT / ".peers" / "small-image"
+PROGRAMS = (
+    "sh bash tar cat chmod chown env false grep head id ln ls mkdir mv readlink rm rmdir sleep stat tac tee touch"
+)
 # buildah takes a tar archive's owners as they are, and gives a folder's files to root.
 MAKE = """
 set -e
@@ -25,17 +31,42 @@ $buildah commit --quiet --disable-compression $container "oci:$2/image"
 
 
 def base_image():
-    """The image's address, for the right side of `[sandbox.images]`."""
+    """Debian's address, for the right side of `[sandbox.images]`."""
+    return _image(FOLDER, lambda _: rootfs())
+
+
+def small_image():
+    """The same for a few of the host's programs, which unpack in no time."""
+    return _image(SMALL, _copy_programs)
+
+
+def _image(folder, make_tree):
     if not shutil.which("buildah"):
         unavailable("building images needs: apt-get install buildah")
-    tree = rootfs()
-    with open(FOLDER.with_suffix(".lock"), "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not FOLDER.exists():
-            with tempfile.TemporaryDirectory(dir=FOLDER.parent) as scratch:
+    if not folder.exists():
+        folder.parent.mkdir(exist_ok=True)
+        with open(folder.with_suffix(".lock"), "w") as lock, tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not folder.exists():
+                tree = make_tree(Path(scratch, "tree"))
                 subprocess.run(["sh", "-c", MAKE, "sh", tree, scratch], check=True, stdout=subprocess.DEVNULL)
-                shutil.move(f"{scratch}/image", FOLDER)
-    return f"oci:{FOLDER.resolve()}"
+                shutil.move(f"{scratch}/image", folder)
+    return f"oci:{folder.resolve()}"
+
+
+def _copy_programs(tree):
+    programs = [f"/usr/bin/{name}" for name in PROGRAMS.split()]
+    libraries = set(re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", *programs], text=True)))
+    for path in [*programs, *libraries]:
+        (tree / path[1:]).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, tree / path[1:])
+    (tree / "bin").symlink_to("usr/bin")
+    (tree / "tmp").mkdir()
+    (tree / "tmp").chmod(0o1777)
+    (tree / "etc").mkdir()
+    for name, text in {"passwd": "root:x:0:0::/root:/bin/sh", "group": "root:x:0:", "image": "small"}.items():
+        (tree / "etc" / name).write_text(f"{text}\n")
+    return tree
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.rigs.registry import REGISTRIES_CONF
 from tests.shared_data import ROOT, unavailable
 
 IMAGE = "localhost/rolloutd-base:latest"
@@ -62,6 +63,7 @@ class Podman:
 
     def __init__(self, folder, service, environ):
         self.url = f"unix://{folder}/podman.sock"
+        self.network = f"/proc/{service.pid}/ns/net"
         self._service = service
         self._environ = environ
 
@@ -94,6 +96,7 @@ def podman_service():
         environ = {"CONTAINERS_CONF": f"{folder}/containers.conf", "CONTAINERS_STORAGE_CONF": f"{folder}/storage.conf"}
         Path(environ["CONTAINERS_CONF"]).write_text(CONTAINERS_CONF)
         Path(environ["CONTAINERS_STORAGE_CONF"]).write_text(STORAGE_CONF.format(store=store))
+        Path(environ.setdefault("CONTAINERS_REGISTRIES_CONF", f"{folder}/registries.conf")).write_text(REGISTRIES_CONF)
         log = Path(folder, "log")
         with log.open("w") as output:
             service = subprocess.Popen(

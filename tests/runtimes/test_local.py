@@ -120,6 +120,32 @@ async def test_a_file_of_one_gib_goes_in_and_out(tmp_path, runtime):
 
 @pytest.mark.rig
 def test_all_of_this_holds_for_a_user_without_privileges():
+    tests = [f"tests/runtimes/test_{name}.py" for name in ("conformance", "bubblewrap", "local", "disks")]
+    _pytest_without_privileges(*tests, "-k", "(bubblewrap and not refused_at_start) or closing_leaves or changes_stay")
+
+
+@pytest.mark.slow
+def test_images_work_for_a_user_without_privileges():
+    small_image()
+    tests = ["tests/runtimes/test_images.py", "-m", "rig", "-k", "bubblewrap and (failed or count or killed or view)"]
+    _pytest_without_privileges(*tests, prefix=netns.command([]))
+
+
+@pytest.mark.rig
+def test_disks_and_views_work_with_an_old_bubblewrap(tmp_path):
+    old = rootfs() / "usr/bin/bwrap"
+    if "--overlay" in subprocess.run([old, "--help"], capture_output=True, text=True).stdout:
+        pytest.skip("this Debian's bubblewrap is a new one")
+    (tmp_path / "bwrap").symlink_to(old)
+    tests = ["tests/runtimes/test_disks.py", "tests/runtimes/test_conformance.py", "-k", "changes_stay or private_view"]
+    env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", *tests], cwd=ROOT, env=env, capture_output=True, text=True
+    )
+    assert "4 passed" in done.stdout, done.stdout[-6000:]
+
+
+def _pytest_without_privileges(*tests, prefix=()):
     need_bubblewrap()
     if os.geteuid() != 0 or not shutil.which("setpriv"):
         unavailable("this needs root and setpriv")
@@ -131,11 +157,9 @@ def test_all_of_this_holds_for_a_user_without_privileges():
             view += ["--ro-bind", path, path]
             opened.add(closed[0])
     user = ["setpriv", "--reuid=54321", "--regid=54321", "--clear-groups", "--no-new-privs", "--bounding-set=-all"]
-    tests = [f"tests/runtimes/test_{name}.py" for name in ("conformance", "bubblewrap", "local")]
     with tempfile.TemporaryDirectory() as home:
         os.chown(home, 54321, 54321)
         pytest_ = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={home}/t", *tests]
-        pytest_ += ["-k", "(bubblewrap and not refused_at_start) or closing_leaves"]
         env = {"PATH": os.defpath, "HOME": home, "TMPDIR": home, "CI": "1"}
-        done = subprocess.run([*view, *user, *pytest_], cwd=ROOT, env=env, capture_output=True, text=True)
+        done = subprocess.run([*prefix, *view, *user, *pytest_], cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
