@@ -33,6 +33,9 @@ ELSEWHERE = {
     "hf:": "tests/envs/tasks/test_task_files.py",
     "mcp_server_time": "tests/envs/tools/test_mcp.py",  # With stdio servers of its own.
     "required_secrets": "tests/envs/tools/test_tools_daemon.py",
+    "repairs.py": "tests/runtimes/test_repositories_guide.py",
+    "class Repairs(Env[": "tests/runtimes/test_repositories_guide.py",
+    "rolloutd prepare": "tests/runtimes/test_disks_daemon.py",
     "RuntimeConformance": "tests/runtimes/test_conformance.py",
     "--launcher ray": "tests/server/cluster/test_ray_cluster.py",
     "rolloutd worker": "tests/server/cluster/test_joined.py",

@@ -1,7 +1,6 @@
 """Loads an environment and checks all that can be checked before any work starts."""
 
 import difflib
-import functools
 import inspect
 import typing
 from dataclasses import dataclass
@@ -43,6 +42,7 @@ class LoadedEnv:
     modules: frozenset[str]  # The names of those that hold the environment's own code.
     reward_timeout: float
     default_budgets: Budgets
+    _copied_from: set[str] | None = None
 
     def task(self, idx: int | None, fields: dict[str, Any] | None = None) -> Task:
         """The task that a request names by index, or gives in full."""
@@ -59,16 +59,17 @@ class LoadedEnv:
             task = self.maker.make(fields, mapped=False)
         except BadRow as error:
             raise BadRequest(f"the task does not fit {self.info.name}: {error}") from None
-        if (named := set(_host_paths(task))) and (foreign := named - self._own_host_paths):
+        if (named := set(_host_paths(task))) and (foreign := named - self._own_host_paths()):
             raise BadRequest(
                 f"a task in a request cannot copy or build from the daemon's {min(foreign)!r:.200}. "
                 "Put the task in the daemon's --tasks."
             )
         return task
 
-    @functools.cached_property
     def _own_host_paths(self) -> set[str]:
-        return set(_host_paths(self.tasks))
+        if self._copied_from is None:
+            self._copied_from = set(_host_paths(self.tasks))
+        return self._copied_from
 
     def task_fields(self, idx: int) -> dict[str, Any]:
         task = self.task(idx)

@@ -112,6 +112,7 @@ def podman_service():
                 assert service.poll() is None, log.read_text()
                 time.sleep(0.02)
             podman.run("rm", "--all", "--force", "--time", "0")  # From a run that was killed.
+            podman.run("image", "prune", "--all", "--force", "--external", "--filter", "label=rolloutd.disk")
             _import_image(podman, tree, store)
             yield podman
         finally:

@@ -1,5 +1,4 @@
 """Prepared disks under a real daemon with two workers, and `rolloutd prepare`."""
-# ruff: noqa: F401, F811
 
 import asyncio
 import json

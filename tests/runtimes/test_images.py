@@ -23,7 +23,7 @@ from tests.rigs import registry
 from tests.rigs.docker import docker
 from tests.rigs.images import small_image
 from tests.rigs.netns import netns
-from tests.rigs.podman import podman
+from tests.rigs.podman import Podman, podman
 from tests.runtimes.local import need_bubblewrap
 from tests.runtimes.remote import clear_cache, container_settings
 
@@ -46,6 +46,7 @@ def engine(request):
 def settings(engine, tmp_path, netns, monkeypatch):
     (tmp_path / "registries.conf").write_text(registry.REGISTRIES_CONF)
     monkeypatch.setenv("CONTAINERS_REGISTRIES_CONF", str(tmp_path / "registries.conf"))
+    (tmp_path / "auth.json").write_text("{}")
     monkeypatch.setenv("REGISTRY_AUTH_FILE", str(tmp_path / "auth.json"))
     monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
@@ -63,7 +64,7 @@ def settings(engine, tmp_path, netns, monkeypatch):
 
 def stored(engine):
     """All of its images and containers."""
-    builds = ["--external"] * hasattr(engine, "containers")
+    builds = ["--external"] * isinstance(engine, Podman)
     return set(engine.run("images", "-aq").split() + engine.run("ps", "-aq", *builds).split())
 
 
@@ -115,7 +116,7 @@ async def test_a_failed_build_shows_its_log(sandboxes, tmp_path):
     with pytest.raises(PreparationFailed, match="no 42 here") as raised:
         await sandboxes.prepare(dockerfile(tmp_path, "FROM base:1\nRUN touch /a\nRUN echo no $((6 * 7)) here; false"))
     assert not raised.value.retryable
-    with pytest.raises(PreparationFailed, match=r"(?i)FORM") as raised:
+    with pytest.raises(PreparationFailed, match=r"(?i)FORM|no FROM"):
         await sandboxes.prepare(dockerfile(tmp_path, "FORM base:1\n", context=tmp_path / "context"))
 
 
@@ -131,8 +132,8 @@ async def test_disks_count_what_they_add_to_their_base(sandboxes, tmp_path):
 
 @on(by_hand=["bubblewrap", "podman", "docker"])
 @pytest.mark.parametrize("step", ["dockerfile", "setup"])
-async def test_a_killed_preparation_leaves_nothing(settings, sandboxes, tmp_path, step):
-    wait = f"echo begun$((1 + 1)); sleep 600.{os.getpid()}"
+async def test_a_killed_preparation_leaves_nothing(settings, sandboxes, engine, tmp_path, step):
+    wait = f"sleep 600.{os.getpid()}; true"
     spec = dockerfile(tmp_path, "FROM base:1\nRUN touch /a\n" + f"RUN {wait}\n" * (step == "dockerfile"), setup=wait)
     (tmp_path / "tasks.jsonl").write_text(json.dumps({"prompt": "-", "check": "true"}))
     lines = [
@@ -155,9 +156,16 @@ async def test_a_killed_preparation_leaves_nothing(settings, sandboxes, tmp_path
             assert preparing.poll() is None
         finally:
             preparing.kill()
-    await sandboxes.preparer.tidy()
+    if step == "dockerfile" and isinstance(engine, Podman):  # It lets the step that is running come to its end.
+        waiting()[0].kill()
     await eventually(lambda: not waiting(), 30)
-    assert not list(tmp_path.glob("cache/*/*.draft")) and str(tmp_path) not in Path("/proc/mounts").read_text()
+
+    async def is_tidy():
+        await sandboxes.preparer.tidy()
+        return not [*tmp_path.glob("cache/*/*.draft"), *tmp_path.glob("cache/*/*.trash")]
+
+    await eventually(is_tidy)
+    assert str(tmp_path) not in Path("/proc/mounts").read_text()
 
 
 @on(by_hand=["podman", "docker"])

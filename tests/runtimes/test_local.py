@@ -18,6 +18,9 @@ from rolloutd.runtimes.conformance import FAMILY, until
 from rolloutd.runtimes.manager import check_spec
 from rolloutd.runtimes.settings import RuntimeSettings
 from rolloutd.runtimes.subprocess import SubprocessRuntime
+from tests.rigs import netns
+from tests.rigs.images import small_image
+from tests.rigs.podman import rootfs
 from tests.runtimes.local import manager, need_bubblewrap, outlast, runtime, sandbox
 from tests.shared_data import ROOT, unavailable
 

@@ -70,7 +70,7 @@ def test_they_do_so_in_a_container_too(podman, monkeypatch):
 def test_nothing_that_a_command_does_to_its_shell_breaks_the_next():
     need_bubblewrap()
     harms = ["echo 'open", "if true; then", "exec > /dev/null 2>&1", "set -e; false", "set -u; echo $no", "break"]
-    harms += ["continue", "IFS=x; PATH=", "exec true", "echo a\0b", "cat <<END\nno end", "kill -9 -1", "set -n"]
+    harms += ["continue", "IFS=x; PATH=", "exec true", "echo a\0b", "cat <<END\nno end", "kill -9 -1"]
     harms += ["trap 'echo t > /dev/null' DEBUG", "printf '\\377\\0'; rm -rf /tmp/.[!.]*", "alias printf=: read=:"]
     said = answers("bubblewrap", [step for harm in harms for step in (harm, "echo well")], timeout=20)
     assert dict(zip(harms, said[1::2], strict=True)) == dict.fromkeys(harms, "well")
@@ -78,8 +78,8 @@ def test_nothing_that_a_command_does_to_its_shell_breaks_the_next():
 
 def test_a_loop_in_the_shell_itself_and_a_flood_time_out():
     need_bubblewrap()
-    steps = ["kept=1", "while :; do :; done", "yes", "echo $kept"]
-    _, loop, flood, after = answers("bubblewrap", steps, timeout=0.7, max_output=100)
+    steps = ["kept=1", "while :; do :; done", "yes", "set -n", "echo $kept"]
+    _, loop, flood, _, after = answers("bubblewrap", steps, timeout=0.7, max_output=100)
     assert (loop, after) == ("[timed out after 0.7 s, and was killed]", "1")
     assert flood.startswith("y\ny\n") and flood.endswith(loop) and len(flood) < 200
 
