@@ -32,7 +32,7 @@ def test_an_image_is_mapped_by_its_full_name(image, mapped):
 def test_a_dockerfiles_images_are_mapped_and_its_stages_and_text_are_not(tmp_path, encoding):
     lines = {
         "ARG V=3.12": "ARG V=3.12",
-        "from --platform=linux/amd64 python:${V} AS ubuntu": "from --platform=linux/amd64 localhost/py AS ubuntu\nARG P",
+        "from --platform=arm64 python:${V} AS ubuntu": "from --platform=arm64 localhost/py AS ubuntu\nARG P",
         "RUN <<END": "RUN <<END",
         "from os": "from os",
         "END": "END",

@@ -189,8 +189,9 @@ async def test_a_private_registry_takes_the_users_login(settings, sandboxes, eng
         with pytest.raises(SandboxError, match=r"(?i)authentication required|no basic auth|unauthorized"):
             async with sandboxes.open(SandboxSpec(image=image)):
                 pass
+        # The file is the one that `docker login` writes.
         login = ["login", "--authfile", tmp_path / "config.json", "-u", registry.USER, "-p", registry.PASSWORD]
-        subprocess.run([*buildah, *login, registry.HOST], check=True)  # Where `docker login` would put it.
+        subprocess.run([*buildah, *login, "--tls-verify=false", registry.HOST], check=True)
         for spec in (SandboxSpec(image=image), dockerfile(tmp_path, f"FROM {image}\nENV A=1")):
             async with sandboxes.open(spec) as box:
                 assert await box.read("/etc/image") == b"small\n"
@@ -211,8 +212,8 @@ async def test_a_view_shares_the_sandboxs_files_as_they_are_now(sandboxes, tmp_p
         made = f"rmdir /gone; mkdir /new; echo 1 > /top; ln -s {tmp_path}/host /link; ln -s /new /logs/verifier"
         assert await box.run(made) == RunResult(0)
         async with box.private("/tests", "/logs/verifier") as view:
-            seen = "ls -A /tests /logs/verifier/ | grep -v :; ls -d /gone /link/file; readlink /link; cat /top /data/m/file"
-            assert (await view.run(seen)).stdout == f"\n{tmp_path}/host\n1\nthe host's"
+            seen = "ls -A /tests; ls -A /logs/verifier/; ls -d /gone /link/*; readlink /link; cat /top /data/m/*"
+            assert (await view.run(seen)).stdout == f"{tmp_path}/host\n1\nthe host's"
             assert await view.run("echo 2 > /new/a; echo 3 > /logs/agent/b; echo 4 > /logs/verifier/c") == RunResult(0)
             assert (await view.run("touch /data/m/x")).exit_code == 1
             assert await box.run("cat /new/* /logs/agent/*") == RunResult(0, "2\n3\n")

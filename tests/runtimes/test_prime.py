@@ -73,6 +73,7 @@ class TestConformance(GuestShellConformance):
         ({"gpu": 2}, '"A100:2"'),
         ({"mounts": ["/usr"]}, "cannot enforce mounts"),
         ({"processes": 9}, "cannot enforce processes"),
+        ({"dockerfile": "Dockerfile"}, "built and pushed"),
         ({"network": ["http://example.test"]}, "network_allowlist.*http://example.test"),
     ],
 )
@@ -316,3 +317,29 @@ async def test_a_sweep_under_another_team_does_not_call_the_work_done(sandboxes,
     monkeypatch.setenv("PRIME_TEAM_ID", "other")
     with pytest.raises(SandboxError, match="settings now differ"):
         await sweep(owner.run_dir)
+
+
+async def test_a_prepared_disk_is_one_checkpoint_until_it_is_evicted_or_lost(sandboxes, prime):
+    spec = SandboxSpec(setup="echo made > file", disk="9GiB")
+    for _ in range(2):
+        async with sandboxes.open(spec) as box:
+            assert await box.read("file") == b"made\n"
+    [checkpoint] = prime.saved
+    asked = [(each.request.get("checkpoint_id"), each.allowlist) for each in prime.machines.values()]
+    assert asked == [(None, None), (checkpoint, []), (checkpoint, [])]
+    del prime.saved[checkpoint]
+    async with sandboxes.open(spec) as box:
+        assert await box.read("file") == b"made\n"
+    assert len(prime.saved) == 1
+    await (await sandboxes.preparer.cache()).trim(0)
+    assert prime.saved == {}
+
+
+async def test_a_checkpoint_whose_id_never_arrived_is_deleted(sandboxes, prime):
+    prime.inject("checkpoint", "late")
+    preparing = asyncio.create_task(sandboxes.prepare(SandboxSpec(setup="true")))
+    await eventually(lambda: prime.saved)
+    preparing.cancel()
+    await sandboxes.aclose()
+    prime.resume()
+    assert prime.saved == {}
