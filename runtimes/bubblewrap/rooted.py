@@ -11,13 +11,13 @@ from typing import Any
 
 import structlog
 
+from ..command import CommandDefaults
 from ..disks.cache import Disk, Draft
 from ..errors import SandboxStartError
 from ..local.confine import ETC, UID, WORKDIR
 from ..local.identity import IDS
 from ..local.root import CACHE, DRAFT
 from ..local.runtime import try_plan
-from ..sandbox import CommandDefaults
 from ..spec import MIB, SandboxSpec
 from ..users import ROOT, Account, Accounts, UnknownUser
 from .plan import (
@@ -103,7 +103,8 @@ def plan_start(
         "links": {view[at + 2]: view[at + 1] for at, word in enumerate(view) if word == "--symlink"},
         "shown": ["/proc", "/dev", *(view[at + 2] for at, word in enumerate(view) if word == "--ro-bind")],
     }
-    return RootedStart(plan, workdir, variables, CommandDefaults({}, user, accounts, switches_users=bool(first)))
+    defaults = CommandDefaults({}, user, accounts, bool(first), tuple(own.get("Entrypoint") or ()))
+    return RootedStart(plan, workdir, variables, defaults)
 
 
 def layer_owners(options: BubblewrapOptions) -> list[str]:
