@@ -60,6 +60,7 @@ class CommandDefaults:
     user: Account | None = None  # None: the runtime's own choice
     accounts: Accounts | None = None  # Read from the sandbox when a user is first named.
     switches_users: bool = False  # Whether the runtime honours `Command.user`.
+    entrypoint: tuple[str, ...] = ()  # The image's. No runtime runs it.
 
 
 class Sandbox(ABC):

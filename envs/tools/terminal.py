@@ -47,14 +47,14 @@ class Terminal(Toolset):
             except Failure:
                 async with r.scope.sandbox(None, keep=True):  # Rewards read the model's work.
                     pass
-            tools = _TerminalTools(self, r.scope)
+            tools = TerminalTools(self, r.scope)
             r.scope.on_teardown(tools.aclose)
             return [function_tool(tools.bash, r), function_tool(tools.edit, r)]
 
         return await r.scope.once(self, make)
 
 
-class _TerminalTools:
+class TerminalTools:
     """One rollout's. A mistake of the model's is answered with text: an exception would count as a broken tool."""
 
     def __init__(self, terminal: Terminal, scope: Scope) -> None:

@@ -103,7 +103,8 @@ def plan_start(
         "links": {view[at + 2]: view[at + 1] for at, word in enumerate(view) if word == "--symlink"},
         "shown": ["/proc", "/dev", *(view[at + 2] for at, word in enumerate(view) if word == "--ro-bind")],
     }
-    return RootedStart(plan, workdir, variables, CommandDefaults({}, user, accounts, switches_users=bool(first)))
+    defaults = CommandDefaults({}, user, accounts, bool(first), tuple(own.get("Entrypoint") or ()))
+    return RootedStart(plan, workdir, variables, defaults)
 
 
 def layer_owners(options: BubblewrapOptions) -> list[str]:

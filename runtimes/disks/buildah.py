@@ -86,7 +86,9 @@ async def build(
         store.save()
     await asyncio.to_thread(remove_tree, scratch)
     draft.data["layers"] = list(dict.fromkeys(reversed(draft.parents)))  # An overlay takes no folder twice.
-    draft.data["config"] = {name: config.get("config", {}).get(name) for name in ("Env", "User", "WorkingDir")}
+    draft.data["config"] = {
+        name: config.get("config", {}).get(name) for name in ("Env", "User", "WorkingDir", "Entrypoint")
+    }
 
 
 async def _import_folders(dockerfile: str, buildah: list[str], env: dict[str, str], draft: Draft) -> str:
