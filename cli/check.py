@@ -3,8 +3,10 @@
 import argparse
 import asyncio
 from contextlib import aclosing
+from pathlib import Path
 from typing import Any
 
+from ..envs.folder_env import FolderEnv
 from ..envs.load.loading import LoadedEnv, load_env
 from ..envs.run.local import local_runner
 from ..envs.run.runner import Runner
@@ -25,6 +27,7 @@ from ..system.http import LoopbackServer
 from ..system.streams import conceal_prints
 from .check_audit import AUDIT_SECONDS, Audit, Findings, print_findings
 from .check_endpoint import add_token_arguments, check_endpoint, with_token_arguments
+from .check_folders import FolderAudit
 from .check_threads import DEBUG_NOTICE, is_being_debugged, warning_of_signals
 from .eval_flags import add_endpoint_arguments, check_model, count, json_object, seconds
 from .eval_report import TOY_NOTICE, note, say
@@ -56,6 +59,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         help=f"score the reference and an empty reply on the first TASKS (default: all that {AUDIT_SECONDS} s allow)",
     )
+    add("--at-once", metavar="N", type=count, help="harbor: audit N tasks at once (default: one for each core)")
+    add("--save-bad", metavar="FILE", type=Path, help="harbor: write the names of the tasks that do not score 1 and 0")
     add("--full", action="store_true", help="print long messages whole")
     add_env_arguments(parser)
 
@@ -83,8 +88,13 @@ def run(args: argparse.Namespace) -> int:
         indexes = args.task or list(range(min(args.num_tasks, loaded.info.num_tasks)))
         if not indexes and args.num_tasks:
             raise SetupError(f"{name} has no tasks to run. Give it some with --tasks FILE, or only load it with -n 0.")
+        folders = None
+        if isinstance(loaded.env, FolderEnv):
+            folders = FolderAudit(loaded, loaded.env, args.timeout, args.at_once)
+        elif args.at_once or args.save_bad:
+            raise SetupError(f"--at-once and --save-bad are for harbor, not for {name}")
         with warning_of_signals():
-            traces, findings = asyncio.run(_check(loaded, config, indexes, model, args))
+            traces, findings = asyncio.run(_check(loaded, config, indexes, model, args, folders))
     except SetupError:
         raise
     except Refused as error:
@@ -99,12 +109,18 @@ def run(args: argparse.Namespace) -> int:
         if planned.is_toy:
             say(TOY_NOTICE)
     print_findings(findings, loaded.info.num_tasks)
-    unusable = check_endpoint(config.model, model, args)
+    has_bad_tasks = folders is not None and folders.report(args.save_bad, 2**40 if args.full else SHOWN // 2)
+    unusable = check_endpoint(config.model, model, args) or has_bad_tasks
     return int(unusable or len(rewards) < len(traces) or bool(findings.bad_references or findings.empty_fails))
 
 
 async def _check(
-    loaded: LoadedEnv, config: Config, indexes: list[int], model: ModelSpec, args: argparse.Namespace
+    loaded: LoadedEnv,
+    config: Config,
+    indexes: list[int],
+    model: ModelSpec,
+    args: argparse.Namespace,
+    folders: FolderAudit | None,
 ) -> tuple[list[Trace], Findings]:
     if debug := is_being_debugged(loaded):
         note(DEBUG_NOTICE)
@@ -120,6 +136,9 @@ async def _check(
         async with local_runner(loaded, Inference(settings), config.sandbox, debug=debug) as runner:
             traces = await _run_tasks(loaded, runner, indexes, model, args)
             if not audited or any(map(_left_debugger, traces)):
+                return traces, Findings()
+            if folders:
+                await folders.run(runner, audited)
                 return traces, Findings()
             audit = Audit(loaded, runner, scripted, url, args.timeout or AUDIT_TIMEOUT + loaded.reward_timeout)
             return traces, await audit.run(audited, None if args.audit or args.task else AUDIT_SECONDS)

@@ -19,7 +19,7 @@ def add_setting(group: Any, flag: str, metavar: str, help: str, name: str | None
 def add_env_arguments(parser: argparse.ArgumentParser) -> None:
     env = parser.add_argument_group("environment")
     env.add_argument("-c", "--config", metavar="FILE", help="settings in TOML; flags and ROLLOUTD_* variables win")
-    add_setting(env, "--tasks", "FILE", "JSON Lines, JSON, CSV, TSV or Parquet, or hf:NAME")
+    add_setting(env, "--tasks", "FILE", "JSON Lines, JSON, CSV, TSV or Parquet, or hf:NAME; for harbor, a folder")
     pair = {"action": "append", "type": name_and_value}
     add_setting(env, "--column", "FIELD=COLUMN", "read a task's field from this column", "columns", **pair)
     add_setting(env, "--option", "NAME=VALUE", "set one of the environment's options", "options", **pair)

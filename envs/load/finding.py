@@ -23,6 +23,7 @@ BUILT_IN = {
     "arithmetic": "arithmetic:Arithmetic",
     "code": "code:Code",
     "guess": "guess:Guess",
+    "harbor": "harbor.env:Harbor",
     "math": "math:Math",
     "shell": "shell:Shell",
 }

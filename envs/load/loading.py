@@ -17,6 +17,7 @@ from ...runtimes import SandboxSpec
 from ...runtimes.manager import check_spec
 from ...runtimes.settings import RuntimeSettings
 from ..env import Env, Task
+from ..folder_env import FolderEnv
 from ..rewards import Scorer, find_scorers
 from ..scope.shared import folder_of
 from ..tasks.files import read_tasks
@@ -95,7 +96,7 @@ def load_class(name: str, cls: type[Env[Any]], settings: EnvSettings, runtime: R
     _warn_of_misspellings(cls, scorers)
     if not scorers:
         log.warning("the environment has no @reward, so every rollout scores 0", env=name)
-    tasks, maker = _load_tasks(env, declared, settings)
+    tasks, maker = _load_tasks(env, declared, settings, runtime)
     _check_sandboxes(env, tasks, runtime)
     prints = {
         "code": fingerprints.of_code(cls.__qualname__, sources.values()),
@@ -203,7 +204,9 @@ def _warn_of_misspellings(cls: type[Env[Any]], scorers: list[Scorer]) -> None:
             log.warning(f"{cls.__name__}.{name} means nothing to rolloutd. Did you mean {meant}?")
 
 
-def _load_tasks(env: Env[Any], declared: type[Task] | None, settings: EnvSettings) -> tuple[list[Task], TaskMaker]:
+def _load_tasks(
+    env: Env[Any], declared: type[Task] | None, settings: EnvSettings, runtime: RuntimeSettings
+) -> tuple[list[Task], TaskMaker]:
     name = type(env).__name__
     source = settings.tasks
     if source is None and env.task_file is not None:
@@ -212,6 +215,8 @@ def _load_tasks(env: Env[Any], declared: type[Task] | None, settings: EnvSetting
             owner = next((cls for cls in type(env).__mro__[:-2] if vars(cls).get("task_file")), type(env))
             source = str(Path(inspect.getfile(owner)).parent / Path(source).expanduser())
     maker = TaskMaker(declared or UntypedTask, settings.columns)
+    if isinstance(env, FolderEnv):
+        return env.read_folder(Path(source).expanduser() if source else None, runtime), maker
     if source is not None:
         return read_tasks(source, maker), maker
     given = env.tasks() if callable(env.tasks) else env.tasks

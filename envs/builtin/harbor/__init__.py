@@ -1,0 +1,1 @@
+"""Serves Harbor task folders. docs/harbor.md is the manual."""
