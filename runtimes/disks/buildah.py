@@ -72,11 +72,13 @@ async def build(
             await _run("the image's export", [*buildah, *push], env, draft)
             manifest = _blob(blobs, json.loads((scratch / "image/index.json").read_bytes())["manifests"][0])
             config = _blob(blobs, manifest["config"])
-            digests = [layer["digest"].partition(":")[2] for layer in manifest["layers"]]
+            # buildah compresses what it exports, but looks for a layer's file by its uncompressed digest.
+            digests = [digest.partition(":")[2] for digest in config["rootfs"]["diff_ids"]]
             draft.data["unpacked"] = 0
-            for digest in digests:
+            for digest, exported in zip(digests, manifest["layers"], strict=True):
                 added = digest == digests[-1] and source.dockerfile.count("\n") > 1
-                unpack = functools.partial(_unpack, blobs / digest, owners, added, draft)
+                archive = blobs / exported["digest"].partition(":")[2]
+                unpack = functools.partial(_unpack, archive, digest, owners, added, draft)
                 layer = await cache.obtain(_LAYER + digest[:20], draft.held, unpack)
                 draft.parents.append(layer.key)
                 draft.data["unpacked"] += layer.size
@@ -104,9 +106,9 @@ async def _nothing(draft: Draft) -> None:
     pass
 
 
-async def _unpack(archive: Path, owners: Sequence[str], added: bool, image: Draft, layer: Draft) -> None:
+async def _unpack(archive: Path, digest: str, owners: Sequence[str], added: bool, image: Draft, layer: Draft) -> None:
     """`added` says that a Dockerfile made the layer, so that no other image is likely to have it."""
-    layer.data = {"digest": archive.name, "added": added}
+    layer.data = {"digest": digest, "added": added}
     argv = [sys.executable, "-I", "-S", _UNPACK, str(archive), str(layer.folder / "root"), *owners]
     await _run("unpacking a layer", argv, {"PATH": os.environ.get("PATH", os.defpath)}, image)
 
