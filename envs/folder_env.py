@@ -18,7 +18,7 @@ class FolderEnv(Env[TaskT], ABC):
         """The tasks of `--tasks` that this runtime can run."""
 
     @abstractmethod
-    def sandboxes_for(self, task: TaskT) -> list[SandboxSpec]:
+    def all_specs(self, task: TaskT) -> list[SandboxSpec]:
         """All that a rollout of `task` may open."""
 
     @abstractmethod

@@ -39,7 +39,7 @@ class Harbor(FolderEnv[HarborTask]):
         self.reward_timeout = longest + SPARE_SECONDS
         return catalog.tasks
 
-    def sandboxes_for(self, task: HarborTask) -> list[SandboxSpec]:
+    def all_specs(self, task: HarborTask) -> list[SandboxSpec]:
         return self._plan(task).specs
 
     def audit_variants(self, task: HarborTask) -> tuple[HarborTask, HarborTask | None]:
