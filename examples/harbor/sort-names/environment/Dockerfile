@@ -1,0 +1,3 @@
+FROM debian:bookworm-slim
+WORKDIR /app
+RUN printf 'cedar\nalder\nbirch\n' > names.txt
