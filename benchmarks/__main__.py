@@ -14,7 +14,7 @@ from pathlib import Path
 from tests.rigs import netns
 from tests.shared_data import ROOT
 
-from . import crowd, growth, relay, rollouts, scale, tokens, trainer
+from . import crowd, growth, harbor, relay, rollouts, scale, tokens, trainer
 from .figures import TABLE_HEAD, Figure, WrongWork, table_row, times_less, within
 from .load import KEY, KEY_VARIABLE
 
@@ -47,6 +47,7 @@ ROWS = {
     "crowd": crowd.many_in_flight,
     "flat": flatness,
     "idle": rollouts.idle,
+    "harbor": harbor.trial_overhead,
 }
 
 

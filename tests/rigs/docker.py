@@ -48,6 +48,12 @@ class Docker:
 
 @pytest.fixture(scope="module")
 def docker():
+    with docker_service() as engine:
+        yield engine
+
+
+@contextlib.contextmanager
+def docker_service():
     if not PROGRAMS.exists():
         unavailable("run tests/rigs/docker.sh first")
     tree = rootfs()
