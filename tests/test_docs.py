@@ -30,6 +30,7 @@ ELSEWHERE = {
     "--runtime prime": "tests/runtimes/test_remote_daemon.py",
     "--model smol": "tests/inference/test_llama.py",
     "verifiers:": "tests/server/verifiers/test_releases.py",
+    "harbor --tasks": "tests/envs/builtin/harbor/test_trials.py",
     "hf:": "tests/envs/tasks/test_task_files.py",
     "mcp_server_time": "tests/envs/tools/test_mcp.py",  # With stdio servers of its own.
     "required_secrets": "tests/envs/tools/test_tools_daemon.py",

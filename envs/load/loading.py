@@ -251,7 +251,9 @@ def _load_tasks(
 def sandbox_specs(env: Env[Any], tasks: list[Task]) -> list[tuple[int | None, SandboxSpec]]:
     """Each distinct spec, with the index of the first task that has it. None stands for the environment's own."""
     specs: list[tuple[int | None, Any]] = [(None, env.sandbox)]
-    if type(env).sandbox_for is not Env.sandbox_for:
+    if isinstance(env, FolderEnv):
+        specs = [(index, spec) for index, task in enumerate(tasks) for spec in env.all_specs(task)]
+    elif type(env).sandbox_for is not Env.sandbox_for:
         specs = [*enumerate(map(env.sandbox_for, tasks)), *specs]
     distinct: dict[str, tuple[int | None, SandboxSpec]] = {}
     for index, spec in specs:
