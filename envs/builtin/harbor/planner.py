@@ -146,6 +146,11 @@ class Planner:
             "setup_timeout": table.build_timeout_sec,
             "user": self._only_user(users),
         }
+        if self._runtime_name == "prime":
+            if not fields["workdir"]:
+                raise SetupError("prime cannot read an image's working folder. Set `workdir` in task.toml")
+            fields["image_defaults"] = False
+            self.notices.append("prime uses neither its image's user nor its entry point")
         has_dockerfile = (folder / "Dockerfile").is_file()
         if has_dockerfile and (self._options.force_build or not table.docker_image):
             fields["dockerfile"] = folder / "Dockerfile"
