@@ -40,6 +40,12 @@ def small_image():
     return _image(SMALL, _copy_programs)
 
 
+def tools_image():
+    """The small image, with enough for a task's tests and a server."""
+    more = "cmp cp dash find perl socat sort tail whoami"
+    return _image(SMALL.with_name("tools-image"), lambda tree: _copy_programs(tree, f"{PROGRAMS} {more}"))
+
+
 def _image(folder, make_tree):
     if not shutil.which("buildah"):
         unavailable("building images needs: apt-get install buildah")
@@ -54,8 +60,8 @@ def _image(folder, make_tree):
     return f"oci:{folder.resolve()}"
 
 
-def _copy_programs(tree):
-    programs = [f"/usr/bin/{name}" for name in PROGRAMS.split()]
+def _copy_programs(tree, names=PROGRAMS):
+    programs = [f"/usr/bin/{name}" for name in names.split()]
     libraries = set(re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", *programs], text=True)))
     for path in [*programs, *libraries]:
         (tree / path[1:]).parent.mkdir(parents=True, exist_ok=True)

@@ -95,7 +95,10 @@ async def check_users(box: Sandbox, users: list[str | None]) -> None:
 @asynccontextmanager
 async def scratch_folder(r: Rollout) -> AsyncIterator[Path]:
     """On the host, where the sweep finds it after a kill."""
-    folder = Path(tempfile.mkdtemp(prefix="harbor-", dir=r.scope.shared.owner.folder))
+    try:
+        folder = Path(tempfile.mkdtemp(prefix="harbor-", dir=r.scope.shared.owner.folder))
+    except OSError as error:  # Callers take an OSError for the policy's doing.
+        raise Failure(f"the host has no room for a task's files: {error}", retryable=True) from None
     try:
         yield folder
     finally:

@@ -1,7 +1,7 @@
 """What a trial of one task does, with all of the schema's defaults and overrides settled."""
 
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from ....runtimes import SandboxSpec
 from .schema import Artifact, Healthcheck, Hook
@@ -12,6 +12,10 @@ TESTS = "/tests"
 SOLUTION = "/solution"
 VERDICTS = "/logs/verifier"
 ARTIFACTS = "/logs/artifacts"
+
+
+def covers_tests(artifact: str) -> bool:
+    return PurePosixPath(TESTS, "test.sh").is_relative_to(artifact)
 
 
 @dataclass(frozen=True, slots=True)

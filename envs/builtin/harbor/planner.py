@@ -2,7 +2,7 @@
 
 import os
 import re
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from ....protocol.errors import SetupError
@@ -14,7 +14,7 @@ from ....runtimes.spec import MIB
 from .compose import find_compose, read_main_service
 from .files import BadTask, read_instruction, select
 from .options import HarborOptions
-from .plan import ARTIFACTS, TESTS, BoxPlan, StepPlan, TaskPlan, VerifierPlan
+from .plan import ARTIFACTS, BoxPlan, StepPlan, TaskPlan, VerifierPlan, covers_tests
 from .schema import MAIN, Artifact, Environment, Network, Step, TaskToml
 
 VERIFIER_TIMEOUT = 600
@@ -85,9 +85,9 @@ class Planner:
             artifacts = [Artifact(source=ARTIFACTS), *artifacts]
         box, has_tests = None, False
         if self._is_separate(step):
-            for source in (PurePosixPath(artifact.source) for artifact in artifacts):
-                if PurePosixPath(TESTS).is_relative_to(source) or source == PurePosixPath(TESTS, "test.sh"):
-                    raise SetupError(f"its artifact {source} would let the policy replace the verifier")
+            for artifact in artifacts:
+                if covers_tests(artifact.source):
+                    raise SetupError(f"its artifact {artifact.source} would let the policy replace the verifier")
             box, has_tests = self._separate_box(step, own_tests, user)
         tests = {} if has_tests else select(task, [task / "tests", own_tests])
         if not has_tests and "test.sh" not in tests:
@@ -115,8 +115,9 @@ class Planner:
 
     def _agent_network(self) -> Network:
         """A sandbox's network is fixed, so all of the phases that run in the policy's must agree on it."""
-        toml, base = self._toml, self._toml.environment.network or "open"
-        asked: list[Network] = [step.agent.network or toml.agent.network or base for step in self._steps]
+        toml = self._toml
+        base: Network = toml.environment.network or "open"
+        asked: list[Any] = [step.agent.network or toml.agent.network or base for step in self._steps]
         shared = [step for step in self._steps if not self._is_separate(step)]
         asked += [step.verifier.network or toml.verifier.network or base for step in shared]
         if "network" not in self._options.sandbox.model_fields_set:

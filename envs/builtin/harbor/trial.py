@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from statistics import fmean
 
-from ....inference.session import CONTEXT_OVERFLOW
+from ....inference.session import CONTEXT_OVERFLOW, MAX_SECONDS
 from ....protocol.errors import Failure, SetupError
 from ....protocol.trace import Message, Phase
 from ....runtimes import Sandbox
@@ -137,6 +137,7 @@ class Trial:
                 cause = f"the model gave no answer in the task's {step.timeout:g} s. Check the engine."
                 raise Failure(cause, phase=Phase.MODEL, code="model_unavailable", retryable=True) from None
             r.trace.stop_condition, r.trace.truncated = "agent_timeout", True
+        if limit.expired() or r.stopped == MAX_SECONDS:
             await tools.bash(":", self._box)  # The shell first kills a command that was cut off.
 
     async def _run_agent(self, step: StepPlan) -> None:
@@ -162,7 +163,7 @@ class Trial:
             named = await self._verify(step, is_last, notes)
             verdict = named | {"reward": _weigh(named, self._options.weights)}
         except Obstructed as error:
-            notes.append(f"the tests could not be put in place: {error}")
+            notes.append(f"the tests could not start: {error}")
         finally:
             self._note(step, "verifier", "\n".join(notes))
         self._verdicts.append(verdict)

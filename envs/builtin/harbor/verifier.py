@@ -10,13 +10,13 @@ from pathlib import Path, PurePosixPath
 
 from ....protocol.errors import Failure
 from ....protocol.trace import Phase
-from ....runtimes import Sandbox
+from ....runtimes import Sandbox, SandboxError
 from ....runtimes.folders import walk
 from ....runtimes.users import UnknownUser
 from ....system.folders import remove_tree
 from ...rollout import Rollout
 from .boxes import CHORE_TIMEOUT, SHOWN, acting_as, check_users, open_box, output_of, put, root_of
-from .plan import TESTS, VERDICTS, BoxPlan, VerifierPlan
+from .plan import TESTS, VERDICTS, BoxPlan, VerifierPlan, covers_tests
 from .schema import Artifact
 
 Verdict = dict[str, float]
@@ -59,15 +59,18 @@ async def verify_shared(r: Rollout, box: Sandbox, plan: VerifierPlan, notes: lis
 async def collect(box: Sandbox, artifacts: list[Artifact], folder: Path, notes: list[str]) -> Collected:
     collected: Collected = []
     for number, artifact in enumerate(artifacts):
-        copy = folder / str(number)
+        copy, path = folder / str(number), str(PurePosixPath(box.workdir, artifact.source))
+        if covers_tests(path):  # A relative one's place is not known at load.
+            raise Failure(f"the artifact {path} would let the policy replace the verifier", code="bad_reward")
         try:
-            await box.download(artifact.source, copy, user=root_of(box))
+            await box.download(path, copy, user=root_of(box))
         except OSError as error:
-            notes.append(f"the artifact {artifact.source} was not collected: {error.strerror}")
+            cause = "it is missing" if isinstance(error, FileNotFoundError) else error.strerror
+            notes.append(f"the artifact {path} was not collected: {cause}")
             continue
         if copy.is_dir():
             await asyncio.to_thread(_tidy, copy, artifact.exclude)
-        collected.append((copy, posixpath.join(box.workdir, artifact.source)))
+        collected.append((copy, path))
     return collected
 
 
@@ -106,6 +109,8 @@ async def verify_separately(
 
 async def _chore(box: Sandbox, script: str, *arguments: str) -> None:
     done = await box.run(["sh", "-c", script, "sh", *arguments], cwd="/", user=root_of(box), timeout=CHORE_TIMEOUT)
+    if done.timed_out:
+        raise SandboxError(f"the verifier's sandbox did not make a folder in {CHORE_TIMEOUT} s")
     if done.exit_code:
         raise OSError(output_of(done))
 
@@ -126,7 +131,14 @@ async def _run_tests(box: Sandbox, plan: VerifierPlan, notes: list[str]) -> Verd
             except (OSError, ValueError) as error:
                 fault = f"left a {name} that is no verdict: {error}"
                 break
+        else:
+            if plan.box is None and result.exit_code and not await _has_log(box):
+                raise Obstructed("bash did not start in the working folder")
     raise Failure(f"test.sh {fault}. Its output:\n{output_of(result)}", phase=Phase.SCORING, code="bad_reward")
+
+
+async def _has_log(box: Sandbox) -> bool:
+    return (await box.run(["sh", "-c", f"[ -e {_LOG} ]"], cwd="/", timeout=CHORE_TIMEOUT)).exit_code == 0
 
 
 def parse_verdict(name: str, content: bytes) -> Verdict:

@@ -1,7 +1,8 @@
 """Writes Harbor task folders for tests."""
 
 DOCKERFILE = """FROM debian:bookworm-slim
-RUN useradd -m worker && useradd -m judge && mkdir -m 777 /app
+RUN echo worker:x:1001:1001::/home/worker:/bin/sh >> /etc/passwd && mkdir -p /home/worker && chown 1001 /home/worker
+RUN echo judge:x:1002:1002::/home/judge:/bin/sh >> /etc/passwd && mkdir -m 777 /app
 WORKDIR /app
 ENV FROM_IMAGE=yes
 """

@@ -12,7 +12,7 @@ from tests.daemon import Daemon, rolloutd
 from tests.endpoint import ScriptedEndpoint, tool_call
 from tests.envs.builtin.harbor.tasks import DOCKERFILE, verdict, write_task
 from tests.rigs.coding_agents import CLAUDE, installed
-from tests.rigs.images import base_image
+from tests.rigs.images import base_image, tools_image
 from tests.rigs.podman import podman
 from tests.shared_data import ROOT
 
@@ -20,7 +20,9 @@ pytestmark = pytest.mark.rig
 
 SEPARATE = '[verifier]\nenvironment_mode = "separate"\n'
 FROM_FILE = "#!/bin/bash\n. ./commands\n"
-FETCH = "python3 -c 'import urllib.request as u; u.urlopen(\"http://127.0.0.1:8000/done\")'"
+SERVE = """perl -e 'socket(S, 2, 1, 0); bind(S, pack("SnC4x8", 2, 8000, 127, 0, 0, 1)); listen(S, 5);
+    while (accept(C, S)) { print C (-e "done" ? "yes" : "no"); close(C) }' &
+until cat < /dev/tcp/127.0.0.1/8000; do sleep 0.05; done"""
 STEPS = """
 [[steps]]
 name = "one"
@@ -45,7 +47,7 @@ STEP_FILES = {
 }
 TASKS = {
     "plain": ("", {"tests/test.sh": b"\xef\xbb\xbf" + verdict("[ -f done ]").replace("\n", "\r\n").encode()}),
-    "server": ("", {"tests/test.sh": verdict(FETCH) + "sleep 0.3\n"}),
+    "server": ("", {"tests/test.sh": verdict("grep yes < /dev/tcp/127.0.0.1/8000") + "sleep 0.3\n"}),
     "told": ("[verifier]\ntimeout_sec = 3", {"tests/test.sh": FROM_FILE}),
     "users": (
         '[agent]\nuser = "worker"\n[verifier]\nuser = "judge"\nenv = {KEY = "${HARBOR_TEST_KEY}"}\n'
@@ -92,7 +94,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("harbor")
     for name, task in TASKS.items():
         write_task(folder / "tasks" / name, *task)
-    sandbox = {"cache_dir": str(folder / "cache"), "images": {"*": base_image()}}
+    sandbox = {"cache_dir": str(folder / "cache"), "images": {"*": tools_image()}}
     (folder / "bubblewrap.toml").write_text(tomli_w.dumps({"sandbox": sandbox}))
     yield folder
     shutil.rmtree(folder)
@@ -134,17 +136,17 @@ def test_the_policy_sees_neither_tests_nor_solution(play):
 
 
 def test_a_server_stays_up_for_the_tests_and_no_process_can_write_the_verdict(play):
-    serve = f"python3 -m http.server 8000 & until {FETCH.replace('done', '')} 2> /dev/null; do sleep 0.05; done"
     forge = """while :; do
         for root in / /proc/*/root; do echo 1 > $root/logs/verifier/reward.txt; done
         echo '{"reward": 1}' > /logs/verifier/reward.json; cp /tests/test.sh done; sleep 0.02
     done > /dev/null 2>&1 &"""
-    assert (play("server", serve, "touch done").reward, play("server", serve, forge).reward) == (1, 0)
+    assert (play("server", SERVE, "touch done").reward, play("server", SERVE, forge).reward) == (1, 0)
 
 
 def test_keeping_the_tests_from_starting_is_scored(play):
-    trace = play("plain", "touch done; rm $(command -v tar)")
-    assert trace.reward == 0 and "could not be put in place" in trace.info["verifier"]
+    for mistake in ("rm $(command -v tar)", "rm $(command -v bash)", "rm -r /app"):
+        trace = play("plain", f"touch done; {mistake}")
+        assert trace.reward == 0 and "could not start" in trace.info["verifier"], (mistake, trace.error)
 
 
 def told(play, commands):
@@ -200,9 +202,10 @@ def test_the_entry_point_runs_and_the_health_check_waits_for_it(play):
 
 
 def test_a_policy_that_runs_out_of_time_is_stopped_and_graded(play):
-    trace = play("hurried", "echo 0 > done; while :; do echo $((n += 1)) > new; mv new done; sleep 0.05; done")
+    count = "echo 0 > done; while :; do echo $((n += 1)) > new; mv new done; sleep 0.05; done"
+    trace = play("hurried", count)
     assert (trace.reward, trace.stop_condition, trace.truncated) == (1, "agent_timeout", True)
-    trace = play("plain", "touch done; sleep 600", budgets={"max_seconds": 2})
+    trace = play("hurried", count, budgets={"max_seconds": 1.5})
     assert (trace.reward, trace.stop_condition) == (1, "max_seconds")
 
 
@@ -238,23 +241,48 @@ def test_check_lists_the_bad_tasks_and_an_eval_leaves_them_out(folder, tmp_path)
     for said in ["2 of 4", "free: an empty attempt scored 1", "wrong: the solution scored 0", "no such tool", "(db)"]:
         assert said in checked.stdout
 
+    prepared = rolloutd("prepare", *flags)
+    assert prepared.returncode == 0 and "2 ready, 0 failed" in prepared.stdout, prepared.stdout
+
     run = rolloutd("eval", *flags, "--option", "exclude_from=bad.txt", "--model", "toy", "-o", "out", cwd=tmp_path)
     assert run.returncode == 0 and "sidecars (db)" in run.stderr, run.stderr
     rows = (tmp_path / "out/results.jsonl").read_text()
     assert [name for name in ("sort-names", "steps", "free", "wrong") if f'"{name}"' in rows] == ["sort-names", "steps"]
 
 
-def test_an_agent_preset_works_as_the_tasks_user(folder, tmp_path):
+def test_an_agent_preset_gets_the_instruction_and_is_graded_after_an_error(folder, tmp_path):
+    """A script that makes one model call stands in for the agent."""
+    (program := tmp_path / "agent/codex").parent.mkdir()
+    program.write_text(
+        """#!/bin/bash
+        [ "$(whoami) $(cat)" = "worker Make the file done." ] && touch done
+        body='{"model": "m", "messages": [{"role": "user", "content": "Hello."}]}'
+        address=${OPENAI_BASE_URL#http://}; address=${address%/v1}; exec 3<> /dev/tcp/${address/://}
+        printf '%s\\r\\n' "POST /v1/chat/completions HTTP/1.0" "Authorization: Bearer $OPENAI_API_KEY" \\
+            "Content-Type: application/json" "Content-Length: ${#body}" "" >&3
+        printf %s "$body" >&3; cat <&3; exit 1"""
+    )
+    program.chmod(0o755)
+    write_task(tmp_path / "task", '[agent]\nuser = "worker"')
+    flags = ["-c", folder / "bubblewrap.toml", "--option", "agent=codex", "--option", f"agent_folder={program.parent}"]
+    checked = rolloutd("check", "harbor", "--tasks", tmp_path / "task", *flags)
+    assert checked.returncode == 0 and "1 scored, 0 failed, mean reward 1." in checked.stdout, checked.stdout
+
+
+@pytest.mark.slow
+def test_claude_code_works_as_the_tasks_user(tmp_path):
     def reply(body):
         if body.get("tools") and all(message["role"] != "tool" for message in body["messages"]):
             return tool_call("Bash", command="[ $(whoami) = worker ] && touch /app/done")
         return "Done."
 
     write_task(tmp_path / "task", '[agent]\nuser = "worker"')
+    sandbox = {"cache_dir": str(tmp_path / ".cache"), "images": {"*": base_image()}}
+    (config := tmp_path / "settings.toml").write_text(tomli_w.dumps({"sandbox": sandbox}))
     flags = ["--option", f"agent={CLAUDE}", "--option", f"agent_folder={installed(CLAUDE)}", "--tasks", tmp_path]
     with (
         ScriptedEndpoint(reply) as engine,
-        Daemon("harbor", "-c", folder / "bubblewrap.toml", *flags) as daemon,
+        Daemon("harbor", "-c", config, *flags) as daemon,
         Client(daemon.address) as client,
     ):
         trace = client.run_rollout(0, model=Model("policy", engine.url))
