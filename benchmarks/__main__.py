@@ -14,11 +14,7 @@ from pathlib import Path
 from tests.rigs import netns
 from tests.shared_data import ROOT
 
-<<<<<<< HEAD
-from . import crowd, growth, harbor, relay, rollouts, scale, tokens, trainer
-=======
-from . import crowd, disks, growth, relay, rollouts, scale, tokens, trainer
->>>>>>> wt-disks
+from . import crowd, disks, growth, harbor, relay, rollouts, scale, tokens, trainer
 from .figures import TABLE_HEAD, Figure, WrongWork, table_row, times_less, within
 from .load import KEY, KEY_VARIABLE
 
@@ -51,11 +47,8 @@ ROWS = {
     "crowd": crowd.many_in_flight,
     "flat": flatness,
     "idle": rollouts.idle,
-<<<<<<< HEAD
     "harbor": harbor.trial_overhead,
-=======
     "disks": disks.prepared_repository,
->>>>>>> wt-disks
 }
 
 
