@@ -1,5 +1,5 @@
 """Trials of small tasks, through a real daemon. A scripted model runs the commands that each request lists."""
-# ruff: noqa: F401, F811
+# ruff: noqa: F401
 
 import json
 import shutil
@@ -256,9 +256,10 @@ def test_an_agent_preset_gets_the_instruction_and_is_graded_after_an_error(folde
     program.write_text(
         """#!/bin/bash
         [ "$(whoami) $(cat)" = "worker Make the file done." ] && touch done
+        key=$(echo "$*" | grep -oP "bearer_token='\\K[^']+")
         body='{"model": "m", "messages": [{"role": "user", "content": "Hello."}]}'
         address=${OPENAI_BASE_URL#http://}; address=${address%/v1}; exec 3<> /dev/tcp/${address/://}
-        printf '%s\\r\\n' "POST /v1/chat/completions HTTP/1.0" "Authorization: Bearer $OPENAI_API_KEY" \\
+        printf '%s\\r\\n' "POST /v1/chat/completions HTTP/1.0" "Authorization: Bearer $key" \\
             "Content-Type: application/json" "Content-Length: ${#body}" "" >&3
         printf %s "$body" >&3; cat <&3; exit 1"""
     )
