@@ -1,28 +1,15 @@
 "use strict";
-// Results enter the document only as text nodes, through `make`.
 
 const PAGE_SIZE = 20;
 const BINS = 10;
 const MAX_MARKS = 8;
-const LONG_TEXT = 10000; // Laying out megabytes of text would freeze the page.
 
 const byId = (id) => document.getElementById(id);
 const { summary, sampling, tasks } = JSON.parse(byId("run").textContent);
 const state = { sort: "index", direction: 1, page: 0, bin: null, shown: [], task: null };
 
-function make(tag, properties, ...children) {
-  const element = Object.assign(document.createElement(tag), properties);
-  for (const child of children.flat()) if (child != null) element.append(child);
-  return element;
-}
-
-const box = (className, ...children) => make("div", { className }, ...children);
-const whole = (value) => Math.round(value).toLocaleString("en-US");
-const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 const fixed = (value) => (value == null ? "–" : Math.abs(value) < 1e6 ? value.toFixed(3) : value.toExponential(2));
-const brief = (value) => (value == null ? "–" : String(Number(value.toPrecision(3))));
 const percent = (value) => (value == null ? "–" : `${(100 * value).toFixed(1)}%`);
-const seconds = (value) => (value == null ? "–" : `${brief(value)} s`);
 const mean = (values) => (values.length ? values.reduce((a, b) => a + b) / values.length : null);
 const passes = (reward) => reward >= summary.pass_threshold - 1e-9;
 const source = (task, rollout) => byId(`r${task.index}-${rollout.number}`).textContent;
@@ -182,63 +169,6 @@ function showPage(page) {
 
 // One task's conversations
 
-function text(value, className = "text") {
-  const raw = typeof value === "string" ? value : JSON.stringify(value, null, 2) ?? "";
-  // Controls and direction overrides would hide or reorder what the model wrote.
-  const all = raw.replace(/[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g,
-    (control) => `\\u${control.charCodeAt(0).toString(16).padStart(4, "0")}`);
-  if (all.length <= LONG_TEXT) return box(className, all);
-  const more = make("button", { onclick: () => element.replaceChildren(all) }, `Show all ${whole(all.length)} characters`);
-  const element = box(className, all.slice(0, LONG_TEXT), "\n", more);
-  return element;
-}
-
-const folded = (name, ...children) => make("details", {}, make("summary", {}, name), ...children);
-const listOf = (value) => (Array.isArray(value) ? value : value ? [value] : []);
-const label = (value) => (typeof value === "string" ? value : JSON.stringify(value));
-
-function messageView(message, toolNames) {
-  const role = label(message.role);
-  const kind = role === "assistant" || role === "tool" ? role : "";
-  const reasoning = message.reasoning_content ?? message.reasoning;
-  const parts = listOf(message.content).map((part) =>
-    text(part?.text ?? (part?.type ? `[${label(part.type)}]` : part), role === "tool" ? "code" : "text"));
-  const calls = listOf(message.tool_calls).map((call) => {
-    const { name, arguments: values } = call?.function ?? { name: "call", arguments: call };
-    toolNames.set(call?.id, label(name));
-    return text(`${label(name)}(${label(values) ?? ""})`, "code call");
-  });
-  const tool = role === "tool" && toolNames.get(message.tool_call_id);
-  return box(`message ${kind}`, box("role", tool ? `tool: ${tool}` : role),
-    reasoning ? folded("Reasoning", text(reasoning)) : null, parts, calls,
-    parts.length + calls.length ? null : box("note", "(empty)"));
-}
-
-function rolloutView(task, rollout) {
-  const trace = JSON.parse(source(task, rollout));
-  const { error, usage, timings } = trace;
-  const toolNames = new Map();
-  const conversation = (messages) => listOf(messages).map((message) => messageView(message, toolNames));
-  const scores = [trace.rewards, trace.metrics].flatMap((values) => Object.entries(values ?? {}));
-  const chips = [
-    ...scores.map(([name, value]) => `${name} ${brief(value)}`),
-    trace.stop_condition,
-    rollout.truncated && "truncated",
-    usage && `${whole(usage.input_tokens)} in, ${whole(usage.output_tokens)} out`,
-    timings && seconds(timings.total),
-  ];
-  return [
-    box("row", chips.filter(Boolean).map((chip) => box("chip", chip))),
-    error && box("message error", box("role", `error in ${error.phase}: ${error.code}`), text(error.cause),
-      error.traceback ? folded("Traceback", text(error.traceback, "code")) : null),
-    ...conversation(trace.messages),
-    ...listOf(trace.branches).map((branch, i) => folded(
-      `Side conversation ${i + 1}${branch.shared ? `, after ${branch.shared} shared messages` : ""}`,
-      conversation(branch.messages))),
-    trace.info && folded("Info", text(trace.info, "code")),
-  ];
-}
-
 function openTask(task, rollout) {
   state.task = task;
   for (const row of byId("tasks").children) row.ariaCurrent = row.task === task;
@@ -253,7 +183,7 @@ function openTask(task, rollout) {
     { title: `Rollout ${each.number}`, ariaPressed: each === rollout, onclick: () => openTask(task, each) },
     mark(each), each.failed ? "error" : brief(each.reward)));
   byId("detail").replaceChildren(box("", make("h3", {}, `Task ${task.index}, rollout ${rollout.number}`),
-    box("row", tabs), rolloutView(task, rollout)));
+    box("row", tabs), traceView(JSON.parse(source(task, rollout)))));
 }
 
 let typing;
