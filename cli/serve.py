@@ -2,9 +2,10 @@
 
 import argparse
 
+from ..protocol.errors import SetupError
 from ..protocol.frames import DEFAULT_ADDRESS
 from ..server.daemon import serve
-from .options import add_daemon_arguments, add_setting, daemon_config, name_and_value
+from .options import add_daemon_arguments, add_setting, daemon_config, given_settings, name_and_value
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_setting(daemon, "--state-dir", "DIR", "for sockets and sandboxes' folders")
     add_setting(daemon, "--log-format", "FORMAT", "console or json (default: console on a terminal)")
 
+    record = parser.add_argument_group("recording")
+    add_setting(record, "--record", "DIR", "keep the traces that are served, for `rolloutd view` and `export`")
+    add_setting(record, "--record-share", "SHARE", "of groups to keep, from 0 to 1, beside all with errors (default 1)")
+    add_setting(record, "--record-max-bytes", "SIZE", "past this, the oldest traces go (default 10GiB)")
+    add_setting(record, "--record-tokens", "", "keep token ids and logprobs too", action="store_const", const=True)
+
     access = parser.add_argument_group("access")
     add_setting(access, "--keys", "PATH", "admit only the keys in this server.key, from `rolloutd keygen`")
     add_setting(access, "--allow", "CIDR", "admit only these addresses; repeat for more", action="append")
@@ -37,5 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    serve(daemon_config(args, args.envs))
+    config = daemon_config(args, args.envs)
+    if not config.record and (needless := [name for name in given_settings(args) if name.startswith("record_")]):
+        raise SetupError(f"--{needless[0].replace('_', '-')} does nothing without --record DIR. Add that.")
+    serve(config)
     return 0

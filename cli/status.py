@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from ..clients import Client
 from ..protocol.codec import to_json
-from ..protocol.status import EnvStatus, Status, WorkerStatus
+from ..protocol.status import EnvStatus, RecordingStatus, Status, WorkerStatus
 from ..protocol.wording import printable
 from .control import add_connect_arguments, connect_options
 
@@ -30,12 +30,21 @@ def describe(status: Status) -> list[str]:
         "ready" if status.ready else f"not ready: {status.problem}",
         f"rolloutd {status.version}, pid {status.pid}, up {duration(status.uptime)}",
         *([f"{status.paused_clients} of its clients have paused"] if status.paused_clients else []),
+        *recording_lines(status.recording),
         *(f"{env.name}: {line}" for env in status.envs for line in model_lines(env)),
         "",
         *table(("ENV", "READY", *map(str.upper, counts)), envs),
         "",
         *worker_table(status.workers),
     ]
+
+
+def recording_lines(recording: RecordingStatus | None) -> list[str]:
+    if recording is None:
+        return []
+    counts = f"{recording.recorded:,} rollouts written, {recording.lost:,} lost, {recording.bytes / 2**20:,.1f} MiB"
+    problem = [f"RECORDING PROBLEM: {recording.problem}"] if recording.problem else []
+    return [f"recording in {recording.folder}: {counts}", *problem]
 
 
 def model_lines(env: EnvStatus) -> list[str]:

@@ -19,6 +19,7 @@ from .asynchronous import AsyncClient
 from .batches.batch import Batch
 from .blocking import Client
 from .model import Model
+from .saved import load_traces, save_traces
 
 __all__ = [
     "AsyncClient",
@@ -38,4 +39,6 @@ __all__ = [
     "RolloutdError",
     "Trace",
     "Unreachable",
+    "load_traces",
+    "save_traces",
 ]

@@ -8,11 +8,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from ..protocol.errors import SetupError
+from ..system.files import replacing, sync_folder
 from .plan import Plan, dump_plan, load_plan
-from .rows import BUFFER
 
 
 class Folder:
@@ -115,31 +114,3 @@ class Appender:
 
     def close(self) -> None:
         os.close(self._fd)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write a file that takes the place of `path` whole and synced, or not at all."""
-    draft = path.with_name(f".{path.name}.draft")  # A fixed name, so the next try replaces what a kill left.
-    try:
-        with draft.open("wb", buffering=BUFFER) as file:
-            with suppress(FileNotFoundError, PermissionError):
-                os.fchmod(file.fileno(), path.stat().st_mode)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except BaseException:
-        with suppress(OSError):
-            draft.unlink()
-        raise
-    sync_folder(path.parent)
-
-
-def sync_folder(path: Path) -> None:
-    with suppress(OSError):  # Some network and FUSE file systems cannot, and the files themselves are synced.
-        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            os.fsync(fd)
-        finally:
-            os.close(fd)

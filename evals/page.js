@@ -1,70 +1,40 @@
-"use strict";
+
+// What the pages of an eval and of a recording share: the histogram, the table of groups, and the open rollout.
 
 const PAGE_SIZE = 20;
 const BINS = 10;
 const MAX_MARKS = 8;
 
 const byId = (id) => document.getElementById(id);
-const { summary, sampling, tasks } = JSON.parse(byId("run").textContent);
-const state = { sort: "index", direction: 1, page: 0, bin: null, shown: [], task: null };
+const run = JSON.parse(byId("run").textContent);
+const state = { groups: [], shown: [], sort: "index", direction: 1, page: 0, bin: null, group: null, rollout: null };
+// The next script adds `noun`, and functions for a group's `cells`, and a rollout's `title`, `text` and `trace`.
+const source = { passMark: 1 };
 
 const fixed = (value) => (value == null ? "–" : Math.abs(value) < 1e6 ? value.toFixed(3) : value.toExponential(2));
 const percent = (value) => (value == null ? "–" : `${(100 * value).toFixed(1)}%`);
 const mean = (values) => (values.length ? values.reduce((a, b) => a + b) / values.length : null);
-const passes = (reward) => reward >= summary.pass_threshold - 1e-9;
-const source = (task, rollout) => byId(`r${task.index}-${rollout.number}`).textContent;
+const passes = (reward) => reward >= source.passMark - 1e-9;
+const same = (a, b) => Math.abs(a - b) <= 1e-12 * Math.abs(a);
 
-for (const task of tasks) {
-  task.rollouts.sort((a, b) => a.number - b.number);
-  task.rewards = task.rollouts.map((rollout) => rollout.reward).filter((reward) => reward != null);
-  task.mean = mean(task.rewards);
-  task.tokens = mean(task.rollouts.map((rollout) => rollout.tokens));
-  task.errors = task.rollouts.filter((rollout) => rollout.failed).length;
+const card = (name, value, note, kind = "") =>
+  box(`card ${kind}`, make("span", {}, name), make("b", {}, value), make("small", {}, note));
+const entry = (name, value, cause) =>
+  [make("dt", { className: cause == null ? "" : "bad" }, name, cause && make("small", {}, cause)), make("dd", {}, value)];
+
+function describe(group) {
+  const rewards = (group.rewards = group.rollouts.map((rollout) => rollout.reward).filter((reward) => reward != null));
+  group.mean = mean(rewards);
+  group.tokens = mean(group.rollouts.map((rollout) => rollout.tokens));
+  group.errors = group.rollouts.filter((rollout) => rollout.failed).length;
+  group.flat = rewards.length < 2 ? null : !group.signal && rewards.every((reward) => same(reward, rewards[0]));
+  return group;
 }
 
-// The summary
-
-function showSummary() {
-  const s = summary;
-  document.title = byId("title").textContent = `${s.env} · ${s.model}`;
-  byId("subtitle").textContent = [
-    `${counted(s.num_tasks, "task")} × ${counted(s.rollouts_per_task, "rollout")}`,
-    s.missing && `unfinished: ${whole(s.missing)} missing`,
-    s.toy && "the model is a toy, so these figures measure nothing real",
-    Object.keys(sampling).length && `sampling ${JSON.stringify(sampling)}`,
-  ].filter(Boolean).join(" · ");
-
-  const card = (name, value, note, kind = "") =>
-    box(`card ${kind}`, make("span", {}, name), make("b", {}, value), make("small", {}, note));
-  const k = Object.keys(s.pass_at_k).at(-1) ?? 1;
-  byId("cards").append(
-    card("Mean reward", fixed(s.mean_reward), s.standard_error == null ? "" : `± ${fixed(s.standard_error)} std. error`),
-    card(`pass@${k}`, percent(s.pass_at_k[k]), `a pass is ${s.pass_threshold} or more`),
-    card("Errors", whole(s.errors), `of ${counted(s.rollouts, "rollout")}`, s.errors ? "bad" : ""),
-    card("All-equal groups", percent(s.equal_group_share), `of ${counted(s.groups, "group")}`),
-    card("Truncated", percent(s.truncated_share), counted(s.truncated, "rollout")),
-    card("Output tokens", whole(s.tokens.mean_output), `mean; ${whole(s.tokens.mean_input)} input`),
-    card("Median latency", seconds(s.latency.p50), `p99 ${seconds(s.latency.p99)}`),
-  );
-
-  const entries = (values, name, show) =>
-    Object.entries(values).flatMap(([key, value]) => [make("dt", {}, name(key)), make("dd", {}, show(value))]);
-  byId("means").append(
-    ...entries(s.rewards, (key) => key, fixed),
-    ...entries(s.metrics, (key) => `${key} (metric)`, fixed),
-    ...entries(s.pass_at_k, (key) => `pass@${key}`, fixed),
-  );
-  byId("endings").append(
-    ...entries(s.stop_conditions, (key) => key, whole),
-    ...s.errors_by_cause.flatMap((error) => [
-      make("dt", { className: "bad" }, `${error.phase}: ${error.code}`, make("small", {}, error.cause)),
-      make("dd", {}, whole(error.count)),
-    ]),
-  );
-}
+// The histogram
 
 function rewardBins() {
-  const rewards = tasks.flatMap((task) => task.rewards).sort((a, b) => a - b);
+  const rewards = state.groups.flatMap((group) => group.rewards).sort((a, b) => a - b);
   const values = [...new Set(rewards)];
   let bins = values.map((value) => ({ label: brief(value), name: `${value}`, holds: (reward) => reward === value }));
   if (values.length > BINS + 1) {
@@ -80,62 +50,60 @@ function rewardBins() {
 
 function showHistogram() {
   const bins = rewardBins();
+  byId("histogram").replaceChildren();
   const tallest = Math.max(...bins.map((bin) => bin.count));
   for (const bin of bins) {
     const bar = make("i");
     bar.style.height = `${Math.ceil((88 * bin.count) / tallest)}px`;
     const onclick = () => {
-      state.bin = state.bin === bin ? null : bin;
+      state.bin = state.bin?.name === bin.name ? null : bin;
       for (const each of bins) each.button.ariaPressed = each === state.bin;
       applyFilters();
     };
-    const properties = { className: "bin", title: `Show tasks with a reward of ${bin.name}`, onclick };
+    const properties = { className: "bin", title: `Show ${source.noun}s with a reward of ${bin.name}`, ariaPressed: state.bin?.name === bin.name, onclick };
     bin.button = make("button", properties, make("span", {}, whole(bin.count)), bar, make("span", {}, bin.label));
     byId("histogram").append(bin.button);
   }
   if (!bins.length) byId("histogram").append(box("note", "No rollout has a reward."));
 }
 
-// The table of tasks
+// The table of groups
 
 const FILTERS = {
   all: () => true,
-  errors: (task) => task.errors > 0,
-  never: (task) => task.rewards.length > 0 && !task.rewards.some(passes),
-  mixed: (task) => new Set(task.rewards).size > 1,
-  always: (task) => task.rewards.length > 0 && task.rewards.every(passes),
-  truncated: (task) => task.rollouts.some((rollout) => rollout.truncated),
+  errors: (group) => group.errors > 0,
+  never: (group) => group.rewards.length > 0 && !group.rewards.some(passes),
+  mixed: (group) => new Set(group.rewards).size > 1,
+  always: (group) => group.rewards.length > 0 && group.rewards.every(passes),
+  flat: (group) => group.flat,
+  tools: (group) => group.rollouts.some((rollout) => rollout.toolErrors),
+  truncated: (group) => group.rollouts.some((rollout) => rollout.truncated),
 };
-
-function textOf(value) {
-  if (typeof value === "string") return value;
-  return value && typeof value === "object" ? Object.values(value).map(textOf).join("\n") : "";
-}
 
 function rolloutFilter() {
   const query = byId("search").value.trim().toLowerCase();
   const index = /^#(\d+)$/.exec(query)?.[1];
-  return (task, rollout) => {
+  return (group, rollout) => {
     if (state.bin && (rollout.reward == null || !state.bin.holds(rollout.reward))) return false;
-    if (index) return task.index === Number(index);
-    return !query || (rollout.text ??= textOf(JSON.parse(source(task, rollout))).toLowerCase()).includes(query);
+    if (index) return group.index === Number(index);
+    return !query || (rollout.text ??= source.text(group, rollout).toLowerCase()).includes(query);
   };
 }
 
-function applyFilters() {
+function applyFilters({ keepPlace = false } = {}) {
   const { sort, direction } = state;
   const wanted = rolloutFilter();
-  const order = (a, b) =>
-    (a[sort] == null) - (b[sort] == null) || direction * ((a[sort] > b[sort]) - (a[sort] < b[sort])) || a.index - b.index;
-  state.shown = tasks
+  const last = (group) => 2 * Boolean(group.absent) + (group[sort] == null);
+  const order = (a, b) => last(a) - last(b) || direction * ((a[sort] > b[sort]) - (a[sort] < b[sort])) || a.index - b.index;
+  state.shown = state.groups
     .filter(FILTERS[byId("filter").value])
-    .filter((task) => task.rollouts.some((rollout) => wanted(task, rollout)))
+    .filter((group) => group.rollouts.some((rollout) => wanted(group, rollout)))
     .sort(order);
   for (const button of document.querySelectorAll("[data-sort]")) {
     button.parentNode.ariaSort = button.dataset.sort !== sort ? null : direction > 0 ? "ascending" : "descending";
   }
-  showPage(0);
-  openTask(state.shown[0]);
+  showPage(keepPlace && state.page * PAGE_SIZE < state.shown.length ? state.page : 0);
+  if (!keepPlace || !state.group) openGroup(state.shown[0]);
 }
 
 function mark({ failed, reward }) {
@@ -148,42 +116,48 @@ function showPage(page) {
   const start = page * PAGE_SIZE;
   const visible = state.shown.slice(start, start + PAGE_SIZE);
   const number = (value) => make("td", { className: "number" }, value);
-  byId("tasks").replaceChildren(...visible.map((task) => {
+  byId("tasks").replaceChildren(...visible.map((group) => {
     const onclick = () => {
-      openTask(task);
+      openGroup(group);
       byId("detail").scrollIntoView({ block: "nearest" });
     };
     const onkeydown = (event) => event.key === "Enter" && onclick();
     // With more rollouts than marks, errors go first so that none is hidden.
-    const marked = task.rollouts.length > MAX_MARKS ? [...task.rollouts].sort((a, b) => b.failed - a.failed) : task.rollouts;
-    return make("tr", { task, tabIndex: 0, ariaCurrent: task === state.task, onclick, onkeydown },
-      number(task.index), make("td", {}, task.prompt), make("td", {}, marked.slice(0, MAX_MARKS).map(mark)),
-      number(fixed(task.mean)), number(whole(task.tokens)));
+    const marked = group.rollouts.length > MAX_MARKS ? [...group.rollouts].sort((a, b) => b.failed - a.failed) : group.rollouts;
+    return make("tr", { group, className: group.absent ? "absent" : "", tabIndex: 0, ariaCurrent: group === state.group, onclick, onkeydown },
+      source.cells(group), number(group.index ?? "–"), make("td", {}, group.prompt), make("td", {}, marked.slice(0, MAX_MARKS).map(mark)),
+      number(fixed(group.mean)), number(whole(group.tokens)));
   }));
   const end = start + visible.length;
-  byId("count").textContent = end ? `${whole(start + 1)}–${whole(end)} of ${counted(state.shown.length, "task")}` : "No task matches.";
+  byId("count").textContent = end ? `${whole(start + 1)}–${whole(end)} of ${counted(state.shown.length, source.noun)}` : `No ${source.noun} matches.`;
   if (state.bin) byId("count").append(` with a reward of ${state.bin.name}`);
   byId("previous").disabled = page === 0;
   byId("next").disabled = end >= state.shown.length;
 }
 
-// One task's conversations
+// One group's conversations
 
-function openTask(task, rollout) {
-  state.task = task;
-  for (const row of byId("tasks").children) row.ariaCurrent = row.task === task;
-  if (!task) return byId("detail").replaceChildren(box("note", "No task is open."));
-  if (!rollout) {
+async function openGroup(group, rollout) {
+  if (group && !rollout) {
     const wanted = rolloutFilter();
-    const matching = task.rollouts.filter((each) => wanted(task, each));
-    const flag = { errors: "failed", truncated: "truncated" }[byId("filter").value];
-    rollout = matching.find((each) => each[flag]) ?? matching[0] ?? task.rollouts[0];
+    const matching = group.rollouts.filter((each) => wanted(group, each));
+    const flag = { errors: "failed", truncated: "truncated", tools: "toolErrors" }[byId("filter").value];
+    rollout = matching.find((each) => each[flag]) ?? matching[0] ?? group.rollouts[0];
   }
-  const tabs = task.rollouts.map((each) => make("button",
-    { title: `Rollout ${each.number}`, ariaPressed: each === rollout, onclick: () => openTask(task, each) },
+  Object.assign(state, { group, rollout });
+  for (const row of byId("tasks").children) row.ariaCurrent = row.group === group;
+  if (!group) return byId("detail").replaceChildren(box("note", `No ${source.noun} is open.`));
+  let view;
+  try {
+    view = traceView(await source.trace(group, rollout));
+  } catch (error) {
+    view = box("note", error.message);
+  }
+  if (state.rollout !== rollout) return; // Another was opened while this one loaded.
+  const tabs = group.rollouts.map((each) => make("button",
+    { title: `Rollout ${each.number}`, ariaPressed: each === rollout, onclick: () => openGroup(group, each) },
     mark(each), each.failed ? "error" : brief(each.reward)));
-  byId("detail").replaceChildren(box("", make("h3", {}, `Task ${task.index}, rollout ${rollout.number}`),
-    box("row", tabs), traceView(JSON.parse(source(task, rollout)))));
+  byId("detail").replaceChildren(box("", make("h3", {}, source.title(group, rollout)), box("row", tabs), view));
 }
 
 let typing;
@@ -191,7 +165,7 @@ byId("search").oninput = () => {
   clearTimeout(typing);
   typing = setTimeout(applyFilters, 150);
 };
-byId("filter").onchange = applyFilters;
+byId("filter").onchange = () => applyFilters();
 byId("previous").onclick = () => showPage(state.page - 1);
 byId("next").onclick = () => showPage(state.page + 1);
 for (const button of document.querySelectorAll("[data-sort]")) {
@@ -201,7 +175,3 @@ for (const button of document.querySelectorAll("[data-sort]")) {
     applyFilters();
   };
 }
-
-showSummary();
-showHistogram();
-applyFilters();

@@ -9,6 +9,7 @@ from typing import Any
 from ..protocol.codec import to_json
 
 MIN_TEXT = 120
+PREVIEW = 200
 SHOWN_FIELDS = (
     *("task", "messages", "branches", "turns", "chats", "token_breaks", "rewards", "metrics", "info", "error"),
     *("stop_condition", "truncated", "usage", "timings", "tags"),
@@ -47,6 +48,14 @@ def trace_data(trace: dict[str, Any], allowance: int) -> bytes:
         limit = max(limit * 2 // 3, MIN_TEXT)
         data = to_json(_shorten(shown, limit))
     return data
+
+
+def prompt_preview(trace: dict[str, Any]) -> str:
+    content = next((each.get("content") for each in trace.get("messages", ()) if each.get("role") == "user"), None)
+    content = content or (trace.get("task") or {}).get("prompt")  # A rollout may fail before its first answer.
+    if isinstance(content, list):
+        content = " ".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
+    return str(content or "")[:PREVIEW]
 
 
 def _shorten(value: Any, limit: int) -> Any:

@@ -9,11 +9,14 @@ from msgspec import Struct
 
 from ..clients import AsyncClient
 from ..protocol.errors import SetupError
+from ..protocol.recording import decode_trace
 from ..protocol.trace import Phase, Trace, TraceError
-from .folder import Folder, replacing
+from ..system.files import replacing
+from .folder import Folder
 from .plan import Plan
-from .rows import ResultRow, decode_trace, distinct_lines, encode_row
+from .rows import ResultRow, distinct_lines, encode_row
 from .run import client_model, for_each, read_key, redact_error
+from .task_fields import TaskFields
 
 LARGEST = 10
 
@@ -61,9 +64,13 @@ async def rescore(
     changes = Changes()
     key = read_key(plan.model, required=False)  # Only a judge that shares the policy's endpoint needs it.
     model = client_model(plan.model, key)
+    tasks = TaskFields(client, plan.env.name)
 
     async def settle(batch: Batch) -> None:
         traces = [trace for _, trace in batch]
+        fields = traces[0].task_idx is not None and await tasks.of(
+            traces[0].task_idx
+        )  # Today's, as the rewards see them.
         is_whole = len(batch) == plan.request_size
         if is_whole:
             traces = await client.score(
@@ -76,6 +83,7 @@ async def rescore(
                 changes.add(row, trace)
             else:
                 changes.not_rescored += 1
+            trace.task = fields or trace.task
             redact_error(trace, key)
             results.write(encode_row(trace, row.rollout))
             on_trace(trace)

@@ -6,7 +6,8 @@ from array import array
 from collections.abc import Iterator
 from pathlib import Path
 
-from .folder import Folder, replacing
+from ..system.files import replacing
+from .folder import Folder
 from .plan import Plan
 from .rows import Line, read_lines
 from .summary import Mean

@@ -11,10 +11,10 @@ from msgspec import Meta, Struct
 from ..protocol.codec import DecodeError, from_json, to_json
 from ..protocol.errors import SetupError
 from ..protocol.trace import Timings, Trace, TraceError, Usage
+from ..system.files import BUFFER
 from .plan import Plan
 
 Index = Annotated[int, Meta(ge=0)]
-BUFFER = 1 << 20
 
 
 class ResultRow(Struct, gc=False):
@@ -44,13 +44,6 @@ class Line(Struct, gc=False):
 
 def encode_row(trace: Trace, rollout: int) -> bytes:
     return b'{"rollout":%d,%b\n' % (rollout, to_json(trace)[1:])
-
-
-def decode_trace(data: bytes) -> Trace:
-    fields = from_json(data)
-    for name in ("rewards", "metrics"):
-        fields[name] = {key: float("nan") if value is None else value for key, value in fields.get(name, {}).items()}
-    return msgspec.convert(fields, Trace)
 
 
 def read_lines(path: Path, plan: Plan) -> Iterator[Line]:

@@ -17,6 +17,7 @@ from .folder import Appender, Folder
 from .plan import PlannedEnv, PlannedModel, env_differences
 from .resume import Ledger
 from .rows import encode_row
+from .task_fields import TaskFields
 
 T = TypeVar("T")
 
@@ -46,6 +47,7 @@ async def run_owed(
     plan = ledger.plan
     key = read_key(plan.model)
     breaker = Breaker(plan.num_tasks, has_succeeded=ledger.kept > 0, enabled=not keep_going)
+    tasks = TaskFields(client, plan.env.name)
     options: dict[str, Any] = {
         "model": client_model(plan.model, key),
         "sampling": plan.sampling,
@@ -56,6 +58,7 @@ async def run_owed(
 
     async def settle(request: tuple[int, range]) -> None:
         task, numbers = request
+        fields = await tasks.of(task)
         await breaker.admit()
         if plan.env.grouped:
             traces = await client.run_group(task, len(numbers), **options)
@@ -63,7 +66,7 @@ async def run_owed(
             seeded: dict[str, Any] = options | {"sampling": member_sampling(plan.sampling, numbers[0])}
             traces = [await client.run_rollout(task, **seeded)]
         for trace in traces:
-            trace.task_idx = task
+            trace.task_idx, trace.task = task, fields
             redact_error(trace, key)
         results.append(b"".join(encode_row(trace, number) for trace, number in zip(traces, numbers, strict=True)))
         for trace in traces:

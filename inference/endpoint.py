@@ -3,7 +3,7 @@
 import re
 from functools import cached_property, lru_cache
 from ipaddress import ip_address
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote
 
 from yarl import URL
 
@@ -37,8 +37,7 @@ class ModelEndpoint:
                 raise ValueError(f"the header {name!r} cannot be set for a model. Leave it out")
             if not _HEADER_NAME.fullmatch(name) or not _HEADER_VALUE.fullmatch(value):
                 raise ValueError("the model's api_key and headers must be printable ASCII on one line")
-        named = [*self.headers.items(), *self.url.query.items()]
-        self.secrets = {api_key, *(value.rpartition(" ")[2] for name, value in named if _SECRET_NAME.search(name))}
+        self.secrets = {api_key, *_secret_values([*self.headers.items(), *self.url.query.items()])}
 
     def __str__(self) -> str:
         return self.name
@@ -80,6 +79,17 @@ def endpoints_of(model: ModelSpec) -> list[ModelEndpoint]:
 @lru_cache(maxsize=4 * MAX_ENGINES)
 def _cached(base_url: str, api_key: str | None, headers: tuple[tuple[str, str], ...]) -> ModelEndpoint:
     return ModelEndpoint(base_url, api_key, dict(headers))
+
+
+def secrets_of(model: ModelSpec) -> list[str]:
+    """The credentials that a request gave, for any of its endpoints."""
+    urls = model.base_url if isinstance(model.base_url, list) else [model.base_url or ""]
+    queries = [pair for url in urls if "?" in url for pair in parse_qsl(url.partition("?")[2])]
+    return [(model.api_key or "").strip(), *_secret_values([*model.headers.items(), *queries])]
+
+
+def _secret_values(named: list[tuple[str, str]]) -> list[str]:
+    return [value.strip().rpartition(" ")[2] for name, value in named if _SECRET_NAME.search(name)]
 
 
 def parse_url(text: str) -> URL:

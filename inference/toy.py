@@ -34,8 +34,11 @@ async def _serve(dice: random.Random, request: web.Request) -> web.Response:
     try:
         body = from_json(await request.read())
         message = answer(body["messages"], body.get("tools") or [], dice)
-        completion = completion_of(message, "tool_calls" if "tool_calls" in message else "stop", None)
+        finish_reason = "tool_calls" if "tool_calls" in message else "stop"
         # The toy's tokens are bytes.
+        if (limit := body.get("max_tokens")) is not None and len(whole := _spell(message)) > limit:
+            message, finish_reason = {"content": whole[:limit].decode(errors="ignore")}, "length"
+        completion = completion_of(message, finish_reason, None)
         prompt = b"".join(b"\n" + _spell(message) for message in body["messages"]) + b"\n"
     except (DecodeError, LookupError, TypeError, AttributeError):
         return chat_refusal("the toy answers only chat completions")

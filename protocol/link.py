@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from .frames import Header
 from .messages import PolicyState
+from .recording import Recorded
 from .status import OutageStatus
 
 LINK = b"rolloutd-worker/2"
@@ -99,6 +100,7 @@ class Done(_LinkMessage):
     errors: tuple[str, ...] = ()  # The code of each failed rollout.
     refusal: str | None = None  # Its code.
     head: tuple[bytes, ...] = ()  # The reply's small frames, which the broker reads quicker here than one by one.
+    records: tuple[bytes, ...] = ()  # Each trace as JSON, if the daemon records.
 
 
 class MemberDone(_LinkMessage):
@@ -108,6 +110,7 @@ class MemberDone(_LinkMessage):
     held: int
     member: int
     error: str | None  # Its code.
+    record: bytes = b""  # As in Done.
 
 
 class Freed(_LinkMessage):
@@ -179,6 +182,7 @@ class Run(_LinkMessage):
     client: int = 0
     policy: PolicyState | None = None
     logs_calls: bool = False
+    recorded: Recorded = Recorded.NOTHING
 
 
 class ApplyPolicy(_LinkMessage):

@@ -134,6 +134,13 @@ def reply_redacted(data: bytes, secrets: Iterable[str]) -> bytes:
     return data
 
 
+def json_redacted(data: bytes, secrets: Iterable[str]) -> bytes:
+    """JSON that is about to be stored, without these secrets and the remembered ones."""
+    for secret in _longest_first((*secrets, *_remembered), SHORTEST_IN_REPLY):
+        data = data.replace(json.dumps(secret)[1:-1].encode(), REDACTED.encode())
+    return data
+
+
 def errors_redacted(value: Any, in_error: bool = False) -> Any:
     """A record with its `error` and `errors` fields redacted. The model's prompts and replies stay as they were."""
     if isinstance(value, dict):

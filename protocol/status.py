@@ -63,6 +63,17 @@ class EnvStatus(Struct, kw_only=True):
     outages: list[OutageStatus] = []
 
 
+class RecordingStatus(Struct, kw_only=True):
+    """Counts are of rollouts, since the broker started."""
+
+    folder: str
+    recorded: int
+    waiting: int  # For the disk.
+    lost: int  # They were served, and could not be written.
+    bytes: int
+    problem: str | None
+
+
 class Status(Struct, kw_only=True):
     ready: bool
     problem: str | None
@@ -83,3 +94,4 @@ class Status(Struct, kw_only=True):
     uptime: float
     version: str
     paused_clients: int = 0
+    recording: RecordingStatus | None = None

@@ -144,10 +144,21 @@ class Config(BaseModel):
     drain_timeout: NonNegativeFloat = 60.0
     reconnect_timeout: NonNegativeFloat = 30.0
     max_replay_bytes: Annotated[ByteSize, Field(ge=0)] = ByteSize(2**30)
+    record: Annotated[str, Field(min_length=1)] | None = None
+    record_share: float = Field(default=1.0, ge=0, le=1)
+    record_max_bytes: Size = ByteSize(10 * 2**30)
+    record_tokens: bool = False
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower)] = "info"
     log_format: Literal["auto", "console", "json"] = "auto"
     model: InferenceSettings = InferenceSettings.model_validate({})
     sandbox: RuntimeSettings = Field(default_factory=RuntimeSettings)
+
+    @field_validator("record_max_bytes")
+    @classmethod
+    def _holds_some_traces(cls, size: ByteSize) -> ByteSize:
+        if size < 10_000:
+            raise ValueError("that is too few bytes for a recording. Write the unit, such as 10GiB")
+        return size
 
 
 class WorkerSpec(BaseModel):

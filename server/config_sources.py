@@ -171,7 +171,7 @@ def _is_path(name: str, value: str) -> bool:
         case "python":
             return "/" in value
         case _:
-            return name in ("keys", "state_dir")
+            return name in ("keys", "state_dir", "record")
 
 
 def merge_setting(settings: Settings, path: list[str], value: Any) -> Settings:

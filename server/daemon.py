@@ -24,6 +24,7 @@ from .cluster.ray_launcher import RayLauncher
 from .config import Config
 from .observe.logs import configure_logs
 from .observe.systemd import Systemd
+from .recording.recording import Recording
 from .rundir import SWEEP_TIMEOUT, RunDir
 from .worker.launcher import allow_full_workers, start_template
 
@@ -58,21 +59,31 @@ async def _run(config: Config, on_private_ready: OnReady | None) -> None:
         stack.callback(context.destroy)
         if on_private_ready:
             private = {"bind": run_dir.address("clients"), "http": None, "keys": None, "allow": [], "launcher": "local"}
-            config = config.model_copy(update=private)
+            config = config.model_copy(update=private | {"record": None})
         access = stack.enter_context(contextlib.closing(Access(context, config.keys, config.allow)))
-        await Daemon(config, run_dir, context, access, on_private_ready).run()
+        recording = Recording(config.record, config) if config.record else None
+        if recording:
+            stack.callback(recording.writer.close)
+        await Daemon(config, run_dir, context, access, on_private_ready, recording).run()
 
 
 class Daemon:
     def __init__(
-        self, config: Config, run_dir: RunDir, context: zmq.Context, access: Access, on_ready: OnReady | None
+        self,
+        config: Config,
+        run_dir: RunDir,
+        context: zmq.Context,
+        access: Access,
+        on_ready: OnReady | None,
+        recording: Recording | None,
     ) -> None:
+        self._recording = recording
         self._config = config
         self._on_ready = on_ready
         self._run_dir = run_dir
         self._access = access
         launch = RayLauncher(config, access).start if config.launcher == "ray" else start_template
-        self._broker = broker = Broker(config, run_dir, launch)
+        self._broker = broker = Broker(config, run_dir, launch, recording)
         self._frontend = Frontend(
             config,
             broker.supervisor.infos,
@@ -102,9 +113,11 @@ class Daemon:
             self._endpoints.bind(self._broker.workers.on_message)
             if self._config.http:
                 from .observe.http import serving_http
+                from .recording.metrics import RecordingCollector
 
+                more = [RecordingCollector(self._recording.writer)] if self._recording else []
                 await stack.enter_async_context(
-                    serving_http(self._config.http, self._broker.monitor, self._broker.counters)
+                    serving_http(self._config.http, self._broker.monitor, self._broker.counters, more)
                 )
             stack.push_async_callback(self._stop_workers)
             stack.callback(self._reloads.cancel)
@@ -144,6 +157,8 @@ class Daemon:
             for router in self._endpoints.routers:
                 router.check_peers(now)
             self._broker.kept.expire(now)
+            if self._recording:
+                self._recording.writer.watch()
             self._systemd.feed_watchdog(now)
 
     def _on_stop_signal(self) -> None:

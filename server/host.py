@@ -1,8 +1,8 @@
 """The interface between a worker and what it runs: a native environment, or a stock verifiers one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..inference.engine import Inference
 from ..protocol.codec import EncodeError, pack
@@ -11,6 +11,7 @@ from ..protocol.frames import Header, check_nesting, parse_payload, reply_frames
 from ..protocol.job import Job
 from ..protocol.link import Gate
 from ..protocol.messages import EnvInfo, RunRequest, TasksRequest
+from ..protocol.redaction import conceal
 from ..protocol.trace import Phase, Trace, TraceError
 from ..runtimes.owner import Owner
 
@@ -24,6 +25,9 @@ class Attempt(Protocol):
     payload: bytes
     dialect: str | None
 
+    @property
+    def is_recorded(self) -> bool: ...
+
     def start_job(self, request: RunRequest, encode: Encode = pack) -> Job:
         """The job to run. Each trace that is reported to it leaves at once, as `encode` gives it."""
         ...
@@ -31,8 +35,8 @@ class Attempt(Protocol):
     def emit(self, frames: list[bytes]) -> None:
         """Send the client a message ahead of the reply."""
 
-    def reply(self, frames: list[bytes], summaries: list[Trace]) -> None:
-        """Send a whole reply. The metrics read the errors, timings and usage of `summaries`."""
+    def reply(self, frames: list[bytes], summaries: list[Trace], traces: Sequence[Trace] = ()) -> None:
+        """Send a whole reply. The metrics read `summaries`, and the recording gets `traces`."""
 
 
 class Host(Protocol):
@@ -50,6 +54,8 @@ class Host(Protocol):
     def tainted(self) -> str | None:
         """Why this worker should be replaced once it has finished its work."""
         ...
+
+    def task_fields(self, idx: int) -> dict[str, Any]: ...
 
     def serving(self, owner: Owner, gate: Gate, inference: Inference) -> AbstractAsyncContextManager[None]:
         """Entered once in each worker, around all of its attempts."""
@@ -77,7 +83,7 @@ def parse_run_request(attempt: Attempt) -> RunRequest:
 def answer_tasks(attempt: Attempt, count: int, fields_of: Callable[[int], object]) -> None:
     page: TasksRequest = parse_payload(attempt.payload, TasksRequest)
     indexes = range(count)[page.start : page.start + page.count]
-    attempt.reply(reply_frames(attempt.header.id, "ok", pack([fields_of(index) for index in indexes])), [])
+    attempt.reply(reply_frames(attempt.header.id, "ok", pack(conceal([fields_of(index) for index in indexes]))), [])
 
 
 def encode_within(trace: Trace, encode: Encode, limit: int) -> tuple[Trace, bytes]:

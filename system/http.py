@@ -16,7 +16,8 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 class LoopbackServer:
     """Passes every request to one handler, and cancels the handler if its client disconnects."""
 
-    def __init__(self, handler: Handler, max_body_bytes: int = 2**30) -> None:
+    def __init__(self, handler: Handler, max_body_bytes: int = 2**30, port: int = 0) -> None:
+        self._wanted_port = port
         app = web.Application(client_max_size=max_body_bytes)
         app.router.add_route("*", "/{path:.*}", handler, expect_handler=_ignore_expect)
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
@@ -32,7 +33,7 @@ class LoopbackServer:
         """The port on 127.0.0.1. The first call starts listening."""
         async with self._starting:
             if self._port is None:
-                listener = socket.create_server(("127.0.0.1", 0))
+                listener = socket.create_server(("127.0.0.1", self._wanted_port))
                 await self._serve(listener)
                 self._port = int(listener.getsockname()[1])
             return self._port

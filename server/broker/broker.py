@@ -11,6 +11,7 @@ from ...pool import events as e
 from ...pool.scheduler import Scheduler
 from ..config import Config
 from ..observe.counters import Counters
+from ..recording.recording import Recording
 from ..rundir import RunDir
 from .call_logs import CallLogs
 from .kept import KeptReplies
@@ -23,7 +24,7 @@ log = structlog.get_logger()
 
 
 class Broker:
-    def __init__(self, config: Config, run_dir: RunDir, launch: Launch) -> None:
+    def __init__(self, config: Config, run_dir: RunDir, launch: Launch, recording: Recording | None = None) -> None:
         self.scheduler = scheduler = Scheduler({name: env.limits() for name, env in config.envs.items()})
         self.counters = {name: Counters() for name in config.envs}
         self.supervisor = Supervisor(config, run_dir, launch, scheduler.fleets, self.feed)
@@ -31,9 +32,9 @@ class Broker:
         self.workers = workers = Workers(
             config, run_dir, scheduler, self.supervisor, self.counters, call_logs, self.feed
         )
-        self.monitor = Monitor(run_dir, scheduler, self.supervisor.infos, workers.records, self.counters)
+        self.monitor = Monitor(run_dir, scheduler, self.supervisor.infos, workers.records, self.counters, recording)
         self.drained = asyncio.Event()
-        replies = Replies(self.counters, call_logs, self.kept)
+        self._replies = replies = Replies(self.counters, call_logs, self.kept, recording)
         self._executors: dict[type, Callable[[Any, float], None]] = {
             e.Deliver: replies.deliver,
             e.Fail: replies.fail,
@@ -50,6 +51,8 @@ class Broker:
 
     def feed(self, event: e.Event) -> None:
         now = time.monotonic()
+        if type(event) is e.Submitted:
+            self._replies.expect(event.request)
         for command in self.scheduler.handle(event, now):
             try:
                 self._executors[type(command)](command, now)

@@ -1,4 +1,4 @@
-"""The four ends of a request: a reply, a failure, a refusal or a cancellation. Each is sent and counted here."""
+"""The four ends of a request: a reply, a failure, a refusal or a cancellation. Each is sent, counted and recorded."""
 
 from typing import NamedTuple
 
@@ -8,10 +8,12 @@ from ...pool import events as e
 from ...pool.state import Request
 from ...protocol.frames import Header
 from ...protocol.messages import Failed
+from ...protocol.recording import Recorded
 from ...system.sockets import Frames
 from ..dialect import Dialect
 from ..observe.counters import Counters
 from ..observe.logs import Throttle
+from ..recording.recording import GroupTicket, Recording, encode_failure
 from .call_logs import CallLogs, RequestLog
 from .kept import WORTH_KEEPING, KeptReplies
 from .router import RECONNECT_GRACE, Peer
@@ -22,6 +24,7 @@ class MemberTrace(NamedTuple):
 
     data: bytes
     error: str | None  # Its code.
+    record: bytes  # As JSON, if the daemon records.
 
 
 class ClientRequest(msgspec.Struct, gc=False):
@@ -34,13 +37,27 @@ class ClientRequest(msgspec.Struct, gc=False):
     members: dict[int, MemberTrace] = {}  # Kept here until the group is whole, so that they outlive their worker.
     fingerprint: str = ""  # Of the code that made them.
     calls: RequestLog | None = None
+    recorded: Recorded = Recorded.NOTHING
+    ticket: GroupTicket | None = None
 
 
 class Replies:
-    def __init__(self, counters: dict[str, Counters], call_logs: CallLogs, kept: KeptReplies) -> None:
+    def __init__(
+        self, counters: dict[str, Counters], call_logs: CallLogs, kept: KeptReplies, recording: Recording | None
+    ) -> None:
+        self._recording = recording
         self._call_logs, self._kept = call_logs, kept
         self._counters = counters
         self._throttle = Throttle()
+
+    def expect(self, request: Request) -> None:
+        """Give a new request its place in the recording."""
+        if self._recording and (message := request.message).header.method in ("run_rollout", "run_group"):
+            key = None
+            # verifiers' clients ask for a group as equal requests, each for one rollout.
+            if message.dialect.name and message.header.method == "run_rollout":
+                key = message.peer.number, request.env, hash(message.payload)
+            message.recorded, message.ticket = self._recording.recorded, self._recording.admit(key)
 
     def deliver(self, command: e.Deliver, now: float) -> None:
         """`command.reply` is a worker's Done with its frames, or None for a group whose members are all here."""
@@ -50,10 +67,13 @@ class Replies:
             members = [message.members[member] for member in sorted(message.members)]
             frames = message.dialect.traces(message.header, [member.data for member in members])
             errors, refusal = [member.error for member in members if member.error], None
+            records = [member.record for member in members]
         else:
             done, frames = command.reply
-            errors, refusal = done.errors, done.refusal
+            errors, refusal, records = done.errors, done.refusal, done.records
         self._send(request, frames, now)
+        if self._recording and message.ticket:
+            self._recording.keep(message.ticket, records, has_error=bool(errors))
         if refusal:
             counters.refusals[refusal] += message.header.n
         elif message.header.method != "tasks":
@@ -76,8 +96,13 @@ class Replies:
         failed = Failed(error, request.attempts + message.header.resent, request.env)
         # A spare that had finished takes the place of a member that had not.
         places = (place for place in range(message.header.n) if place not in message.members)
-        parts = {i if i < message.header.n else next(places): member.data for i, member in message.members.items()}
+        members = {i if i < message.header.n else next(places): member for i, member in message.members.items()}
+        parts = {i: member.data for i, member in members.items()}
         self._send(request, message.dialect.failure(message.header, message.payload, failed, parts), now)
+        if self._recording and message.ticket:
+            failures = enumerate(encode_failure(failed, message.header))
+            records = [members[i].record if i in members else failure for i, failure in failures]
+            self._recording.keep(message.ticket, records, has_error=True)
 
     def refuse(self, command: e.Refuse, _: float) -> None:
         request, error = command.request, command.error
@@ -105,6 +130,8 @@ class Replies:
     def _free(self, message: ClientRequest) -> None:
         if message.calls:
             self._call_logs.free(message.calls)
+        if self._recording and message.ticket:
+            self._recording.release(message.ticket)
 
     def _log(self, event: str, request: Request, cause: str) -> None:
         task = request.message.header.task

@@ -17,6 +17,7 @@ from ...protocol.messages import EnvInfo, Health
 from ...protocol.status import EnvStatus, OutageStatus, RunningRequest, Status, WorkerStatus
 from ...protocol.trace import Phase
 from ..observe.counters import Counters
+from ..recording.recording import Recording
 from ..rundir import RunDir
 from .workers import WorkerRecord
 
@@ -31,7 +32,9 @@ class Monitor:
         infos: Mapping[str, EnvInfo],
         records: Mapping[str, WorkerRecord],
         counters: Mapping[str, Counters],
+        recording: Recording | None,
     ) -> None:
+        self._recording = recording
         self.start_failure: str | None = None
         self._run_dir = run_dir
         self._scheduler = scheduler
@@ -86,6 +89,7 @@ class Monitor:
             uptime=time.monotonic() - self._started_at,
             version=self._version,
             paused_clients=len(self._scheduler.paused_since),
+            recording=self._recording.writer.status() if self._recording else None,
         )
 
     @cached_property

@@ -124,6 +124,7 @@ class Workers:
             client=message.peer.number,
             policy=self.trainers.policies.get(message.peer),
             logs_calls=request.repeatable and self._config.max_replay_bytes > 0,
+            recorded=message.recorded,
         )
         if message.calls:
             saved = {member: log for member, log in message.calls.entries.items() if member not in message.members}
@@ -311,7 +312,7 @@ class Workers:
     def _on_member_done(self, record: WorkerRecord, report: link.MemberDone, data: bytes) -> None:
         if request := self._open_request(record, report.attempt):
             members = request.message.members
-            members[report.member] = MemberTrace(data, report.error)
+            members[report.member] = MemberTrace(data, report.error, report.record)
             if len(members) == request.message.header.n:
                 self._feed(e.Finished(record.id, report.attempt, None, report.held))
                 return

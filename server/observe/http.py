@@ -2,10 +2,11 @@
 
 import contextlib
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.registry import Collector
 
 from ...protocol.addresses import host_and_port
 from ...protocol.errors import SetupError
@@ -16,13 +17,16 @@ _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 @contextlib.asynccontextmanager
-async def serving_http(address: str, broker: Observed, counters: Mapping[str, Counters]) -> AsyncIterator[None]:
+async def serving_http(
+    address: str, broker: Observed, counters: Mapping[str, Counters], more: Iterable[Collector] = ()
+) -> AsyncIterator[None]:
     try:
         host, port = host_and_port(address)
     except ValueError:
         raise SetupError(f"bad setting http = {address!r}: write HOST:PORT, such as 127.0.0.1:9090") from None
     registry = CollectorRegistry()
-    registry.register(BrokerCollector(broker, counters))
+    for collector in (BrokerCollector(broker, counters), *more):
+        registry.register(collector)
     ProcessCollector(registry=registry)
 
     async def healthz(_: web.Request) -> web.Response:

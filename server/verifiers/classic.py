@@ -18,9 +18,8 @@ from verifiers.types import ClientConfig
 from verifiers.utils.serve_utils import msgpack_encoder
 
 from ...protocol.errors import BadRequest, SetupError
-from ...protocol.trace import Trace
 from ...protocol.wording import explain
-from .stock import TRACE_HEADER, Clients, Policy, SendDelta, StockEnv, reply_02
+from .stock import TRACE_HEADER, Clients, Policy, SendDelta, StockEnv, StockReply, reply_02
 from .to_native import episode_of, raised, scoring_error
 from .to_stock import stock_message
 from .wire import V02, Record
@@ -107,7 +106,7 @@ class Classic(StockEnv):
             return [raised(error)] * n
         return [episode_of(_as_stock_trace(output, fault)) for output in outputs]
 
-    async def reply(self, task: Any, n: int | None, policy: Policy, send: SendDelta) -> tuple[bytes, list[Trace]]:
+    async def reply(self, task: Any, n: int | None, policy: Policy, send: SendDelta) -> StockReply:
         from verifiers.v1.legacy import rollout_output_to_trace
 
         sampling = {key: value for key, value in policy.sampling.items() if value is not None}

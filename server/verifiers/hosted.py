@@ -1,11 +1,13 @@
 """Hosts a stock environment in a worker, for stock clients and native ones."""
 
+import copy
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 import msgspec
+import structlog
 
 from ...envs.load import fingerprints
 from ...inference.call import flatten
@@ -30,6 +32,8 @@ from .relay import Relay
 from .stock import Policy
 from .to_native import from_episode, raised
 from .wire import Record
+
+log = structlog.get_logger()
 
 DEADLINE_CAUSE = "the deadline passed while running the environment. Raise `timeout`."
 
@@ -57,6 +61,9 @@ class StockHost:
         redact_logs()
         async with aclosing(self._relay), self.loaded.serving():
             yield
+
+    def task_fields(self, idx: int) -> Record:
+        return self.loaded.task_fields(idx)
 
     async def run(self, attempt: Attempt) -> None:
         header, dialect = attempt.header, attempt.dialect
@@ -88,17 +95,21 @@ class StockHost:
             attempt.emit(wire.delta_frames(job.id, delta))
 
         job.phases.update(dict.fromkeys(job.phases, Phase.ROLLOUT))
+        started, episodes = time.time(), None
         limit = job.trainer.clock.timeout_at(job.deadline)
         try:
             async with limit:
-                body, summaries = await self.loaded.reply(task, job.n if job.grouped else None, policy, send)
+                body, summaries, episodes = await self.loaded.reply(task, job.n if job.grouped else None, policy, send)
         except Refused:
             raise
         except Exception as error:
             summaries = [_failed_trace(error, limit.expired())] * job.n
             kind, text = type(error).__name__, DEADLINE_CAUSE if limit.expired() else redacted(str(error))
             body = wire.pack(wire.request_failed(kind, text))
-        attempt.reply(wire.reply_frames(dialect, job.id, body), summaries)
+        traces = _whole_traces(episodes, summaries) if attempt.is_recorded else []
+        for member, trace in enumerate(traces):
+            self._label(trace, job, member, started, time.time() - started)
+        attempt.reply(wire.reply_frames(dialect, job.id, body), summaries, traces)
 
     async def _run_job(self, job: Job) -> None:
         """Report a native trace for each member. Members run apart, unless they are scored together."""
@@ -125,13 +136,16 @@ class StockHost:
         except Exception as error:
             traces = [_failed_trace(error, limit.expired()) for _ in members]
         for member, trace in zip(members, traces, strict=True):
-            trace.id = trace.id or f"{job.id}-{member}"
-            trace.env, trace.task_idx, trace.task = self.info.name, job.task_idx, job.request.task
-            trace.attempts, trace.tags = job.attempts, job.tags
+            self._label(trace, job, member, started, time.monotonic() - clock)
             trace.policy_version = version if trace.policy_version is None else trace.policy_version
-            trace.timings.started, trace.timings.queue = started, job.queued
-            trace.timings.total = time.monotonic() - clock
             job.report(member, trace, freed=True)
+
+    def _label(self, trace: Trace, job: Job, member: int, started: float, seconds: float) -> None:
+        """Add what verifiers does not know of a rollout."""
+        trace.id = trace.id or f"{job.id}-{member}"
+        trace.env, trace.task_idx, trace.task = self.info.name, job.task_idx, job.request.task
+        trace.attempts, trace.tags = job.attempts, job.tags
+        trace.timings.started, trace.timings.queue, trace.timings.total = started, job.queued, seconds
 
     async def _play(self, job: Job, task: Any, members: list[int]) -> list[Trace]:
         model, n = job.request.model, len(members)
@@ -177,6 +191,16 @@ def _needs_our_calls(job: Job) -> bool:
     model = job.request.model
     by_tokens = model.tokens or model.callback or model.engine == VLLM_NATIVE
     return bool(by_tokens or job.trainer.policy or isinstance(model.base_url, list) or model.concurrency or model.rate)
+
+
+def _whole_traces(episodes: Callable[[], list[Record]] | None, summaries: list[Trace]) -> list[Trace]:
+    """The native traces of a stock reply, or else its summaries. The reply must go out in either case."""
+    try:
+        if episodes:
+            return list(map(from_episode, episodes()))
+    except Exception:
+        log.exception("a rollout is recorded without its conversation")
+    return list(map(copy.copy, summaries))
 
 
 def _failed_trace(error: Exception, late: bool) -> Trace:

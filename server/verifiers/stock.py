@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 
 from ...protocol.messages import ModelSpec
 from ...protocol.redaction import errors_redacted, holds_secret
 from ...protocol.trace import Trace
-from .to_native import reward_fault, scoring_error, summary
+from .to_native import episode_of, reward_fault, scoring_error, summary
 from .wire import Record, readable, succeeded
 
 # All that is passed on of a request's client config, so that a field of a later release cannot read a variable.
@@ -36,6 +36,12 @@ class Policy:
         """The stock config, in which no field makes verifiers read the daemon's variables or its Prime login."""
         options = {key: value for key, value in self.client.items() if key in CLIENT_OPTIONS}
         return {"type": "eval", **options, "base_url": self.spec.base_url, "api_key_var": key_variable}
+
+
+class StockReply(NamedTuple):
+    body: bytes  # What the stock server would send.
+    summaries: list[Trace]  # One for each rollout.
+    episodes: Callable[[], list[Record]]  # As `run` gives them. Only a recording pays for that.
 
 
 class StockEnv(ABC):
@@ -64,8 +70,8 @@ class StockEnv(ABC):
         """An episode for each rollout, dumped to plain values. `n` is 1 unless they are scored together."""
 
     @abstractmethod
-    async def reply(self, task: Any, n: int | None, policy: Policy, send: SendDelta) -> tuple[bytes, list[Trace]]:
-        """The body that the stock server would send, and a summary of each rollout. `n` is None unless a group."""
+    async def reply(self, task: Any, n: int | None, policy: Policy, send: SendDelta) -> StockReply:
+        """verifiers' own reply. `n` is None unless a group."""
 
 
 _SALT = os.urandom(16)
@@ -123,13 +129,14 @@ class Clients:
 
 def reply_02(
     records: list[Record], n: int | None, default: Callable[[Any], Any], fault: str | None = None
-) -> tuple[bytes, list[Trace]]:
+) -> StockReply:
     """verifiers' own traces, except that a fault in scoring fails them. `fault` is one that they do not show."""
     for record in records:
         if not record["errors"] and (cause := fault or reward_fault(record)):
             record |= {"rewards": {}, "errors": [scoring_error(cause)]}
     body = succeeded(trace=records[0]) if n is None else succeeded(traces=records)
-    return pack_stock(body, default), [summary([record], record["errors"]) for record in records]
+    summaries = [summary([record], record["errors"]) for record in records]
+    return StockReply(pack_stock(body, default), summaries, lambda: list(map(episode_of, records)))
 
 
 def pack_stock(body: Record, default: Callable[[Any], Any]) -> bytes:

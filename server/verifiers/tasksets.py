@@ -16,10 +16,9 @@ import verifiers.v1 as vf
 from verifiers.v1.clients import ClientConfig, ModelContext, resolve_client
 
 from ...protocol.errors import BadRequest, SetupError
-from ...protocol.trace import Trace
 from ...protocol.wording import explain
 from .guards import TaskGuard
-from .stock import Clients, Policy, SendDelta, StockEnv, lend_key, pack_stock, reply_02
+from .stock import Clients, Policy, SendDelta, StockEnv, StockReply, lend_key, pack_stock, reply_02
 from .to_native import episode_of, reward_fault, scoring_error, summary
 from .wire import V02, V04, Record, is_after_040, pack, request_failed, succeeded
 
@@ -74,7 +73,7 @@ class Taskset02(_Taskset):
     async def run(self, task: Any, n: int, policy: Policy) -> list[Record]:
         return [episode_of(record) for record in await self._play(task, n, policy)]
 
-    async def reply(self, task: Any, n: int | None, policy: Policy, send: SendDelta) -> tuple[bytes, list[Trace]]:
+    async def reply(self, task: Any, n: int | None, policy: Policy, send: SendDelta) -> StockReply:
         return reply_02(await self._play(task, n or 1, policy), n, self._encoder)
 
     async def _play(self, task: Any, n: int, policy: Policy) -> list[Record]:
@@ -121,7 +120,7 @@ class Taskset03(_Taskset):
         with _context(policy) as context:
             return [(await self._env.run_slot(slot, context)).model_dump(serialize_as_any=True)]
 
-    async def reply(self, task: Any, n: int | None, policy: Policy, send: SendDelta) -> tuple[bytes, list[Trace]]:
+    async def reply(self, task: Any, n: int | None, policy: Policy, send: SendDelta) -> StockReply:
         (slot,) = self._env.slots(task)
         with _context(policy) as context:
             if self.dialect == V04:
@@ -133,13 +132,20 @@ class Taskset03(_Taskset):
                 for record in body["episode"]["traces"]:
                     _echo_request(record, context, policy)
         episode = slot.episode
+
+        def episodes() -> list[Record]:
+            return [episode.model_dump(serialize_as_any=True)]
+
         records = [trace.model_dump(include={"calls", "timing", "rewards"}) for trace in episode.traces]
         if episode.ok and (cause := next(filter(None, map(reward_fault, records)), None)):
             # As a failed request, since on 0.4 the reward has gone out in a delta. It counts as one failed episode.
             error = scoring_error(cause)
-            return pack(request_failed(error["type"], error["message"])), [summary(records, [error])]
+            return StockReply(
+                pack(request_failed(error["type"], error["message"])), [summary(records, [error])], episodes
+            )
         errors = [] if episode.ok else episode.errors or [error for trace in episode.traces for error in trace.errors]
-        return pack_stock(body, self._encoder), [summary(records, [error.model_dump() for error in errors])]
+        summaries = [summary(records, [error.model_dump() for error in errors])]
+        return StockReply(pack_stock(body, self._encoder), summaries, episodes)
 
     async def _stream(self, slot: Any, context: Any, policy: Policy, send: SendDelta) -> Record:
         from verifiers.v1.serve.delta import DeltaStreamer, dump

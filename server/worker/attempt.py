@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import msgspec
@@ -19,6 +19,7 @@ from ...system.sockets import Frames
 from ..dialect import dialect_named
 from ..host import Encode, encode_within
 from .permits import WorkerPermits
+from .recording import TraceEncoder
 
 SendReport = Callable[[link.Report, Frames], None]
 
@@ -34,6 +35,7 @@ class RunningAttempt:
         send: SendReport,
         permits: WorkerPermits,
         account: Callable[[Trace], None],
+        encoder: TraceEncoder,
     ) -> None:
         self.order = order
         self.header = header = order.header
@@ -52,13 +54,19 @@ class RunningAttempt:
         self._room = MAX_REPLY_BYTES
         self._send = send
         self._account = account
+        self._encoder = encoder
+        self._job: Job | None = None
         self._questions: dict[str, tuple[list[bytes], asyncio.Future[Generated]]] = {}  # Open `generate` messages.
+
+    @property
+    def is_recorded(self) -> bool:
+        return bool(self.order.recorded)
 
     def start_job(self, request: RunRequest, encode: Encode = pack) -> Job:
         header = self.header
         if self.order.finished:
             self._report_slots()
-        return Job(
+        self._job = Job(
             header.id,
             request,
             task_idx=header.task,
@@ -79,26 +87,38 @@ class RunningAttempt:
             saved_calls=unpack(self._saved_calls.pop()) if self._saved_calls else {},
             on_call=self._on_call,
         )
+        return self._job
 
     def emit(self, frames: list[bytes]) -> None:
         self._send(link.Emit(self.order.attempt), frames)
 
-    def reply(self, frames: list[bytes], summaries: list[Trace]) -> None:
+    def reply(self, frames: list[bytes], summaries: list[Trace], traces: Sequence[Trace] = ()) -> None:
         if len(frames[-1]) > MAX_REPLY_BYTES:  # It would close our link, and be lost.
             raise BadRequest(f"the reply has {len(frames[-1]):,} bytes; the limit is 512 MiB. Ask for less.")
         for trace in summaries:
             self._account(trace)
         self.phases.clear()
-        self.conclude(frames, tuple(trace.error.code for trace in summaries if trace.error))
+        self.conclude(
+            frames,
+            tuple(trace.error.code for trace in summaries if trace.error),
+            records=tuple(map(self._record, traces)),
+        )
 
-    def conclude(self, frames: list[bytes], errors: tuple[str, ...] = (), refusal: str | None = None) -> None:
+    def conclude(
+        self,
+        frames: list[bytes],
+        errors: tuple[str, ...] = (),
+        refusal: str | None = None,
+        records: tuple[bytes, ...] = (),
+    ) -> None:
         """Send the whole reply."""
         self.owed, self._held = 0, len(self.phases)
-        self._send(link.Done(self.order.attempt, self._held, errors, refusal, tuple(frames[:-1])), frames[-1:])
+        self._send(link.Done(self.order.attempt, self._held, errors, refusal, tuple(frames[:-1]), records), frames[-1:])
 
     def end(self) -> None:
         """Free whatever slots are left."""
         self.owed = 0
+        self._job = None  # It refers to this attempt, and the cycle would keep both until the collector ran.
         self.phases.clear()
         self._report_slots()
         while self._engines:
@@ -121,11 +141,20 @@ class RunningAttempt:
         self._room -= len(part)
         self._account(trace)
         error = trace.error and trace.error.code
+        record = self._record(trace) if self.order.recorded else b""
         if self.header.n == 1:  # So that the broker passes the reply on with no copy.
-            self.conclude(dialect_named(self.dialect).traces(self.header, [part]), (error,) if error else ())
+            self.conclude(
+                dialect_named(self.dialect).traces(self.header, [part]),
+                (error,) if error else (),
+                records=(record,) if self.order.recorded else (),
+            )
         else:
             self._held = len(self.phases)
-            self._send(link.MemberDone(self.order.attempt, self._held, member, error), (part,))
+            self._send(link.MemberDone(self.order.attempt, self._held, member, error, record), (part,))
+
+    def _record(self, trace: Trace) -> bytes:
+        assert self._job is not None
+        return self._encoder.encode(trace, self._job, self.order.recorded)
 
     def _report_slots(self) -> None:
         # While a reply is owed the attempt keeps a slot, as 0 tells the broker that it is over.

@@ -19,6 +19,7 @@ from ...protocol.codec import DecodeError, unpack
 from ...protocol.errors import Refused, SetupError
 from ...protocol.keys import ClientKey
 from ...protocol.messages import Failed, Generated, PolicyState
+from ...protocol.redaction import conceal
 from ...protocol.trace import TOOL_ERRORS, Phase, Trace, TraceError
 from ...protocol.trainer import TrainerState
 from ...protocol.wording import format_traceback
@@ -31,10 +32,12 @@ from ..config import WorkerSpec
 from ..dialect import dialect_named
 from ..host import Host
 from ..observe.logs import Throttle
+from ..recording.recording import encode_failure
 from .attempt import RunningAttempt
 from .lease import Lease
 from .outages import OutageLog
 from .permits import WorkerPermits
+from .recording import TraceEncoder
 
 log = structlog.get_logger()
 
@@ -52,6 +55,7 @@ class WorkerLoop:
         self._trainers: weakref.WeakValueDictionary[int, TrainerState] = weakref.WeakValueDictionary()  # By client.
         self._confirmations = BackgroundTasks()
         self._outage_log = OutageLog()
+        self._encoder = TraceEncoder(host.task_fields)
         self._finished: list[tuple[float, ...]] = []  # Usage and timings since the last beat.
         self._tainted: str | None = None
         self._lag = 0.0
@@ -100,7 +104,7 @@ class WorkerLoop:
         match order := link.decode_order(frames[0].bytes):
             case link.Run():
                 trainer, parts = self._trainer(order.client, order.policy), [frame.bytes for frame in frames[1:]]
-                attempt = RunningAttempt(order, parts, trainer, self._send, self._permits, self._account)
+                attempt = RunningAttempt(order, parts, trainer, self._send, self._permits, self._account, self._encoder)
                 task = start_marked(self._run(attempt), order.attempt, self._loop)
                 # A task that is cancelled before its first step runs none of its code.
                 task.add_done_callback(lambda _: self._end(order.attempt))
@@ -141,7 +145,10 @@ class WorkerLoop:
                 log.exception("a request ended in an unexpected error")
                 cause = TraceError(Phase.WORKER, repr(error), code="internal", traceback=format_traceback(error))
                 failed = Failed(cause, attempt.order.attempts, self._spec.name)
-                attempt.conclude(dialect.failure(header, attempt.payload, failed), ("internal",) * header.n)
+                records = tuple(encode_failure(conceal(failed), header)) if attempt.is_recorded else ()
+                attempt.conclude(
+                    dialect.failure(header, attempt.payload, failed), ("internal",) * header.n, records=records
+                )
 
     def _end(self, number: int) -> None:
         if running := self._attempts.pop(number, None):

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator
+from typing import Any
 
 from ...envs.load.loading import load_env
 from ...envs.run.runner import Runner
@@ -32,6 +33,9 @@ class NativeHost:
     @property
     def tainted(self) -> str | None:
         return self._runner.tainted
+
+    def task_fields(self, idx: int) -> dict[str, Any]:
+        return self.loaded.task_fields(idx)
 
     @contextlib.asynccontextmanager
     async def serving(self, owner: Owner, gate: Gate, inference: Inference) -> AsyncIterator[None]:

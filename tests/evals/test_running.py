@@ -12,7 +12,7 @@ import psutil
 import pytest
 from aiohttp import web
 
-from rolloutd.evals.rows import decode_trace
+from rolloutd.protocol.recording import decode_trace
 from rolloutd.server.access.keys import make_keys
 from rolloutd.server.access.zap import Role
 from tests.daemon import Daemon, free_port, until

@@ -1,0 +1,1 @@
+"""`serve --record`: which groups are kept, and the thread that writes them."""
