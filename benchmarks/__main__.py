@@ -38,6 +38,7 @@ def flatness(quick: bool) -> list[Figure]:
 
 ROWS = {
     "rollout": rollouts.single_turn,
+    "record": rollouts.recorded,
     "broker": relay.small_replies,
     "broker-large": relay.large_replies,
     "worker": growth.new_workers,

@@ -1,10 +1,15 @@
-"""The CPU of a whole server: for a single-turn rollout, and while idle."""
+"""The CPU of a whole server: for a single-turn rollout with and without a recording, and while idle."""
 
+import tempfile
 import time
 from contextlib import ExitStack
 
-from .figures import Figure, at_most, require, times_less
+from rolloutd.clients import load_traces
+from tests.daemon import until
+
+from .figures import Figure, at_most, require, times_less, within
 from .load import ClassicLoad, Load, NativeLoad, PoolLoad
+from .programs.endpoint import COMPLETION
 from .servers import CLASSIC, POOL, Daemon, Endpoint, model_endpoint, stock_server
 
 IN_FLIGHT = 128
@@ -46,6 +51,21 @@ def single_turn(quick: bool) -> list[Figure]:
         Figure(measure, "ms", ours, times_less(10), f"verifiers {CLASSIC}, classic", of_classic),
         Figure(measure, "ms", ours, None, f"verifiers {POOL}, in-process harness", of_pool),
     ]
+
+
+def recorded(quick: bool) -> list[Figure]:
+    with ExitStack() as stack:
+        endpoint = stack.enter_context(model_endpoint())
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-", dir="/tmp"))
+        daemons = [stack.enter_context(Daemon("--workers", WORKERS, *flags)) for flags in (["--record", folder], [])]
+        loads = [stack.enter_context(NativeLoad(daemon, endpoint.url)) for daemon in daemons]
+        size = 8 if quick else 3000
+        rounds = [[cpu_per_rollout(load, endpoint, size) for load in loads] for _ in range(2 if quick else 10)]
+        until(lambda: f"rolloutd_recorded_total {loads[0].sent}.0" in daemons[0].metrics())
+        whole = sum(trace.completion == COMPLETION and bool(trace.task) for trace in load_traces(folder))
+        require(whole == loads[0].sent, "every rollout must be recorded", whole)
+    ours, without = map(list, zip(*rounds[1:], strict=True))
+    return [Figure("CPU for a single-turn rollout, all recorded", "ms", ours, within(1.25), "not recorded", without)]
 
 
 def _counts_rollouts(line: str) -> bool:

@@ -56,7 +56,9 @@ def _spell(message: Message) -> bytes:
 
 
 def answer(messages: list[Message], tools: list[dict[str, Any]], dice: random.Random) -> Message:
-    asked = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
+    roles = [message["role"] for message in messages]
+    # A user's message right after a tool's carries that tool's images, and asks nothing new.
+    asked = max((i for i, role in enumerate(roles) if role == "user" and roles[i - 1] != "tool"), default=0)
     question = text_of(messages[asked])
     results = [text_of(message) for message in messages[asked:] if message["role"] == "tool"]
     slip = 0 if dice.random() < ACCURACY else dice.choice((-2, -1, 1, 2))

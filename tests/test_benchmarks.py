@@ -7,7 +7,7 @@ from tests.server.verifiers.rig import python_of
 from tests.shared_data import ROOT
 
 # The other rows start verifiers many times over, which takes minutes.
-FEW = ["rollout", "broker", "logprobs", "flat", "idle"]
+FEW = ["rollout", "record", "broker", "logprobs", "flat", "idle"]
 
 
 @pytest.mark.rig

@@ -24,6 +24,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ELSEWHERE = {
     "examples/agent/": "tests/envs/agent/test_agent_example.py",
     "examples/grpo/": "tests/clients/test_trl.py",
+    "runs/flat": "tests/evals/test_flat_reward.py",
     "rolloutd.clients.trl": "tests/clients/test_trl.py",
     "rolloutd.clients.verl": "tests/clients/test_verl.py",
     "--runtime container": "tests/runtimes/test_remote_daemon.py",

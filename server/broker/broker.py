@@ -34,7 +34,7 @@ class Broker:
         )
         self.monitor = Monitor(run_dir, scheduler, self.supervisor.infos, workers.records, self.counters, recording)
         self.drained = asyncio.Event()
-        self._replies = replies = Replies(self.counters, call_logs, self.kept, recording)
+        self._replies = replies = Replies(self.counters, call_logs, self.kept, recording, workers.trainers.policies)
         self._executors: dict[type, Callable[[Any, float], None]] = {
             e.Deliver: replies.deliver,
             e.Fail: replies.fail,

@@ -1,5 +1,6 @@
 """The four ends of a request: a reply, a failure, a refusal or a cancellation. Each is sent, counted and recorded."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -7,7 +8,7 @@ import msgspec
 from ...pool import events as e
 from ...pool.state import Request
 from ...protocol.frames import Header
-from ...protocol.messages import Failed
+from ...protocol.messages import Failed, PolicyState
 from ...protocol.recording import Recorded
 from ...system.sockets import Frames
 from ..dialect import Dialect
@@ -43,9 +44,14 @@ class ClientRequest(msgspec.Struct, gc=False):
 
 class Replies:
     def __init__(
-        self, counters: dict[str, Counters], call_logs: CallLogs, kept: KeptReplies, recording: Recording | None
+        self,
+        counters: dict[str, Counters],
+        call_logs: CallLogs,
+        kept: KeptReplies,
+        recording: Recording | None,
+        policies: Mapping[Peer, PolicyState],
     ) -> None:
-        self._recording = recording
+        self._recording, self._policies = recording, policies
         self._call_logs, self._kept = call_logs, kept
         self._counters = counters
         self._throttle = Throttle()
@@ -100,7 +106,7 @@ class Replies:
         parts = {i: member.data for i, member in members.items()}
         self._send(request, message.dialect.failure(message.header, message.payload, failed, parts), now)
         if self._recording and message.ticket:
-            failures = enumerate(encode_failure(failed, message.header))
+            failures = enumerate(encode_failure(failed, message.header, self._policies.get(message.peer)))
             records = [members[i].record if i in members else failure for i, failure in failures]
             self._recording.keep(message.ticket, records, has_error=True)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ...protocol.frames import Header
 from ...protocol.job import failed_traces
-from ...protocol.messages import Failed, ModelSpec, RunRequest
+from ...protocol.messages import Failed, ModelSpec, PolicyState, RunRequest
 from ...protocol.recording import Recorded, encode_trace, group_lines
 from ...protocol.redaction import withhold_text
 from ..config import Config
@@ -58,11 +58,13 @@ class Recording:
                 self.writer.add(group_lines(given, ticket.id, 1.0 if has_error else 1 / self._share), len(given))
 
 
-def encode_failure(failed: Failed, header: Header) -> list[bytes]:
+def encode_failure(failed: Failed, header: Header, policy: PolicyState | None) -> list[bytes]:
     """A trace for each member of a request that got none from a worker. It names its task by index alone."""
     traces = failed_traces(failed, header, RunRequest(ModelSpec("")))
     for trace in traces:
         trace.timings.started = time.time()
+        if policy and policy.policy_version is not None:
+            trace.policy_version = policy.policy_version
         if error := trace.error:
             error.cause = withhold_text(error.cause, None)
             error.traceback = error.traceback and withhold_text(error.traceback, None)

@@ -145,7 +145,11 @@ class WorkerLoop:
                 log.exception("a request ended in an unexpected error")
                 cause = TraceError(Phase.WORKER, repr(error), code="internal", traceback=format_traceback(error))
                 failed = Failed(cause, attempt.order.attempts, self._spec.name)
-                records = tuple(encode_failure(conceal(failed), header)) if attempt.is_recorded else ()
+                records = (
+                    tuple(encode_failure(conceal(failed), header, attempt.trainer.policy))
+                    if attempt.is_recorded
+                    else ()
+                )
                 attempt.conclude(
                     dialect.failure(header, attempt.payload, failed), ("internal",) * header.n, records=records
                 )

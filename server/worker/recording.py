@@ -36,6 +36,8 @@ class TraceEncoder:
         """A copy with the task's fields and the version, and with no credentials in its error."""
         task = conceal(job.request.task) if job.task_idx is None else self._fields_of(job.task_idx)
         trace = msgspec.structs.replace(trace, task=task)
+        if trace.policy_version is None:  # It may have failed before its first token.
+            trace.policy_version = job.version_in_force
         if trace.policy_version is None:  # verifiers' clients have no other place for a version.
             trace.policy_version = _salted_version(job.request.sampling)
         if error := trace.error:

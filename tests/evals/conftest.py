@@ -5,6 +5,7 @@ import pytest
 
 from tests.daemon import Daemon
 from tests.endpoint import ScriptedEndpoint
+from tests.evals.browser import browser  # noqa: F401
 from tests.evals.commands import Forker, Project, right_if_even
 
 

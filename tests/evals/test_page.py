@@ -1,16 +1,14 @@
 import json
-import os
 import random
 import re
-import shutil
 
 import pytest
 
 from rolloutd.evals import page
 from rolloutd.evals.page import write_page
 from rolloutd.protocol.trace import Branch
+from tests.evals.browser import count, find, shows
 from tests.evals.runs import failed, folder_of, good, plan_of
-from tests.shared_data import unavailable
 
 HOSTILE = (
     "</script><!--<script>document.title='owned'</script><img src=x onerror=\"document.title='owned'\">$style &lt;"
@@ -60,39 +58,6 @@ def test_long_conversations_are_shortened_to_fit_and_say_so(tmp_path, monkeypatc
     long, short = (json.loads(block)["messages"][1]["content"] for block in blocks)
     assert len(long) < 5000 and re.fullmatch(r"<x+\n.*more characters in results.jsonl.*\nx+>", long)
     assert short == "y" * 4000
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from selenium import webdriver
-
-    from tests.rigs.netns import loopback_only
-
-    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (chromium and driver):
-        unavailable("chromium and chromedriver are not installed")
-    options = webdriver.ChromeOptions()
-    options.binary_location = chromium
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-    for flag in [*flags.split(), "disable-sync", "window-size=1280,1000", *["no-sandbox"] * (os.geteuid() == 0)]:
-        options.add_argument(f"--{flag}")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with loopback_only(), webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
-        yield browser
-
-
-def find(browser, selector):
-    return browser.find_element("css selector", selector)
-
-
-def count(browser, selector):
-    return browser.execute_script("return document.querySelectorAll(arguments[0]).length", selector)
-
-
-def shows(browser, selector, text):
-    from selenium.webdriver.support.wait import WebDriverWait
-
-    return WebDriverWait(browser, 60, 0.05).until(lambda _: text in find(browser, selector).text)
 
 
 @pytest.mark.rig

@@ -36,6 +36,7 @@ def test_a_run_saves_traces_and_sends_only_what_was_asked_for(project):
     assert slots_of(project.out) == [(task, number) for task in range(3) for number in range(2)]
     row = next(row for row in rows_of(project.out) if row["task_idx"] == 2)
     assert (row["completion"], row["reward"], row["rewards"], row["error"]) == ("2", 1, {"correct": 1}, None)
+    assert row["task"] == {"prompt": "Say 2", "answer": "2"}
     summary = summary_of(project.out)
     assert (summary["rollouts"], summary["errors"], summary["mean_reward"]) == (6, 0, pytest.approx(2 / 3))
     assert project.endpoint.requests[0]["extra"] == {"list": [1, None]}

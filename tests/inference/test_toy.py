@@ -51,3 +51,9 @@ async def test_its_tokens_are_bytes():
         await session.complete([user("What is 2 + 3?")])
     (row,) = trace.sequences()
     assert bytes(token for token, bit in zip(row.token_ids, row.mask, strict=True) if bit).decode() == trace.completion
+
+
+async def test_it_stops_at_max_tokens():
+    async with rollout(ModelSpec("toy"), sampling={"max_tokens": 3}) as (session, trace):
+        await session.complete([user("What is 100000 + 23000?")])
+    assert (trace.completion in ("122", "123"), trace.truncated, trace.usage.output_tokens) == (True, True, 3)

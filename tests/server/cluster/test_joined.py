@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rolloutd.clients import AsyncClient, Forbidden, Model
+from rolloutd.clients import AsyncClient, Forbidden, Model, load_traces
 from rolloutd.protocol.keys import ClientKey
 from rolloutd.protocol.messages import Budgets
 from rolloutd.server.access.keys import make_keys, new_pair
@@ -49,7 +49,7 @@ def broker(keys, *args):
 
 @pytest.fixture(scope="module")
 def pool(keys):
-    limits = "--allow-url", "http://127.0.0.1:9/v1", "--max-turns", "2"
+    limits = "--allow-url", "http://127.0.0.1:9/v1", "--max-turns", "2", "--record", keys / "recording"
     with broker(keys, PUPPET, "guess", *limits) as running:
         yield running
 
@@ -116,6 +116,9 @@ async def test_the_daemons_limits_hold_whatever_the_machines_flags(pool, keys):
         assert '"ignored": ["max_turns"]' in machine.log()
     assert max(len(trace.turns) for trace in traces) == 2
     assert "max_turns_reached" in {trace.stop_condition for trace in traces}
+    until(lambda: not pool.status()["recording"]["waiting"])
+    kept = {trace.id: trace for trace in load_traces(keys / "recording")}
+    assert all(kept[trace.id].messages == trace.messages and kept[trace.id].task["prompt"] for trace in traces)
     until(lambda: not pool.workers())
 
 

@@ -166,6 +166,7 @@ def full_rig(folder, slow):
             stack.callback(peer.close)
         config = {
             "envs": envs,
+            "record": str(folder / "recording"),
             "secrets": {"LISTED_KEY": [model.url], "LISTED_TEAM": [model.url]},
             "model": {"allowed_urls": [model.url.removesuffix("/v1")]},
         }

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from rolloutd.clients import BadRequest, Client, Model
+from rolloutd.clients import BadRequest, Client, Model, load_traces
 from tests.daemon import rolloutd, until
 from tests.endpoint import ScriptedEndpoint
 from tests.server.verifiers.dealer import dealer
@@ -75,6 +75,18 @@ def test_the_pre_release_and_0_4_0_read_each_others_tokens(rig, client, env):
     request = {"client": rig.client("train"), "model": model, "task": 1, "taskset": taskset, "sampling": SAMPLING}
     trace = check_outcome(env, rig.peers[client].call("run", address=rig.address(env), **request))
     assert trace["samples"] == [rig.model.expected_sample(model)]
+
+
+@pytest.mark.parametrize("env", [*PAIRINGS, "classic-0.2.0"])
+def test_a_stock_clients_rollout_is_recorded_as_a_native_trace(rig, env):
+    version = 100 + list(rig.envs).index(env)
+    result = rig.run(env, f"recorded {env}", sampling={"extra_body": {"cache_salt": str(version)}})
+    folder = rig.daemon.status()["recording"]["folder"]
+    [trace] = until(lambda: [trace for trace in load_traces(folder) if trace.policy_version == version])
+    assert (trace.env, trace.reward, trace.error) == (env, check_outcome(env, result)["reward"], None)
+    assert trace.completion == trace.messages[-1]["content"] in ("Repeat: birch", "It is 41.")
+    assert trace.task["prompt"] and trace.timings.started and trace.usage.output_tokens
+    assert not any("0123456789" in file.read_text() for file in Path(folder).iterdir())
 
 
 def without_ids_and_times(value):
