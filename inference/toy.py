@@ -34,8 +34,11 @@ async def _serve(dice: random.Random, request: web.Request) -> web.Response:
     try:
         body = from_json(await request.read())
         message = answer(body["messages"], body.get("tools") or [], dice)
-        completion = completion_of(message, "tool_calls" if "tool_calls" in message else "stop", None)
+        finish_reason = "tool_calls" if "tool_calls" in message else "stop"
         # The toy's tokens are bytes.
+        if (limit := body.get("max_tokens")) is not None and len(whole := _spell(message)) > limit:
+            message, finish_reason = {"content": whole[:limit].decode(errors="ignore")}, "length"
+        completion = completion_of(message, finish_reason, None)
         prompt = b"".join(b"\n" + _spell(message) for message in body["messages"]) + b"\n"
     except (DecodeError, LookupError, TypeError, AttributeError):
         return chat_refusal("the toy answers only chat completions")
@@ -53,7 +56,9 @@ def _spell(message: Message) -> bytes:
 
 
 def answer(messages: list[Message], tools: list[dict[str, Any]], dice: random.Random) -> Message:
-    asked = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
+    roles = [message["role"] for message in messages]
+    # A user's message right after a tool's carries that tool's images, and asks nothing new.
+    asked = max((i for i, role in enumerate(roles) if role == "user" and roles[i - 1] != "tool"), default=0)
     question = text_of(messages[asked])
     results = [text_of(message) for message in messages[asked:] if message["role"] == "tool"]
     slip = 0 if dice.random() < ACCURACY else dice.choice((-2, -1, 1, 2))

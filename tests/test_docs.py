@@ -26,6 +26,7 @@ ELSEWHERE = {
     "examples/async_grpo/": "tests/clients/test_async_example.py",
     "AgentPreset(": "tests/envs/agent/test_real_agents.py",
     "examples/grpo/": "tests/clients/test_trl.py",
+    "runs/flat": "tests/evals/test_flat_reward.py",
     "rolloutd.clients.trl": "tests/clients/test_trl.py",
     "rolloutd.clients.verl": "tests/clients/test_verl.py",
     "--runtime container": "tests/runtimes/test_remote_daemon.py",

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from rolloutd.clients import BadRequest, Client, Model
+from rolloutd.clients import BadRequest, Client, Model, load_traces
 from tests.daemon import rolloutd, until
 from tests.endpoint import ScriptedEndpoint
 from tests.inference.engines import mask_of, routing_of
@@ -124,6 +124,16 @@ def test_each_hosted_player_is_a_chat_with_its_own_reward(rig, tokens):
         [(start, end, reward)] = row.spans
         assert (rig.model.tokenizer.decode(row.token_ids[start:end]), reward) == (said[row.chat], row.reward)
         assert row.arrays["routed_experts"][:-1].tolist() == routing_of(row.token_ids[:-1]).tolist()
+@pytest.mark.parametrize("env", [*PAIRINGS, "classic-0.2.0"])
+def test_a_stock_clients_rollout_is_recorded_as_a_native_trace(rig, env):
+    version = 100 + list(rig.envs).index(env)
+    result = rig.run(env, f"recorded {env}", sampling={"extra_body": {"cache_salt": str(version)}})
+    folder = rig.daemon.status()["recording"]["folder"]
+    [trace] = until(lambda: [trace for trace in load_traces(folder) if trace.policy_version == version])
+    assert (trace.env, trace.reward, trace.error) == (env, check_outcome(env, result)["reward"], None)
+    assert trace.completion == trace.messages[-1]["content"] in ("Repeat: birch", "It is 41.")
+    assert trace.task["prompt"] and trace.timings.started and trace.usage.output_tokens
+    assert not any("0123456789" in file.read_text() for file in Path(folder).iterdir())
 
 
 def without_ids_and_times(value):
