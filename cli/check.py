@@ -12,25 +12,25 @@ from ..envs.testing import ScriptedModel
 from ..evals.breaker import ADVICE
 from ..evals.plan import PlannedModel
 from ..evals.run import read_key
+from ..evals.summary import ChatMeans
 from ..inference.engine import TOY, Inference
-from ..inference.messages import text_of
 from ..protocol.codec import EncodeError, pack
 from ..protocol.errors import Refused, SetupError
 from ..protocol.job import Job
 from ..protocol.messages import ModelSpec, RunRequest
 from ..protocol.trace import Message, Phase, Trace, TraceError
-from ..protocol.wording import clip, format_traceback
+from ..protocol.wording import format_traceback
 from ..server.config import Config
 from ..system.http import LoopbackServer
 from ..system.streams import conceal_prints
 from .check_audit import AUDIT_SECONDS, Audit, Findings, print_findings
 from .check_endpoint import add_token_arguments, check_endpoint, with_token_arguments
 from .check_threads import DEBUG_NOTICE, is_being_debugged, warning_of_signals
-from .eval_flags import add_endpoint_arguments, check_model, count, json_object, seconds
+from .conversation import SHOWN, WHOLE, labelled, message_lines
+from .eval_flags import add_endpoint_arguments, add_sampling_arguments, check_model, count, given_sampling, seconds
 from .eval_report import TOY_NOTICE, note, say
 from .options import add_env_arguments, daemon_config
 
-SHOWN = 2_000  # Characters of one message.
 AUDIT_TIMEOUT = 900  # Seconds for a scripted rollout before its rewards. A remote sandbox can take minutes to start.
 
 
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", metavar="NAME", default=TOY, help="the model's name at the endpoint (default: toy)")
     add_endpoint_arguments(parser)
     add_token_arguments(parser)
-    add("--sampling", metavar="JSON", type=json_object, help="fields for each model call, such as temperature")
+    add_sampling_arguments(parser)
     add("--timeout", metavar="SECONDS", type=seconds, help="the limit for one task (default: none, for debuggers)")
     add(
         "--audit",
@@ -71,7 +71,9 @@ def run(args: argparse.Namespace) -> int:
         )
     planned = PlannedModel(args.model, args.base_url, args.api_key_var)
     check_model(planned)
-    model = with_token_arguments(ModelSpec(planned.name, planned.base_url, read_key(planned)), args)
+    args.sampling = given_sampling(args, {})
+    model = ModelSpec(planned.name, planned.base_url, read_key(planned), dict(args.headers or ()))
+    model = with_token_arguments(model, args)
     config = daemon_config(args, [args.environment])
     name, settings = next(iter(config.envs.items()))
     if settings.python:
@@ -96,6 +98,8 @@ def run(args: argparse.Namespace) -> int:
     if traces:
         mean = f", mean reward {sum(rewards) / len(rewards):.3g}" if rewards else ""
         say(f"\n{len(rewards)} scored, {len(traces) - len(rewards)} failed{mean}.")
+        if of_chats := _means_of_chats(traces):
+            say(f"Mean reward by chat: {_pairs(of_chats, '.3g')}.")
         if planned.is_toy:
             say(TOY_NOTICE)
     print_findings(findings, loaded.info.num_tasks)
@@ -139,8 +143,15 @@ async def _run_tasks(
                 return traces
             _check_encoding(trace)
             say(f"\n-- task {index}" + (f", rollout {member + 1} of {n}" if n > 1 else ""))
-            _print_trace(trace, 2**40 if args.full else SHOWN)
+            _print_trace(trace, WHOLE if args.full else SHOWN)
     return traces
+
+
+def _means_of_chats(traces: list[Trace]) -> dict[str, float]:
+    of_chats = ChatMeans()
+    for trace in traces:
+        of_chats.add(trace.chats)
+    return of_chats.values()
 
 
 def _left_debugger(trace: Trace) -> bool:
@@ -167,17 +178,11 @@ def _print_env(loaded: LoadedEnv) -> None:
 
 def _print_trace(trace: Trace, limit: int) -> None:
     def show(label: str, text: str) -> None:
-        say(f"{label:<10.20} " + clip(text, limit).expandtabs(4).replace("\n", "\n" + " " * 11))
+        say(labelled(label, text, limit))
 
     def show_all(messages: list[Message]) -> None:
-        for message in messages:
-            if reasoning := message.get("reasoning_content") or message.get("reasoning"):
-                show("reasoning", str(reasoning))
-            if text_of(message) or not message.get("tool_calls"):
-                show(str(message.get("role")), text_of(message))
-            for call in message.get("tool_calls") or ():
-                function = call.get("function") or {}
-                show("call", f"{function.get('name')}({function.get('arguments')})")
+        for line in message_lines(messages, limit):
+            say(line)
 
     show_all(trace.messages)
     for number, branch in enumerate(trace.branches, 1):
@@ -191,6 +196,8 @@ def _print_trace(trace: Trace, limit: int) -> None:
             say(trace.error.traceback.rstrip())
     else:
         show("reward", f"{trace.reward:g}" + (f"  ({_pairs(trace.rewards, 'g')})" if trace.rewards else ""))
+    if of_chats := _means_of_chats([trace]):
+        show("chats", _pairs(of_chats, "g"))
     if trace.metrics:
         show("metrics", _pairs(trace.metrics, "g"))
     if trace.info:

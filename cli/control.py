@@ -3,6 +3,8 @@
 import argparse
 import asyncio
 import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 from ..clients import AsyncClient
@@ -40,12 +42,19 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def _send(args: argparse.Namespace, method: str, timeout: float) -> None:
+    async with operator_client(args) as client:
+        await client._operate(method, timeout)
+
+
+@asynccontextmanager
+async def operator_client(args: argparse.Namespace) -> AsyncIterator[AsyncClient]:
+    """A client with the most rights that the flags and this user have."""
     options = connect_options(args)
     async with AsyncClient(**options) as client:
         control = (await client.status(timeout=5)).control
         # Anyone on the machine can reach a TCP port. Opening the daemon's own socket shows that we are its user.
         if options["key"] or not os.access(control.removeprefix("ipc://"), os.W_OK):
-            await client._operate(method, timeout)
+            yield client
             return
     async with AsyncClient(control) as client:
-        await client._operate(method, timeout)
+        yield client

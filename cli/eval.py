@@ -12,7 +12,7 @@ from ..evals.folder import Folder
 from ..evals.plan import Plan, PlannedEnv, env_differences, setting_differences
 from ..evals.resume import Ledger, set_aside
 from ..evals.run import read_key, run_owed, watching
-from ..evals.summary import summarize, write_report
+from ..evals.summary import Summary, summarize, write_report
 from ..protocol.errors import SetupError
 from ..protocol.messages import EnvInfo
 from .eval_daemon import EvalDaemon, add_target_arguments
@@ -29,11 +29,12 @@ from .eval_report import (
     run_to_end,
     say,
 )
+from .eval_several import Outcome, print_outcomes, split_runs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exit status: 0 clean, 1 finished with errors, 2 misuse, 3 stopped by a fault, 130 Ctrl-C."
-    parser.add_argument("environment", metavar="ENV", nargs="?", help="a built-in name, file.py or module:Class")
+    parser.add_argument("environment", metavar="ENV", nargs="*", help="built-in names, file.py or module:Class")
     where = parser.add_mutually_exclusive_group()
     where.add_argument(
         "-o", "--output", metavar="DIR", type=Path, help="the run's folder (default: a new one in runs/)"
@@ -42,19 +43,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--keep-going", action="store_true", help="do not stop when every rollout fails in one way")
     add_run_arguments(parser)
     add_shared_arguments(parser)
-    add_target_arguments(parser)
+    add_target_arguments(parser, several=True)
 
 
 def run(args: argparse.Namespace) -> int:
-    with ExitStack() as held:
-        evaluation = Evaluation(args, held)
-        return evaluation.conclude(run_to_end(evaluation.run()))
+    runs = split_runs(args)
+    outcomes = []
+    for each in runs.values():
+        with ExitStack() as held:
+            evaluation = Evaluation(each, held)
+            ending = run_to_end(evaluation.run())
+            outcomes.append(Outcome(evaluation.conclude(ending), evaluation.summary, ending.cause))
+        if outcomes[-1].status > 128:  # A signal.
+            break
+    if len(runs) > 1:
+        print_outcomes(list(runs), outcomes)
+    return max(outcome.status for outcome in outcomes)
 
 
 class Evaluation:
-    """One use of the command, which may end at any step."""
+    """One environment's run, which may end at any step."""
 
     def __init__(self, args: argparse.Namespace, held: ExitStack) -> None:
+        self.summary: Summary | None = None
         self._args = args
         self._held = held
         self._folder: Folder | None = None
@@ -79,7 +90,7 @@ class Evaluation:
         async with target.open() as (client, info):
             if stored:
                 _refuse(env_differences(stored.env, PlannedEnv.of(info)))
-            plan = _fitted(plan, info, args.num_tasks or (stored and stored.num_tasks))
+            plan = _fitted(plan, info, args.num_tasks or (stored and stored.num_tasks), is_new=not stored)
             folder = self._folder = self._folder or Folder.fresh(Path("runs"), info.name, plan.model.name)
             if not stored:
                 self._held.enter_context(folder.claimed())
@@ -107,7 +118,7 @@ class Evaluation:
             return ending.status
         errors = 0
         try:
-            summary = summarize(folder, plan)
+            summary = self.summary = summarize(folder, plan)
             errors = summary.errors
             print_summary(summary)
             write_report(folder, folder.summary.name, summary)
@@ -134,12 +145,14 @@ def _refuse(differences: list[str]) -> None:
         )
 
 
-def _fitted(plan: Plan, info: EnvInfo, wanted: int | None) -> Plan:
+def _fitted(plan: Plan, info: EnvInfo, wanted: int | None, is_new: bool) -> Plan:
     if info.num_tasks < 1:
         raise SetupError(f"{info.name} has no tasks of its own. Give --tasks FILE.")
-    if wanted and wanted > info.num_tasks:
-        note(f"{info.name} has only {info.num_tasks} tasks.")
-    fitted = replace(plan, env=PlannedEnv.of(info), num_tasks=min(wanted or info.num_tasks, info.num_tasks))
+    shuffle = replace(plan.shuffle, tasks=info.num_tasks) if plan.shuffle and is_new else plan.shuffle
+    available = min(info.num_tasks, shuffle.tasks) if shuffle else info.num_tasks
+    if wanted and wanted > available:
+        note(f"{info.name} has only {available} tasks.")
+    fitted = replace(plan, env=PlannedEnv.of(info), num_tasks=min(wanted or available, available), shuffle=shuffle)
     fitted.check_size()
     return fitted
 

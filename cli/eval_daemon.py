@@ -27,11 +27,10 @@ CONNECT_SECONDS = 10
 STORED_SETTINGS = {"envs", "model", "sandbox", "launcher", "ray"}  # The rest are about this machine, or for `serve`.
 
 
-def add_target_arguments(parser: argparse.ArgumentParser) -> None:
+def add_target_arguments(parser: argparse.ArgumentParser, several: bool = False) -> None:
     add_connect_arguments(parser)
-    parser.add_argument(
-        "--env", dest="env_name", metavar="NAME", help="which environment, if --connect or -c has several"
-    )
+    help = "which environment, if --connect or -c has several" + "; may be repeated" * several
+    parser.add_argument("--env", dest="env_name", metavar="NAME", action="append" if several else "store", help=help)
     add_daemon_arguments(parser)
 
 
@@ -45,6 +44,10 @@ class EvalDaemon:
 
     @classmethod
     def from_flags(cls, args: argparse.Namespace, stored: Plan | None, folder: Path | None) -> "EvalDaemon":
+        if args.key and not os.path.exists(args.key):  # It is not repeated, as it may be the model's key.
+            raise SetupError(
+                "--key names a file from `rolloutd keygen`, and there is none. A model's is --api-key-var."
+            )
         names_its_own = args.environment or args.config
         if names_its_own and args.connect:
             raise SetupError("give ENV or --connect, not both. With --connect, --env NAME picks the environment.")

@@ -109,7 +109,12 @@ def print_summary(summary: Summary) -> None:
     spread = "" if s.standard_error is None else f" +/- {s.standard_error:.3f} (standard error, clustered by task)"
     rows.append(("mean reward", figure(s.mean_reward) + spread))
     rows += [(f"pass@{k}", figure(value)) for k, value in s.pass_at_k.items()]
-    rows += [(f"reward {name}", figure(value)) for name, value in s.rewards.items()]
+    for name, value in s.rewards.items():
+        applied = s.reward_counts.get(name, s.scored)
+        rows.append(
+            (f"reward {name}", figure(value) + f" (in the {applied} that it applied to)" * (applied < s.scored))
+        )
+    rows += [(f"chat {name}", figure(value)) for name, value in s.chats.items()]
     rows += [(f"metric {name}", figure(value)) for name, value in s.metrics.items()]
     if s.tool_errors:
         rows.append(("tool errors", f"{s.tool_errors}, in {s.rollouts_with_tool_errors} of {s.scored} scored rollouts"))

@@ -11,12 +11,14 @@ from ..protocol.wording import printable
 COMMANDS = {
     "serve": "serve environments to trainers",
     "eval": "run a model on an environment and save the results",
+    "compare": "compare two evals, task by task",
     "rescore": "apply today's rewards to a saved eval",
     "view": "write a saved eval as one HTML page",
     "init": "write a new environment to start from",
     "check": "load an environment and run a few rollouts in this process",
     "status": "show a daemon's queue and workers",
     "top": "watch a daemon live",
+    "inspect": "show what a running rollout is doing, or cancel it",
     "reload": "roll a daemon's workers onto new environment code",
     "drain": "stop a daemon once its accepted work is done",
     "keygen": "make the keys for a daemon that other machines can reach",
@@ -45,15 +47,28 @@ def build_parser(chosen: str | None) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".", allow_abbrev=False)
         if name == chosen:
             module = importlib.import_module(".control" if name in ("reload", "drain") else f".{name}", __package__)
-            command.set_defaults(command=name, run=module.run)
+            command.set_defaults(command=name, run=module.run, parser=command)
             module.add_arguments(command)
     return parser
+
+
+def parse_arguments(arguments: list[str]) -> argparse.Namespace:
+    """argparse's own errors for unknown arguments repeat their values, which may be keys."""
+    parser = build_parser(arguments[0])
+    if arguments[0].startswith("-"):
+        parser.parse_args([arguments[0].partition("=")[0]])  # --help and --version exit here, and any other fails.
+    args, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        from .unknown_arguments import explain_unknown
+
+        args.parser.exit(2, f"{args.parser.prog}: error: {explain_unknown(args.parser, unknown)}\n")
+    return args
 
 
 def main() -> int:
     arguments = sys.argv[1:] or ["--help"]
     try:
-        args = build_parser(arguments[0]).parse_args(arguments)
+        args = parse_arguments(arguments)
         return args.run(args)
     except RolloutdError as error:
         print(f"rolloutd: {printable(str(error))}", file=sys.stderr)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from ..clients import Client
 from ..protocol.codec import to_json
-from ..protocol.status import EnvStatus, Status, WorkerStatus
+from ..protocol.status import EnvStatus, RunningRequest, Status, WorkerStatus
 from ..protocol.wording import printable
 from .control import add_connect_arguments, connect_options
 
@@ -57,6 +57,12 @@ def worker_table(workers: list[WorkerStatus]) -> list[str]:
 
     titles = "WORKER", "ENV", "STATE", "PID", "SLOTS", "SERVED", "SANDBOXES", "MEMORY", "LAG"
     return table(titles, map(row, workers))
+
+
+def oldest_table(oldest: list[RunningRequest]) -> list[str]:
+    """The id comes early, so that a narrow terminal does not cut off what `inspect` needs."""
+    rows = [(duration(r.age), r.phase, r.id, r.env, r.task_idx, r.slots, r.attempts, r.worker) for r in oldest]
+    return table(("OLDEST", "PHASE", "REQUEST", "ENV", "TASK", "SLOTS", "ATTEMPTS", "WORKER"), rows)
 
 
 def table(titles: tuple[str, ...], rows: Iterable[tuple[object, ...]]) -> list[str]:

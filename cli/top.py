@@ -13,10 +13,11 @@ from ..clients import Client, Unreachable
 from ..protocol.status import EnvStatus, Status
 from ..protocol.wording import printable
 from .control import add_connect_arguments, connect_options
-from .status import duration, model_lines, table, worker_table
+from .status import duration, model_lines, oldest_table, worker_table
 
 _PHASES = ("queue", "model", "tools", "sandbox", "scoring")
 _RATE_SECONDS = 10.0
+_SLOWEST_SHOWN = 5
 _OWN_SCREEN, _OLD_SCREEN = "\x1b[?1049h\x1b[?25l", "\x1b[?25h\x1b[?1049l"
 _HOME, _CLEAR_LINE, _CLEAR_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 
@@ -58,14 +59,12 @@ def render(now: Status, before: Status, address: str, height: int) -> list[str]:
     lines = [f"rolloutd at {address}, up {duration(now.uptime)}, {state} (q quits)"]
     for env, earlier in zip(now.envs, before.envs, strict=True):
         lines += ["", *_env_lines(env, earlier, now.uptime - before.uptime)]
-    oldest = [(duration(r.age), r.phase, r.env, r.task_idx, r.slots, r.attempts, r.worker, r.id) for r in now.oldest]
     workers = worker_table(sorted(now.workers, key=lambda worker: -worker.slots))
     room = max(4, height - len(lines) - 2)
-    shown = max(room // 2, room - len(oldest) - 1)
+    shown = max(room // 2, room - len(now.oldest) - 1)
     if len(workers) > shown:
         workers[shown - 1 :] = [f"and {len(workers) - shown + 1} more workers"]
-    titles = ("OLDEST", "PHASE", "ENV", "TASK", "SLOTS", "ATTEMPTS", "WORKER", "REQUEST")
-    return [*lines, "", *workers, "", *table(titles, oldest)]
+    return [*lines, "", *workers, "", *oldest_table(now.oldest)]
 
 
 def _env_lines(env: EnvStatus, before: EnvStatus, seconds: float) -> list[str]:
@@ -79,6 +78,12 @@ def _env_lines(env: EnvStatus, before: EnvStatus, seconds: float) -> list[str]:
         f"  ended    {env.completed:,} completed, {env.failed:,} failed, {env.cancelled:,} cancelled, "
         f"{env.refused:,} refused; {env.restarts:,} worker restarts",
     ]
+    if env.scored:
+        recent, gained = env.scored - before.scored, env.reward_sum - before.reward_sum
+        lately = f" ({gained / recent:.3f} lately)" if recent else ""
+        tool_errors = f", {env.tool_errors:,} tool errors" if env.tool_errors else ""
+        truncated = f"{env.truncated / env.scored:.1%} truncated"
+        lines.append(f"  reward   mean {env.reward_sum / env.scored:.3f}{lately}, {truncated}{tool_errors}")
     if env.errors:
         lines.append(f"  errors   {_counts(env.errors)}")
     lines += (f"  model    {line}" for line in model_lines(env))
@@ -87,6 +92,9 @@ def _env_lines(env: EnvStatus, before: EnvStatus, seconds: float) -> list[str]:
     if total := env.completed + env.failed:
         means = (f"{phase} {env.seconds.get(phase, 0.0) / total:.2f}s" for phase in _PHASES)
         lines.append(f"  mean     {', '.join(means)}")
+        for label, split in (("tools", env.tool_seconds), ("scoring", env.reward_seconds)):
+            if slowest := sorted(split.items(), key=lambda item: -item[1])[:_SLOWEST_SHOWN]:
+                lines.append(f"  {label:<8} " + ", ".join(f"{name} {spent / total:.2f}s" for name, spent in slowest))
     return lines
 
 

@@ -15,6 +15,7 @@ from ..protocol.addresses import normal_address
 from ..protocol.codec import DecodeError, EncodeError, pack, unpack
 from ..protocol.errors import BadRequest, Cancelled, NotReady, SetupError, Unreachable
 from ..protocol.frames import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, MAX_GROUP, Header
+from ..protocol.inspection import Inspection, InspectRequest
 from ..protocol.job import failed_traces
 from ..protocol.keys import ClientKey, parse_client_key
 from ..protocol.messages import (
@@ -125,6 +126,10 @@ class AsyncClient:
 
     async def status(self, *, timeout: float = 10) -> Status:
         return await self._ask("status", Status, timeout)
+
+    async def inspect(self, id: str, *, timeout: float = 30) -> Inspection:
+        """What one of this client's requests is doing, or one member of it. `status().oldest` has ids."""
+        return await self._ask("inspect", Inspection, timeout, payload=pack(InspectRequest(id)))
 
     async def tasks(
         self, start: int = 0, count: int = 1000, env: str | None = None, *, timeout: float = 600
@@ -249,8 +254,8 @@ class AsyncClient:
                 f"the daemon at {self.address} cannot pause or resume. Upgrade it to rolloutd 0.2."
             ) from None
 
-    async def _operate(self, method: str, timeout: float) -> None:
-        await self._ask(method, Any, timeout)
+    async def _operate(self, method: str, timeout: float, payload: bytes = b"") -> None:
+        await self._ask(method, Any, timeout, payload=payload)
 
     async def _ask(self, method: str, kind: Any, timeout: float, env: str | None = None, payload: bytes = b"") -> Any:
         connection, _ = self._connect()

@@ -61,6 +61,7 @@ class Client:
     wait_ready = _blocking(AsyncClient.wait_ready)
     info = _blocking(AsyncClient.info)
     status = _blocking(AsyncClient.status)
+    inspect = _blocking(AsyncClient.inspect)
     tasks = _blocking(AsyncClient.tasks)
     run_rollout = _blocking(AsyncClient.run_rollout)
     run_group = _blocking(AsyncClient.run_group)

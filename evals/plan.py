@@ -1,7 +1,9 @@
 """What a run is to do, and its form on disk: config.toml."""
 
+import functools
 import hashlib
 import json
+import random
 from typing import Annotated, Any
 
 import msgspec
@@ -10,7 +12,7 @@ from msgspec import Meta, Struct
 
 from ..protocol.errors import SetupError
 from ..protocol.messages import EnvInfo
-from ..protocol.redaction import withhold
+from ..protocol.redaction import WITHHELD, withhold
 from ..protocol.text import parse_toml
 
 FORMAT = 1
@@ -32,6 +34,8 @@ class PlannedModel(Struct, omit_defaults=True, forbid_unknown_fields=True):
     tokenizer: str | None = None
     concurrency: Count | None = None
     rate: Positive | None = None
+    renderer: str | None = None
+    headers: dict[str, str] = {}  # On disk, every value is withheld.
 
     @property
     def is_toy(self) -> bool:
@@ -56,9 +60,29 @@ class PlannedEnv(Struct, forbid_unknown_fields=True):
         return PlannedEnv(self.name, self.grouped, prints)
 
 
+class Shuffle(Struct, frozen=True, forbid_unknown_fields=True):
+    seed: Annotated[int, Meta(ge=0)]
+    tasks: Count  # All that the environment had.
+
+
+@functools.lru_cache(maxsize=4)
+def _draw(shuffle: Shuffle, count: int) -> tuple[list[int], dict[int, int]]:
+    """The first tasks of a shuffle, and the place of each. A larger `count` adds to the end.
+
+    Stored runs depend on this order. Of Python's generator, only `random()` is promised to stay the same.
+    """
+    generator, moved, tasks = random.Random(shuffle.seed), dict[int, int](), []
+    for place in range(min(count, shuffle.tasks)):
+        other = place + int(generator.random() * (shuffle.tasks - place))
+        tasks.append(moved.get(other, other))
+        moved[other] = moved.pop(place, place)
+    return tasks, {task: place for place, task in enumerate(tasks)}
+
+
 class Plan(Struct, kw_only=True, forbid_unknown_fields=True):
     num_tasks: Count
     rollouts_per_task: Count
+    shuffle: Shuffle | None = None
     max_concurrent: Count = DEFAULT_CONCURRENCY
     timeout: Positive | None = None
     pass_threshold: float = 1.0
@@ -78,6 +102,16 @@ class Plan(Struct, kw_only=True, forbid_unknown_fields=True):
                 f"{MAX_ROLLOUTS:,} rollouts that one run holds. Lower -n or -r."
             )
 
+    def task_at(self, place: int) -> int:
+        """The index of the task at this place in the run's order."""
+        return _draw(self.shuffle, self.num_tasks)[0][place] if self.shuffle else place
+
+    def place_of(self, task: int) -> int:
+        return _draw(self.shuffle, self.num_tasks)[1][task] if self.shuffle else task
+
+    def includes(self, task: int) -> bool:
+        return task in _draw(self.shuffle, self.num_tasks)[1] if self.shuffle else task < self.num_tasks
+
     @property
     def rollouts(self) -> int:
         return self.num_tasks * self.rollouts_per_task
@@ -96,6 +130,8 @@ def dump_plan(plan: Plan, key: str | None = None) -> bytes:
     fields = {name: value for name, value in msgspec.to_builtins(plan).items() if value not in (None, {})}
     for name in fields.keys() & {"model", "sampling", "daemon"}:
         fields[name] = withhold(fields[name], key)
+    if plan.model.headers:  # A gateway may call its key anything.
+        fields["model"]["headers"] = dict.fromkeys(plan.model.headers, WITHHELD)
     if plan.daemon and "envs" in plan.daemon:  # An environment may well be named "password".
         fields["daemon"]["envs"] = {name: withhold(env, key) for name, env in plan.daemon["envs"].items()}
     fields["checksums"] = _checksums(msgspec.convert(fields, Plan))
@@ -129,6 +165,8 @@ def load_plan(data: bytes, where: str) -> Plan:
 def _checksums(plan: Plan) -> dict[str, str]:
     """Rows do not name their model, so nothing else would show an edit to the settings that may not change."""
     fixed = {"model": _identity(plan.model), "sampling": withhold(plan.sampling), "budgets": plan.budgets}
+    if plan.shuffle:
+        fixed["shuffle"] = msgspec.to_builtins(plan.shuffle)
     return {
         part: hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
         for part, value in fixed.items()
@@ -165,6 +203,7 @@ def setting_differences(old: Plan, new: Plan, key: str | None = None) -> list[st
     found = _changes("model", _identity(old.model), _identity(new.model))
     found += _changes("sampling", withhold(old.sampling, key), withhold(new.sampling, key))
     found += _changes("budget", old.budgets, new.budgets)
+    found += _changes("shuffle", *({"seed": plan.shuffle.seed} if plan.shuffle else {} for plan in (old, new)))
     if new.num_tasks < old.num_tasks:
         found.append(f"-n was {old.num_tasks}, now {new.num_tasks}; it may only grow")
     if new.rollouts_per_task < old.rollouts_per_task:
@@ -187,7 +226,8 @@ def env_differences(old: PlannedEnv, new: PlannedEnv) -> list[str]:
 def _identity(model: PlannedModel) -> dict[str, Any]:
     # An endpoint that serves a model named "toy" is not the built-in toy.
     name = "the built-in toy" if model.is_toy else model.name
-    return {"name": name, "tokens": model.tokens, "tokenizer": model.tokenizer}
+    renderer = {"renderer": model.renderer} if model.renderer else {}  # Older runs' checksums have none.
+    return {"name": name, "tokens": model.tokens, "tokenizer": model.tokenizer, **renderer}
 
 
 def _changes(subject: str, old: dict[str, Any], new: dict[str, Any]) -> list[str]:

@@ -67,8 +67,8 @@ class Ledger:
         step = self.plan.request_size
         for slot in range(0, len(self._offsets), step):
             if self._offsets[slot] == OWED:
-                task, first = divmod(slot, self.plan.rollouts_per_task)
-                yield task, range(first, first + step)
+                place, first = divmod(slot, self.plan.rollouts_per_task)
+                yield self.plan.task_at(place), range(first, first + step)
 
 
 def set_aside(folder: Folder, ledger: Ledger) -> None:

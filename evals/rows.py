@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from ..protocol.codec import DecodeError, from_json, to_json
 from ..protocol.errors import SetupError
-from ..protocol.trace import Timings, Trace, TraceError, Usage
+from ..protocol.trace import NamedChat, Timings, Trace, TraceError, Usage
 from .plan import Plan
 
 Index = Annotated[int, Meta(ge=0)]
@@ -30,9 +30,10 @@ class ResultRow(Struct, gc=False):
     truncated: bool = False
     usage: Usage = msgspec.field(default_factory=Usage)
     timings: Timings = msgspec.field(default_factory=Timings)
+    chats: dict[str, NamedChat] = {}
 
     def slot(self, plan: Plan) -> int:
-        return self.task_idx * plan.rollouts_per_task + self.rollout
+        return plan.place_of(self.task_idx) * plan.rollouts_per_task + self.rollout
 
 
 class Line(Struct, gc=False):
@@ -95,7 +96,7 @@ def distinct_lines(path: Path, plan: Plan) -> Iterator[tuple[Line, ResultRow]]:
 
 
 def _check_is_planned(row: ResultRow, plan: Plan, path: Path, number: int) -> None:
-    if row.task_idx >= plan.num_tasks or row.rollout >= plan.rollouts_per_task:
+    if not plan.includes(row.task_idx) or row.rollout >= plan.rollouts_per_task:
         raise SetupError(
             f"{path}, line {number}: rollout {row.rollout} of task {row.task_idx} is outside this run, which has "
             f"{plan.num_tasks} tasks with {plan.rollouts_per_task} rollouts each. "

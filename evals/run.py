@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 
 from ..clients import AsyncClient, Model
 from ..protocol.errors import Refused, SetupError, Unreachable
-from ..protocol.redaction import withhold_text
+from ..protocol.redaction import WITHHELD, withhold_text
 from ..protocol.seeds import member_sampling
 from ..protocol.trace import Trace
 from ..system.tasks import run_all
@@ -35,8 +35,17 @@ def read_key(model: PlannedModel, *, required: bool = True) -> str | None:
 
 
 def client_model(model: PlannedModel, key: str | None) -> Model:
-    limits = {"concurrency": model.concurrency, "rate": model.rate}
-    return Model(model.name, model.base_url, key, tokens=model.tokens, tokenizer=model.tokenizer, **limits)
+    return Model(
+        model.name,
+        model.base_url,
+        key,
+        headers={name: value for name, value in model.headers.items() if value != WITHHELD},
+        tokens=model.tokens,
+        tokenizer=model.tokenizer,
+        renderer=model.renderer,
+        concurrency=model.concurrency,
+        rate=model.rate,
+    )
 
 
 async def run_owed(

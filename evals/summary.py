@@ -5,19 +5,20 @@ import math
 import re
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from msgspec import Struct
 
 from ..protocol.codec import to_json
-from ..protocol.trace import TOOL_ERRORS, TraceError
+from ..protocol.trace import TOOL_ERRORS, NamedChat, TraceError
 from .folder import Folder, replacing
 from .plan import FORMAT, Plan
 from .rows import ResultRow, distinct_lines
 
 MAX_CAUSE_LENGTH = 500
 MAX_CAUSES = 100
+UNNAMED = "(unnamed)"
 _PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|\w*\d\w*""")  # What differs between two errors of one cause.
 
 
@@ -55,6 +56,8 @@ class Summary(Struct, kw_only=True):
     latency: dict[str, float]
     tool_errors: int = 0  # Tool calls that raised, in the rollouts without an error.
     rollouts_with_tool_errors: int = 0
+    reward_counts: dict[str, int] = {}  # The scored rollouts to which each reward applied.
+    chats: dict[str, float] = {}  # The mean reward of each named chat.
 
 
 class Mean:
@@ -72,6 +75,20 @@ class Mean:
         return self.total / self.count if self.count else None
 
 
+class ChatMeans:
+    """The mean reward of each named chat, over the rollouts in which it has one."""
+
+    def __init__(self) -> None:
+        self._means: defaultdict[str, Mean] = defaultdict(Mean)
+
+    def add(self, chats: Mapping[str, NamedChat]) -> None:
+        for name, chat in chats.items():
+            self._means[name or UNNAMED].add(chat.reward)
+
+    def values(self) -> dict[str, float]:
+        return _means(self._means)
+
+
 class Tally:
     """Takes rows in any order, and holds one float for each."""
 
@@ -83,6 +100,7 @@ class Tally:
         self._errors: dict[tuple[str, str, str], ErrorCount] = {}
         self._rewards: defaultdict[str, Mean] = defaultdict(Mean)
         self._metrics: defaultdict[str, Mean] = defaultdict(Mean)
+        self._chats = ChatMeans()
         self._stops: Counter[str] = Counter()
         self._latency = Mean()
         self._latencies: Counter[float] = Counter()  # To three digits, which bounds its size.
@@ -100,6 +118,7 @@ class Tally:
             self._rewards[name].add(value)
         for name, value in row.metrics.items():
             self._metrics[name].add(value)
+        self._chats.add(row.chats)
         self._with_tool_errors += bool(row.metrics.get(TOOL_ERRORS))
         self._truncated += row.truncated
         self._stops[row.stop_condition] += 1
@@ -169,6 +188,8 @@ class Tally:
             latency=_means({"mean": self._latency}) | _percentiles(self._latencies),
             tool_errors=round(tool_errors),
             rollouts_with_tool_errors=self._with_tool_errors,
+            reward_counts={name: mean.count for name, mean in self._rewards.items()},
+            chats=self._chats.values(),
         )
 
 

@@ -89,6 +89,13 @@ class Recorder:
         trained = (answer for answer in self._answers.values() if answer.trained)
         return min((version for answer in trained for _, _, version in answer.versions), default=None)
 
+    def newest(self) -> tuple[dict[str, list[Message]], str | None, int]:
+        """Each chat's newest conversation by `chat_label`, the label of the last trained one, and the trained turns."""
+        answers = list(self._answers.values())
+        ends = {chat_label(answer.chat, answer.trained): answer.node for answer in answers}
+        trained = [chat_label(answer.chat, True) for answer in answers if answer.trained]
+        return {label: _place(node, {}, 0)[0] for label, node in ends.items()}, (trained or [None])[-1], len(trained)
+
     def earlier(self, call: ModelCall) -> Earlier | None:
         node: MessageNode | None = self._deepest(call)
         while node is not None and node not in self._answers:
@@ -173,6 +180,10 @@ class Recorder:
             trace.completion = text_of(last.node.message)
             trace.tools = last.tools or []
         trace.no_tokens = self._no_tokens or (None if last else "no trained call was answered")
+
+
+def chat_label(name: str | None, trained: bool) -> str:
+    return name or ("main" if trained else "untrained")
 
 
 def _locate_chats(trace: Trace) -> None:

@@ -6,10 +6,11 @@ from time import monotonic
 
 from ..protocol.clock import Clock
 from ..protocol.errors import Failure
+from ..protocol.inspection import RunningRollout, Wait
 from ..protocol.job import Job
 from ..protocol.messages import Budgets, ModelSpec
 from ..protocol.seeds import member_sampling
-from ..protocol.trace import Message, Trace
+from ..protocol.trace import Message, Phase, Trace
 from .call import BudgetLedger, Caller, ModelCall, Settings, Tools, flatten
 from .chat import Upstream, chat_body, send_chat
 from .completion import ABORT, Chunk, Completion, chunks_of, label_tokens, read_completion, refusal
@@ -18,7 +19,7 @@ from .endpoint import ModelEndpoint
 from .faults import ModelFailure, no_prompt_fits
 from .messages import snapshot
 from .overflow import ContextOverflow
-from .recorder import Recorder, Repeats
+from .recorder import Recorder, Repeats, chat_label
 from .replay import CallLog
 from .tokens.routes import chat_with_ids, tokenizer_of
 from .tokens.sampler import Sampler
@@ -165,6 +166,16 @@ class Session:
             trace.truncated = True
             if trace.stop_condition == "completed":
                 trace.stop_condition = self.stop_condition
+
+    def describe(self, rollout: RunningRollout) -> None:
+        """Add the conversations so far, and the calls in flight. It changes nothing here."""
+        chats, main, rollout.turns = self._recorder.newest()
+        for flight in sorted(self._flights.copy(), key=lambda flight: flight._started):
+            call, held_by = flight._call, flight._tries and flight._tries.held_by()
+            chats[label := chat_label(call.chat, call.trained)] = call.messages
+            main = label if call.trained else main
+            rollout.waits.append(Wait(Phase.MODEL, monotonic() - flight._started, call.model.name, held_by))
+        rollout.messages, rollout.chats = self._trace.messages if main is None else chats.pop(main), chats
 
     def stop(self, stop_condition: str) -> None:
         """Note that a limit has cut the rollout short."""

@@ -82,6 +82,17 @@ class Tries:
         if self._changes != self._job.trainer.changes:
             raise ModelFailure("the weights are changing", "model_unavailable", retryable=True)
 
+    def held_by(self) -> str | None:
+        """Why the call is not at the engine, or may not be. For `inspect`."""
+        outage, model = self._outage(), self._model
+        if fault := self._fault or (outage and outage.fault):
+            return f"it is being retried after: {fault}"
+        if hasattr(self, "_link") and (self._permit or not (model.concurrency or model.rate)):
+            return None
+        if self._job.trainer.paused:
+            return "its trainer has paused"
+        return "it waits under the model's concurrency or rate" if model.concurrency or model.rate else None
+
     def _outage(self) -> Outage | None:
         return self._pool.outages.get(self._endpoint) if self._endpoint else None
 

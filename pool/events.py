@@ -23,6 +23,13 @@ class CancelRequested(Event, frozen=True):
     id: str
 
 
+class OperatorCancelled(Event, frozen=True):
+    """The client did not ask for this, so it gets traces with an error, and finished members keep their scores."""
+
+    client: Hashable
+    id: str
+
+
 class ClientGone(Event, frozen=True):
     client: Hashable
 

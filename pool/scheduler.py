@@ -54,6 +54,7 @@ class Scheduler:
             e.Finished: self._on_finished,
             e.SlotsFreed: self._on_slots_freed,
             e.CancelRequested: self._on_cancel_requested,
+            e.OperatorCancelled: self._on_operator_cancelled,
             e.ClientGone: self._on_client_gone,
             e.ClientStalled: self._on_client_stalled,
             e.ClientPaused: self._on_client_paused,
@@ -175,6 +176,12 @@ class Scheduler:
     def _on_cancel_requested(self, event: e.CancelRequested, now: float, out: list[PoolCommand]) -> None:
         if request := self.requests.get(event.client, {}).get(event.id):
             self._end(e.ConfirmCancel(request), out)
+            self.fleets[request.env].placement.place(now, out)
+
+    def _on_operator_cancelled(self, event: e.OperatorCancelled, now: float, out: list[PoolCommand]) -> None:
+        if request := self.requests.get(event.client, {}).get(event.id):
+            cause = f"an operator cancelled this request after {now - request.submitted_at:.1f} s"
+            self._end(e.Fail(request, TraceError(_phase(request), cause, code="cancelled")), out)
             self.fleets[request.env].placement.place(now, out)
 
     def _on_client_gone(self, event: e.ClientGone, now: float, out: list[PoolCommand]) -> None:

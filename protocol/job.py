@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from .frames import Header
+from .inspection import RunningRollout
 from .messages import Failed, Generate, Generated, RunRequest
 from .redaction import conceal_fields
 from .trace import Phase, Trace
@@ -41,6 +42,8 @@ class Job:
     saved_calls: dict[int, list[bytes]] = field(default_factory=dict)  # Each member's, from earlier attempts.
     # Called with a member, an entry of its log of calls, and the oldest policy version in that answer.
     on_call: Callable[[int, bytes, int | None], None] = lambda member, entry, version: None
+    # For `inspect`: a function for each member that holds a slot, which says what it is doing.
+    live: dict[int, Callable[[], RunningRollout]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.phases = self.phases or dict.fromkeys(range(self.n + self.spare), Phase.SETUP)
@@ -54,6 +57,7 @@ class Job:
         """Hand over a member's final trace, free its slot, or both."""
         if freed:
             self.phases.pop(member, None)
+            self.live.pop(member, None)
         if trace is not None:
             conceal_fields(trace, keep=("token_rows",))
         self.on_progress(member, trace)

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from .frames import Header
+from .inspection import RunningRollout
 from .messages import PolicyState
 from .status import OutageStatus
 
@@ -73,6 +74,18 @@ class Running(Struct, array_like=True):
     phase: str
 
 
+class Totals(Struct, array_like=True):
+    """Sums over rollouts that have ended. Each dict is by the name of a tool or a reward."""
+
+    scored: int = 0
+    reward: float = 0.0
+    truncated: int = 0  # Of the scored.
+    tool_seconds: dict[str, float] = {}
+    reward_seconds: dict[str, float] = {}
+    reward_sums: dict[str, float] = {}
+    reward_counts: dict[str, float] = {}  # Of the rollouts to which the reward applied.
+
+
 class Beat(_LinkMessage):
     """The worker's event loop turns. Counters are what was added since the last beat."""
 
@@ -89,6 +102,27 @@ class Beat(_LinkMessage):
     model_counts: dict[str, int] = {}  # Of retries, and of replayed and discarded tokens.
     outages: list[OutageStatus] = []
     tool_errors: float = 0.0
+    totals: Totals | None = None
+
+
+class Blocked(_LinkMessage):
+    """From a worker's standby thread, on a connection of its own. The answer is an open Inspect, if there is one."""
+
+    worker: str
+
+
+class AttemptState(Struct):
+    members: list[RunningRollout] = []
+    stack: str | None = None  # Of all its tasks, if the members have none.
+    phase: str | None = None
+    blocked_by: int = 0  # The attempt whose code blocks the event loop.
+    blocked_at: str | None = None  # The stack of a blocked event loop.
+
+
+class Inspected(_LinkMessage):
+    """The frame after this message is an AttemptState."""
+
+    serial: int
 
 
 class Done(_LinkMessage):
@@ -163,7 +197,8 @@ class Died(_LinkMessage):
 
 
 _OnWork = Done | MemberDone | Freed | Emit | CallAnswered
-Report = Inquire | Hello | Beat | Died | _OnWork | Acquire | Release | EndpointsKnown | PolicyApplied
+_OnState = Beat | Blocked | Inspected | Died
+Report = Inquire | Hello | _OnState | _OnWork | Acquire | Release | EndpointsKnown | PolicyApplied
 
 
 class Run(_LinkMessage):
@@ -192,6 +227,14 @@ class ApplyPolicy(_LinkMessage):
 
 class Abort(_LinkMessage):
     attempt: int
+
+
+class Inspect(_LinkMessage):
+    """The answer is Inspected."""
+
+    serial: int
+    attempt: int
+    member: int | None = None
 
 
 class Answer(_LinkMessage):
@@ -231,7 +274,8 @@ class Stop(_LinkMessage):
     refusal: str | None = None  # Why the worker may not join.
 
 
-Order = Run | Abort | Answer | Repeat | Grant | Probe | RenewLease | Terms | Stop | ApplyPolicy | EndpointsKnown
+_OnAttempt = Run | Abort | Answer | Repeat | Inspect
+Order = _OnAttempt | Grant | Probe | RenewLease | Terms | Stop | ApplyPolicy | EndpointsKnown
 
 encode = msgspec.msgpack.Encoder().encode
 decode_order = msgspec.msgpack.Decoder(Order).decode

@@ -61,6 +61,12 @@ class EnvStatus(Struct, kw_only=True):
     dropped: int = 0  # Spare members.
     model_retries: int = 0  # Model calls that were sent again.
     outages: list[OutageStatus] = []
+    scored: int = 0  # As workers report them, once a second. It is the count for the next two.
+    reward_sum: float = 0.0
+    truncated: int = 0
+    tool_errors: int = 0
+    tool_seconds: dict[str, float] = {}  # By tool.
+    reward_seconds: dict[str, float] = {}  # By reward.
 
 
 class Status(Struct, kw_only=True):

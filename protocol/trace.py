@@ -58,6 +58,8 @@ class Timings(Struct):
     sandbox: float = 0.0
     scoring: float = 0.0
     total: float = 0.0  # In the worker, so without `queue`.
+    by_tool: dict[str, float] = {}  # `tools`, by the tool's name.
+    by_reward: dict[str, float] = {}  # `scoring`, by the name of the reward or metric.
 
 
 class Branch(Struct, omit_defaults=True):

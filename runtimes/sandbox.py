@@ -20,6 +20,7 @@ from .process import Process, RunResult, StreamedProcess
 from .relayed import RelayedProcess
 from .spec import GIB, MIB
 from .users import ROOT, Account, Accounts, UnknownUser
+from .watching import Watch, unwatched, watched
 
 MAX_FILE = GIB
 KILLED = 137
@@ -68,6 +69,7 @@ class Sandbox(ABC):
     def __init__(self, name: str, workdir: str, host: HostAccess) -> None:
         self.name = name
         self.workdir = workdir  # absolute, as seen inside
+        self.watch: Watch = unwatched
         self.host = host
         self.max_output = MIB
         self.failure: Failure | None = None  # The first fault. It fails the rollout, even if a caller caught it.
@@ -77,6 +79,7 @@ class Sandbox(ABC):
         self._calls = 0
         self._last_call = time.monotonic()
 
+    @watched
     async def run(
         self,
         argv: Argv,
@@ -125,12 +128,14 @@ class Sandbox(ABC):
         with self._call():
             return _WatchedStream(self, await self._start_streamed(command))
 
+    @watched
     async def read(self, path: SandboxPath) -> bytes:
         """A regular file's bytes. OSError (FileNotFoundError, ...) if it is missing, something else, or over 1 GiB."""
         path = self._absolute(path)
         with self._call(on_file=True):
             return await self._read(path)
 
+    @watched
     async def write(self, path: SandboxPath, data: bytes | str) -> None:
         """Write a regular file, and make its folders. OSError if the path cannot take it, or it is over 1 GiB."""
         path, data = self._absolute(path), _to_bytes(data)
@@ -139,6 +144,7 @@ class Sandbox(ABC):
         with self._call(on_file=True):
             await self._write(path, data)
 
+    @watched
     async def upload(
         self, source: str | os.PathLike[str], target: SandboxPath, *, user: str | int | None = None
     ) -> None:
@@ -154,6 +160,7 @@ class Sandbox(ABC):
             done = await self.run([*folders.UNPACK, folder], cwd="/", stdin=archive, user=user, timeout=folders.TIMEOUT)
             folders.check(done, target)
 
+    @watched
     async def download(
         self, source: SandboxPath, target: str | os.PathLike[str], *, user: str | int | None = None
     ) -> None:

@@ -20,6 +20,19 @@ log = structlog.get_logger()
 PREFIX = "ROLLOUTD_"
 _CLIENT_VARIABLES = ("config", "connect", "key")
 _SHORT_NAMES = {"runtime": "sandbox", "allowed_urls": "model"}  # Also known without their table.
+_PER_REQUEST = {  # What people expect under [model], and where it goes.
+    "base_url": "--base-url URL, or a client Model(name, base_url)",
+    "url": "--base-url URL, or a client Model(name, base_url)",
+    "name": "--model NAME, or a client Model(name, base_url)",
+    "api_key": "--api-key-var NAME, or a client Model(..., api_key=)",
+    "api_key_var": "--api-key-var NAME, or a client Model(..., api_key=)",
+    "headers": "--header, or a client Model(..., headers=)",
+    "tokenizer": "--tokenizer NAME, or a client Model(..., tokenizer=)",
+    "renderer": "--renderer NAME, or a client Model(..., renderer=)",
+    "temperature": "--temperature T, or a client sampling=",
+    "max_tokens": "--max-tokens N, or a client sampling=",
+    "sampling": "--sampling JSON, or a client sampling=",
+}
 _FOR_EVERY_ENV = EnvConfig.model_fields.keys() - {"bind"}
 _TABLES: dict[str, Any] = {name: Config.model_fields[name].annotation for name in ("model", "sandbox", "ray")}
 _TOP_LEVEL = {*Config.model_fields, *_FOR_EVERY_ENV, *_SHORT_NAMES}
@@ -193,6 +206,8 @@ def _unknown(name: str, known: Iterable[str], table: str) -> str:
     advice = suggest(name.replace("-", "_"), known, show="`{}`".format) or " docs/settings.md lists them."
     if table and name in _TOP_LEVEL:
         advice = " It belongs at the top of the file, above the first [table]."
+    if table in ("", "model") and (flag := _PER_REQUEST.get(name.replace("-", "_"))):
+        advice = f" Each request names its own model: give `rolloutd eval` {flag}."
     return f"unknown setting `{name}`{f' in [{table}]' if table else ''}.{advice}"
 
 

@@ -21,6 +21,7 @@ from msgspec import Struct
 
 from ..pool.events import Evidence
 from ..protocol.errors import RolloutdError, SetupError
+from ..protocol.wording import MAX_TRACEBACK
 from ..runtimes.owner import find_notes
 from ..runtimes.sweep import sweep
 from ..system import linux
@@ -32,6 +33,7 @@ from ..system.tasks import BackgroundTasks
 log = structlog.get_logger()
 
 DUMP_STACKS = signal.SIGUSR1  # Makes a worker write its stack to its crash file.
+DUMP_THREADS = signal.SIGRTMAX - 2  # Makes it write all its threads' stacks to its threads file, and go on.
 SWEEP_TIMEOUT = 120.0
 _CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP)
 _MAX_PATH = 70  # Leaves room below it for the paths of Unix sockets.
@@ -98,6 +100,7 @@ class RunDir:
                     await _sweep_sandboxes(self.path, workers)
         crash_file(self.path, worker).unlink(missing_ok=True)
         lease_file(self.path, worker).unlink(missing_ok=True)
+        threads_file(self.path, worker).unlink(missing_ok=True)
         marker_file(self.path, worker).unlink(missing_ok=True)
         if (self.path / worker).exists():
             await asyncio.to_thread(remove_tree, self.path / worker)
@@ -156,6 +159,22 @@ def crash_file(run_dir: Path, worker: str) -> Path:
 def lease_file(run_dir: Path, worker: str) -> Path:
     """The file in which a worker leaves its stacks, if its lease runs out."""
     return run_dir / "private" / f"{worker}.lease"
+
+
+def threads_file(run_dir: Path, worker: str) -> Path:
+    """The file in which a worker answers DUMP_THREADS."""
+    return run_dir / "private" / f"{worker}.threads"
+
+
+def read_threads(file: Path) -> str:
+    """The stack of each thread in a dump that is executing a request's code, outermost frame first."""
+    stacks = []
+    with contextlib.suppress(OSError):
+        for thread in file.read_text("utf-8", "replace").split("\n\n"):
+            frames = thread.splitlines()[1:]
+            if marks := [place for place, frame in enumerate(frames) if "system/marker.py" in frame]:
+                stacks.append("".join(f"{frame}\n" for frame in reversed(frames[: marks[0]])))
+    return "\n".join(dict.fromkeys(stacks))[:MAX_TRACEBACK]
 
 
 def marker_file(run_dir: Path, worker: str) -> Path:

@@ -60,6 +60,16 @@ def read_marker(file: Path, stalled: bool, stack: str) -> tuple[tuple[int, ...],
     return (), False
 
 
+def attempt_on_loop() -> int:
+    """The attempt whose code the event loop is executing, or 0."""
+    return _cells[_LOOP]
+
+
+def tasks_of(attempt: int, loop: asyncio.AbstractEventLoop) -> list[asyncio.Task[Any]]:
+    coroutines = ((task, task.get_coro()) for task in asyncio.all_tasks(loop))
+    return [task for task, coro in coroutines if isinstance(coro, _MarkedCoroutine) and coro._attempt == attempt]
+
+
 def marked(coro: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
     """The coroutine for a task, marked as the current attempt's during each step."""
     attempt = current_attempt.get()

@@ -1,10 +1,13 @@
 """Background tasks with an owner."""
 
 import asyncio
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
+from types import FrameType
 from typing import Any, TypeVar
+
+from ..protocol.wording import MAX_TRACEBACK, clip, format_stack
 
 T = TypeVar("T")
 
@@ -72,3 +75,17 @@ async def run_all(*work: Coroutine[Any, Any, T], until: Any = asyncio.FIRST_EXCE
     finally:
         await tasks.aclose()
     return [task.result() for task in done].pop()
+
+
+def awaited_frames(task: asyncio.Task[Any] | None) -> Iterator[FrameType]:
+    """The frames of a suspended task, outermost first."""
+    coroutine = task and task.get_coro()
+    while frame := getattr(coroutine, "cr_frame", None):
+        yield frame
+        coroutine = getattr(coroutine, "cr_await", None)
+
+
+def format_task_stacks(tasks: Iterable[asyncio.Task[Any]]) -> str:
+    """Where these tasks wait in the user's code. Each place is shown once."""
+    stacks = {format_stack(awaited_frames(task)) for task in tasks}
+    return clip("\n".join(sorted(filter(None, stacks))), MAX_TRACEBACK)

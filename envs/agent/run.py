@@ -80,7 +80,7 @@ async def run_agent(
                 words, defaults = command(preset, ProxyAccess(url, link.agent_secret, bool(tools)))
                 variables = defaults | variables
             await stack.enter_async_context(proxy.admit(link))
-            stack.enter_context(scope.doing(Phase.AGENT))
+            stack.enter_context(scope.doing(Phase.AGENT, program))
             process = await box.start(
                 ["sh", "-c", _LAUNCH, "run_agent", f"prompt-{secrets.token_hex(8)}", *words],
                 env=variables,

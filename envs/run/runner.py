@@ -123,7 +123,7 @@ class Runner:
             )
             trace.error, trace.stop_condition = None, ended
         credit.clear(trace)
-        trace.timings.scoring = 0.0
+        trace.timings.scoring, trace.timings.by_reward = 0.0, {}
         return Rollout(task, trace, Scope(self._shared, job, member, task, trace, Budgets(), rescoring=True))
 
     async def _complete(self, job: Job, members: list[Rollout], step: Step, timed: bool) -> None:

@@ -3,9 +3,9 @@
 import contextlib
 import inspect
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 from ...protocol.trace import Phase, Trace, TraceError
 from ...protocol.wording import format_traceback
@@ -39,22 +39,27 @@ class Scoring:
         def call(scorer: Scorer) -> Any:
             nonlocal running
             running = scorer
+            activity.move_on(scorer.name)
             return scorer.function(**{name: _supply(want, values) for name, want in scorer.wants.items()})
 
         def call_plain() -> None:  # All in one hop, which costs more than most rewards do.
             for scorer in plain:
                 if not abandoned:
                     results.append((scorer, call(scorer)))
+            activity.move_on(None)  # The wait for the event loop is not the last reward's time.
 
         abandoned = False
         timeout = scope.session.clock.timeout(self.timeout)
         try:
-            with _all_scoring(members) if len(members) > 1 else scope.doing(Phase.SCORING):
+            with _GroupScoring(members) if len(members) > 1 else scope.doing(Phase.SCORING) as activity:
                 async with timeout:
                     if plain := [scorer for scorer in scorers if not scorer.is_async]:
                         await scope.shared.threads.run(call_plain, "a reward", scope)
                     for running, result in results:  # A plain decorator may wrap an async function.
-                        _record(running, await result if inspect.iscoroutine(result) else result, members)
+                        if inspect.iscoroutine(result):
+                            activity.move_on(running.name)
+                            result = await result
+                        _record(running, result, members)
                     for scorer in scorers:
                         if scorer.is_async:
                             _record(scorer, await call(scorer), members)
@@ -92,12 +97,21 @@ class Scoring:
             trace.fail(TraceError(Phase.SCORING, f"a metric or the weighted sum is {error}", False, "bad_reward"))
 
 
-@contextlib.contextmanager
-def _all_scoring(members: list[Rollout]) -> Iterator[None]:
-    with contextlib.ExitStack() as activities:
-        for r in reversed(members):  # The first is innermost, as the processes that start are its own.
-            activities.enter_context(r.scope.doing(Phase.SCORING))
-        yield
+class _GroupScoring(contextlib.ExitStack):
+    """One activity in each member's scope."""
+
+    def __init__(self, members: list[Rollout]) -> None:
+        super().__init__()
+        self._activities = [r.scope.doing(Phase.SCORING) for r in members]
+
+    def __enter__(self) -> Self:
+        for activity in reversed(self._activities):  # The first is innermost, as the processes that start are its own.
+            self.enter_context(activity)
+        return self
+
+    def move_on(self, name: str | None) -> None:
+        for activity in self._activities:
+            activity.move_on(name)
 
 
 def _supply(want: str, values: dict[str, Any]) -> Any:

@@ -4,12 +4,12 @@ import asyncio
 import contextvars
 import functools
 import inspect
+import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from subprocess import Popen
-from types import FrameType
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import structlog
 
@@ -17,6 +17,7 @@ from ...inference.completion import Completion
 from ...inference.replay import CallLog
 from ...inference.session import Session
 from ...protocol.errors import BadRequest, Failure, Refused
+from ...protocol.inspection import RunningRollout, Wait
 from ...protocol.job import Job
 from ...protocol.messages import Budgets
 from ...protocol.trace import Message, Phase, Trace, TraceError
@@ -25,7 +26,8 @@ from ...runtimes import Sandbox, SandboxSpec
 from ...runtimes.manager import asked_permits
 from ...system.linux import kill_tree
 from ...system.marker import marked
-from .faults import BudgetSpent, trace_error
+from ...system.tasks import awaited_frames, format_task_stacks
+from .faults import BudgetSpent, deadline_error, trace_error
 from .shared import Shared, folder_of
 
 log = structlog.get_logger()
@@ -36,6 +38,7 @@ ChildProcess = Popen[Any] | asyncio.subprocess.Process
 
 MAX_REFUSALS = 16  # Ends a loop that starts a new chat each time round.
 _TIMINGS = {Phase.TOOL: "tools", Phase.SANDBOX: "sandbox", Phase.SCORING: "scoring"}
+_SPLITS = {Phase.TOOL: "by_tool", Phase.SCORING: "by_reward"}
 
 
 class NeedsLiveRollout(BadRequest):
@@ -53,7 +56,7 @@ class Scope:
     __slots__ = (
         *("_activities", "_boxes", "_closed_once", "_failure", "_final", "_interrupted", "_job", "_member", "_opened"),
         *("_processes", "_refusals", "_rescoring", "_runner", "_stack", "_stage", "_tasks", "_teardown", "_to_await"),
-        *("_kept_permits", "session", "shared", "task", "trace"),
+        *("_changed_at", "_kept_permits", "session", "shared", "task", "trace"),
     )
 
     def __init__(
@@ -77,6 +80,7 @@ class Scope:
         self._runner: asyncio.Task[None] | None = None
         self._teardown: asyncio.Task[None] | None = None
         self._enter(Phase.SCORING if rescoring else Phase.ROLLOUT)
+        job.live[member] = self.describe
 
     @property
     def stage(self) -> Phase:
@@ -111,8 +115,9 @@ class Scope:
         """Whether this error refuses the whole request, as saved traces cannot be scored."""
         return self._rescoring and isinstance(error, Refused)
 
-    def doing(self, phase: Phase) -> "Activity":
-        return Activity(self, phase)
+    def doing(self, phase: Phase, name: str | None = None, detail: Any = None) -> "Activity":
+        """`name` and `detail` say what is awaited, such as a tool and its arguments."""
+        return Activity(self, phase, name, detail)
 
     def seconds_for(self, limit: float | None) -> float | None:
         """The time that a tool may take: its own limit, or what is left of `max_seconds` if that is less."""
@@ -146,12 +151,16 @@ class Scope:
             stack = self._exits() if (env.keep_sandbox if keep is None else keep) else block
             asked_permits.set((*self._kept_permits, *asked_permits.get()))
             try:
-                with self.doing(Phase.SANDBOX), self.session.clock.stopped():  # A slow start is not the policy's.
+                with (
+                    self.doing(Phase.SANDBOX, "open"),
+                    self.session.clock.stopped(),
+                ):  # A slow start is not the policy's.
                     box = await stack.enter_async_context(self.shared.sandboxes.open(spec))
             except Failure as failure:
                 self.fail(failure)
                 raise
             self._kept_permits += () if stack is block else asked_permits.get()[-1:]
+            box.watch = _sandbox_call
             self._boxes[box] = True  # It stays listed, as its faults count for as long as the rollout lasts.
             stack.callback(self._boxes.__setitem__, box, False)
             yield box
@@ -229,16 +238,23 @@ class Scope:
 
     def expire(self) -> None:
         """Fail the trace for the deadline. It keeps the turns so far, and says what the rollout was waiting for."""
-        waiting = self._is_doing(Phase.MODEL)
-        phase = Phase.MODEL if waiting and self._stage is Phase.ROLLOUT else self._stage
-        doing = {Phase.MODEL: "waiting for the model", Phase.SCORING: "scoring"}.get(phase, "running the environment")
-        stack = None if waiting else format_stack([*_awaiting(self._runner), *self.shared.threads.frames(self)])
+        error = deadline_error(self._stage, [activity.wait() for activity in self._activities])
+        error.traceback = None if self._is_doing(Phase.MODEL) else self._format_stacks() or None
         self.session.finish()
         for activity in self._activities:
             activity.charge()
-        cause = f"the deadline passed while {doing}. Raise `timeout`."
-        self.trace.fail(TraceError(phase, cause, True, "deadline", stack or None))
+        self.trace.fail(error)
         self.interrupt()
+
+    def describe(self) -> RunningRollout:
+        """What the rollout is doing, for `inspect`. It changes nothing."""
+        phase = self._job.phases.get(self._member, self._stage)
+        rollout = RunningRollout(member=self._member, phase=phase, stack=self._format_stacks())
+        self.session.describe(rollout)  # It also knows of an agent's model calls, which are no activities.
+        waits = [*(each.wait() for each in self._activities.copy() if each.phase is not Phase.MODEL), *rollout.waits]
+        waits.sort(key=lambda wait: -wait.seconds)
+        rollout.waits = waits or [Wait(phase, time.monotonic() - self._changed_at)]
+        return rollout
 
     def interrupt(self) -> None:
         """Have the teardown cancel the current stage, and kill the processes that the environment started."""
@@ -298,7 +314,13 @@ class Scope:
         self._stage = stage
         self._publish()
 
+    def _format_stacks(self) -> str:
+        """Where the rollout's code waits, and where its other tasks do, such as tool calls that run together."""
+        main = format_stack([*awaited_frames(self._runner), *self.shared.threads.frames(self)])
+        return "\n".join(filter(None, (main, format_task_stacks(self._tasks - {self._runner}))))
+
     def _publish(self) -> None:
+        self._changed_at = time.monotonic()
         if self._member in self._job.phases:
             busy = self._activities and self._stage is not Phase.TEARDOWN
             self._job.phases[self._member] = self._activities[-1].phase if busy else self._stage
@@ -327,15 +349,17 @@ class Activity:
     processes that it started.
     """
 
-    __slots__ = ("_scope", "_since", "_token", "phase")
+    __slots__ = ("_named_at", "_scope", "_since", "_token", "detail", "name", "phase")
 
-    def __init__(self, scope: Scope, phase: Phase) -> None:
-        self._scope, self.phase = scope, phase
+    def __init__(self, scope: Scope, phase: Phase, name: str | None, detail: Any) -> None:
+        self._scope, self.phase, self.name, self.detail = scope, phase, name, detail
 
-    def __enter__(self) -> None:
-        self._since, self._token = time.monotonic(), _current_activity.set(self)
+    def __enter__(self) -> Self:
+        self._since = self._named_at = time.monotonic()
+        self._token = _current_activity.set(self)
         self._scope._activities.append(self)
         self._scope._publish()
+        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         scope = self._scope
@@ -346,12 +370,24 @@ class Activity:
         if isinstance(error, TimeoutError | asyncio.CancelledError):
             scope._kill_processes(self)
 
+    def move_on(self, name: str | None) -> None:
+        """Charge the time so far to the tool or reward that was running, and go on to the one with this name."""
+        now = time.monotonic()
+        if self.name and (field := _SPLITS.get(self.phase)) and not self._scope._interrupted:
+            split = getattr(self._scope.trace.timings, field)
+            split[self.name] = split.get(self.name, 0.0) + now - self._named_at
+        self.name, self._named_at = name, now
+
     def charge(self) -> None:
-        """Add the time so far to the trace. The session times model calls itself."""
-        if (name := _TIMINGS.get(self.phase)) and not self._scope.interrupted:
-            timings, now = self._scope.trace.timings, time.monotonic()
-            setattr(timings, name, getattr(timings, name) + now - self._since)
-            self._since = now
+        """Add the time to the trace, as the block ends or the deadline passes. The session times model calls."""
+        if (field := _TIMINGS.get(self.phase)) and not self._scope._interrupted:
+            if self.name:
+                self.move_on(None)
+            timings = self._scope.trace.timings
+            setattr(timings, field, getattr(timings, field) + time.monotonic() - self._since)
+
+    def wait(self) -> Wait:
+        return Wait(self.phase, time.monotonic() - self._named_at, self.name, self.detail)
 
 
 class Handle:
@@ -379,9 +415,9 @@ def must_await(method: AsyncT) -> AsyncT:
     return cast(AsyncT, call)
 
 
-def _awaiting(task: asyncio.Task[None] | None) -> Iterator[FrameType]:
-    """The frames of a suspended task, outermost first."""
-    coroutine = task and task.get_coro()
-    while frame := getattr(coroutine, "cr_frame", None):
-        yield frame
-        coroutine = getattr(coroutine, "cr_await", None)
+def _sandbox_call(operation: str, subject: Any) -> AbstractContextManager[Any]:
+    """A call on a sandbox is an activity of its own, unless it is a part of a tool's, a reward's or an agent's."""
+    scope = current_scope.get()
+    if scope is None or scope.stage is not Phase.ROLLOUT or _current_activity.get():
+        return nullcontext()
+    return scope.doing(Phase.SANDBOX, operation, os.fspath(subject) if isinstance(subject, os.PathLike) else subject)

@@ -164,7 +164,7 @@ class ServedTools(Toolset):
     async def _open(self, scope: Scope) -> OpenTools:
         scope.check_live("tool server", self._has_rollout_state)
         try:
-            with scope.doing(Phase.SETUP):
+            with scope.doing(Phase.SETUP, "a tool server"):
                 tools = OpenTools(self._link(scope), scope)
                 await tools._start(start_seconds(self._timeout))
         except OSError as error:

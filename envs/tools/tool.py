@@ -122,7 +122,7 @@ async def run_tool(tools: dict[str, Tool], name: Any, arguments: Any, scope: Sco
     seconds = scope.seconds_for(scope.shared.env.tool_timeout)
     timeout = scope.session.clock.timeout(seconds)
     try:
-        with scope.doing(Phase.TOOL):
+        with scope.doing(Phase.TOOL, name, arguments):
             async with timeout:
                 result = await tools[name].call(_parse_arguments(arguments))
                 while inspect.isawaitable(result):  # As from `return box.run(...)`, or a plain decorator.

@@ -35,8 +35,13 @@ def generate(prompts, sampling):
     output = sampler.generate(
         input_ids=torch.tensor([[stops[0]] * (width - len(ids)) + ids for ids in prompts], device=device),
         attention_mask=torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=device),
-        max_new_tokens=sampling["max_tokens"], eos_token_id=stops, pad_token_id=stops[0],
-        do_sample=True, top_k=0, output_scores=True, return_dict_in_generate=True,
+        max_new_tokens=sampling["max_tokens"],
+        eos_token_id=stops,
+        pad_token_id=stops[0],
+        do_sample=True,
+        top_k=0,
+        output_scores=True,
+        return_dict_in_generate=True,
     )
     logprobs = sampler.compute_transition_scores(output.sequences, output.scores, normalize_logits=True)
     for ids, values in zip(output.sequences[:, width:].tolist(), logprobs.tolist(), strict=True):

@@ -20,6 +20,7 @@ from ...protocol.frames import (
     Malformed,
     parse_payload,
 )
+from ...protocol.inspection import InspectRequest
 from ...protocol.messages import CancelRequest, EnvInfo, Failed, SetPolicy
 from ...protocol.trace import Phase, TraceError
 from ..access.keys import Role
@@ -82,6 +83,8 @@ class Frontend:
             "info": self._info,
             "status": self._status,
             "cancel": self._cancel,
+            "inspect": self._inspect,
+            "abort": self._abort,
             "set_policy": self._set_policy,
             "generated": self._generated,
             "drain": self._drain_daemon,
@@ -264,6 +267,25 @@ class Frontend:
         if _can_answer(message.peer):
             _answer(message, len(chosen))
 
+    def _inspect(self, endpoint: Endpoint, message: ClientRequest) -> None:
+        if message.peer.stalled:  # An inspection can be large.
+            raise Overloaded("this client has too many unread replies. Read them, then send again.", 1.0)
+        wanted: InspectRequest = parse_payload(message.payload, InspectRequest)
+        owner = None if endpoint.role_of(message.peer.user) is Role.OPERATOR else message.peer
+        self._workers.inspector.inspect(wanted.id, owner, lambda inspection: _answer(message, inspection))
+
+    def _abort(self, endpoint: Endpoint, message: ClientRequest) -> None:
+        _require_operator(endpoint, message, "inspect --cancel")
+        wanted: InspectRequest = parse_payload(message.payload, InspectRequest)
+        [request, *others], member = self._workers.inspector.find(wanted.id, None)
+        if others:
+            raise BadRequest(f"{len(others) + 1} clients have a request {request.id!r}, so none was cancelled")
+        finished = request.message.members.keys()
+        if member is not None and (member in finished or request.slots - len(finished) > 1):
+            raise BadRequest(f"a cancel ends all of a request's unfinished members. To do that, give {request.id}")
+        self._feed(e.OperatorCancelled(request.client, request.id))
+        _answer(message, None)
+
     def _generated(self, endpoint: Endpoint, message: ClientRequest) -> None:
         request = self._requests.get(message.peer, {}).get(message.header.id)
         if request and request.worker:
@@ -310,9 +332,9 @@ def _can_answer(peer: Peer) -> bool:
     return not peer.stalled or len(peer.backlog) * MESSAGE_OVERHEAD < STALLED_BYTES
 
 
-def _require_operator(endpoint: Endpoint, message: ClientRequest) -> None:
+def _require_operator(endpoint: Endpoint, message: ClientRequest, command: str | None = None) -> None:
     if endpoint.role_of(message.peer.user) is not Role.OPERATOR:
-        method = message.header.method
+        method = command or message.header.method
         raise Forbidden(
             f"{method} needs operator.key, or the local socket: run `rolloutd {method}` as the daemon's user"
         )

@@ -142,6 +142,12 @@ class Monitor:
             dropped=counters.dropped,
             model_retries=counters.model["retries"],
             outages=list(outages.values()),
+            scored=counters.totals.scored,
+            reward_sum=counters.totals.reward,
+            truncated=counters.totals.truncated,
+            tool_errors=round(counters.tool_errors),
+            tool_seconds=dict(counters.totals.tool_seconds),
+            reward_seconds=dict(counters.totals.reward_seconds),
         )
 
     def _oldest(self, workers: list[Worker]) -> list[RunningRequest]:

@@ -20,8 +20,10 @@ from ..cluster.terms import difference, terms_of
 from ..config import Config
 from ..observe.counters import Counters
 from ..observe.logs import Throttle
+from ..observe.totals import add_totals
 from ..rundir import DUMP_STACKS, RunDir, crash_file, last_words, read_evidence
 from .call_logs import CallLogs, RequestLog
+from .inspector import Inspector
 from .permits import PermitDesk
 from .replies import ClientRequest, MemberTrace
 from .router import Peer
@@ -74,6 +76,7 @@ class Workers:
         self._call_logs = call_logs
         self._known_endpoints: dict[str, None] = {}  # Model endpoints that have answered. Oldest first.
         self.records: dict[str, WorkerRecord] = {}
+        self.inspector = Inspector(run_dir, scheduler, self.records, self.send)
         self._config = config
         self._run_dir = run_dir
         self._scheduler = scheduler
@@ -180,6 +183,9 @@ class Workers:
         except (msgspec.DecodeError, IndexError, ValueError, RecursionError) as error:
             self._throttle.warning("dropped a malformed message from a worker", cause=str(error))
             return
+        if type(report) is link.Inspected:  # From the worker's event loop, or from its standby thread.
+            self.inspector.on_answer(report.serial, frames[-1].bytes)
+            return
         if (record := self._by_peer.get(peer)) is None:
             if answer := self._answer_stranger(peer, report, remote):
                 peer.send((link.encode(answer),))
@@ -266,6 +272,8 @@ class Workers:
         """The answer to a peer that is not a worker of ours, or not yet."""
         if isinstance(report, link.Died):
             self._on_died(report)
+        if isinstance(report, link.Blocked):
+            return self.inspector.open_question(report.worker)
         if not isinstance(report, link.Hello | link.Inquire):
             return link.Stop()  # It was given up for dead, or belonged to an earlier broker.
         if isinstance(report, link.Inquire) and peer.backlog:
@@ -332,6 +340,8 @@ class Workers:
         counters.output_tokens += beat.output_tokens
         counters.model.update(beat.model_counts)
         counters.tool_errors += beat.tool_errors
+        if beat.totals:
+            add_totals(counters.totals, beat.totals)
         for phase, seconds in beat.seconds.items():
             counters.seconds[phase] += seconds
         if record.remote:

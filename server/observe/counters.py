@@ -4,6 +4,8 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from ...protocol.link import Totals
+
 SECONDS_BUCKETS = (0.001, 0.01, 0.1, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 900.0, 3600.0)
 MAX_CODES = 64  # An environment can make up error codes, and each would be a label.
 
@@ -34,6 +36,7 @@ class Counters:
     errors: Counter[str] = field(default_factory=Counter)
     refusals: Counter[str] = field(default_factory=Counter)
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    totals: Totals = field(default_factory=Totals)
     queue_wait: Histogram = field(default_factory=Histogram)
     duration: Histogram = field(default_factory=Histogram)
 

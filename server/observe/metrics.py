@@ -5,7 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Protocol
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+    SummaryMetricFamily,
+)
 from prometheus_client.registry import Collector
 
 from ...pool.state import WorkerState
@@ -97,10 +103,26 @@ class BrokerCollector(Collector):
             "Model calls that wait for an outage to end.",
             lambda env: sum(outage.waiting for outage in env.outages),
         )
+        yield each_env(counter, "tool_seconds", "Time in tools, by tool.", lambda env: env.tool_seconds, "tool")
+        yield each_env(
+            counter, "reward_seconds", "Time in scoring, by reward.", lambda env: env.reward_seconds, "reward"
+        )
+        yield each_env(counter, "truncated", "Scored rollouts that a limit cut short.", lambda env: env.truncated)
+        yield from _rewards(counters)
         waits = {env: each.queue_wait for env, each in counters.items()}
         yield _histograms("queue_wait_seconds", "From a request's arrival to its first start.", waits)
         durations = {env: each.duration for env, each in counters.items()}
         yield _histograms("request_seconds", "From a request's arrival to its reply.", durations)
+
+
+def _rewards(counters: Mapping[str, Counters]) -> Iterable[Metric]:
+    whole = SummaryMetricFamily("rolloutd_reward", "The rewards of scored rollouts.", labels=["env"])
+    parts = SummaryMetricFamily("rolloutd_reward_part", "Each reward, before weighting.", labels=["env", "reward"])
+    for env, each in counters.items():
+        whole.add_metric([env], each.totals.scored, each.totals.reward)
+        for name, count in each.totals.reward_counts.items():
+            parts.add_metric([env, name], int(count), each.totals.reward_sums[name])
+    return whole, parts
 
 
 def _histograms(name: str, text: str, by_env: dict[str, Histogram]) -> Metric:

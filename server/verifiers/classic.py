@@ -20,6 +20,7 @@ from verifiers.utils.serve_utils import msgpack_encoder
 from ...protocol.errors import BadRequest, SetupError
 from ...protocol.trace import Trace
 from ...protocol.wording import explain
+from .live import show
 from .stock import TRACE_HEADER, Clients, Policy, SendDelta, StockEnv, reply_02
 from .to_native import episode_of, raised, scoring_error
 from .to_stock import stock_message
@@ -68,6 +69,7 @@ class Classic(StockEnv):
         except ValueError:  # It has only an eval split.
             self._rows = self._env.get_eval_dataset()
         self._clients = Clients(_client)
+        _show_states(self._env)
         self.num_tasks = len(self._rows)
         self.requires_group_scoring = bool(getattr(self._env, "requires_group_rollouts", False))
         logging.getLogger(vf.Rubric.__module__).addHandler(_RewardFaults(self._env.rubric))
@@ -129,6 +131,23 @@ class Classic(StockEnv):
             else:
                 outputs = await self._env.run_group([dict(row) for _ in range(n)], sampling_args=sampling, **call)
         return outputs, faults[0] if faults else None
+
+
+def _show_states(env: Any) -> None:
+    """Let `inspect` read each rollout's state, which verifiers hands out only at the end."""
+    init_state = env.init_state
+
+    async def init_and_show(*args: Any, **options: Any) -> Any:
+        state = await init_state(*args, **options)
+        show(lambda: [{"nodes": _nodes(state.get("trajectory") or []) or _prompt_nodes(state.get("prompt") or [])}])
+        return state
+
+    env.init_state = init_and_show
+
+
+def _prompt_nodes(prompt: Any) -> list[Record]:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else map(_plain, prompt)
+    return [{"parent": i - 1 if i else None, "message": stock_message(each)} for i, each in enumerate(messages)]
 
 
 def _has_bridge() -> bool:

@@ -24,6 +24,7 @@ from ..config import WorkerSpec
 from ..host import Attempt, answer_tasks, parse_run_request
 from . import wire
 from .guards import check_renderer, check_sampling
+from .live import LiveRollouts
 from .loading import load_stock, renew_process_pools
 from .native import PLUGIN_INDEX, StockClients
 from .relay import Relay
@@ -88,6 +89,7 @@ class StockHost:
             attempt.emit(wire.delta_frames(job.id, delta))
 
         job.phases.update(dict.fromkeys(job.phases, Phase.ROLLOUT))
+        LiveRollouts(job, list(job.phases))
         limit = job.trainer.clock.timeout_at(job.deadline)
         try:
             async with limit:
@@ -134,12 +136,13 @@ class StockHost:
             job.report(member, trace, freed=True)
 
     async def _play(self, job: Job, task: Any, members: list[int]) -> list[Trace]:
-        model, n = job.request.model, len(members)
+        model, n, live = job.request.model, len(members), LiveRollouts(job, members)
         sampling = flatten(job.request.sampling)
         # verifiers gives all members of a group the same settings.
         if _needs_our_calls(job) or (n > 1 and member_sampling(sampling, 1) != sampling):
             self._inference.check(model)
             async with self._relay.record(job, members[0]) as (policy, recording):
+                live.sessions = recording.sessions
                 episodes = await self.loaded.run(task, n, policy)
             traces = [from_episode(episode) for episode in episodes]
             for trace, episode in zip(traces, episodes, strict=True):

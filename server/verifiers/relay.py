@@ -51,6 +51,9 @@ class Recording:
             self._sessions[stock_id][0].derive_seed(self._member + self.job.n * (len(self._sessions) - 1))
         return self._sessions[stock_id][0]
 
+    def sessions(self) -> list[Session]:
+        return [session for session, _ in list(self._sessions.values())]
+
     def fill(self, trace: Trace, stock_traces: list[Record]) -> None:
         """Replace the conversations that `trace` has from verifiers with the recorded ones, which have tokens."""
         seen = [stock for stock in stock_traces if stock["id"] in self._sessions]

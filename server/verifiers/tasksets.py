@@ -7,6 +7,7 @@ import itertools
 import os
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, contextmanager
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -19,6 +20,7 @@ from ...protocol.errors import BadRequest, SetupError
 from ...protocol.trace import Trace
 from ...protocol.wording import explain
 from .guards import TaskGuard
+from .live import show
 from .stock import Clients, Policy, SendDelta, StockEnv, lend_key, pack_stock, reply_02
 from .to_native import episode_of, reward_fault, scoring_error, summary
 from .wire import V02, V04, Record, is_after_040, pack, request_failed, succeeded
@@ -81,7 +83,10 @@ class Taskset02(_Taskset):
         sampling = _validated(vf.SamplingConfig, policy.sampling)
         async with self._clients.use(policy) as client:
             context = ModelContext(client=client, model=policy.spec.name, sampling=sampling)
-            return [trace.model_dump() for trace in await self._env.episode(task, context, n).run()]
+            episode = self._env.episode(task, context, n)
+            for rollout in episode.rollouts:
+                show(partial(_nodes_of_rollout, rollout))
+            return [trace.model_dump() for trace in await episode.run()]
 
 
 class Taskset03(_Taskset):
@@ -117,12 +122,12 @@ class Taskset03(_Taskset):
         return self._env.serving()
 
     async def run(self, task: Any, n: int, policy: Policy) -> list[Record]:
-        (slot,) = self._env.slots(task)
+        slot = self._slot(task)
         with _context(policy) as context:
             return [(await self._env.run_slot(slot, context)).model_dump(serialize_as_any=True)]
 
     async def reply(self, task: Any, n: int | None, policy: Policy, send: SendDelta) -> tuple[bytes, list[Trace]]:
-        (slot,) = self._env.slots(task)
+        slot = self._slot(task)
         with _context(policy) as context:
             if self.dialect == V04:
                 body = await self._stream(slot, context, policy, send)
@@ -133,13 +138,19 @@ class Taskset03(_Taskset):
                 for record in body["episode"]["traces"]:
                     _echo_request(record, context, policy)
         episode = slot.episode
-        records = [trace.model_dump(include={"calls", "timing", "rewards"}) for trace in episode.traces]
+        read = {"calls": True, "timing": True, "rewards": True, "stop_condition": True, "agent": {"trainable"}}
+        records = [trace.model_dump(include=read) for trace in episode.traces]
         if episode.ok and (cause := next(filter(None, map(reward_fault, records)), None)):
             # As a failed request, since on 0.4 the reward has gone out in a delta. It counts as one failed episode.
             error = scoring_error(cause)
             return pack(request_failed(error["type"], error["message"])), [summary(records, [error])]
         errors = [] if episode.ok else episode.errors or [error for trace in episode.traces for error in trace.errors]
         return pack_stock(body, self._encoder), [summary(records, [error.model_dump() for error in errors])]
+
+    def _slot(self, task: Any) -> Any:
+        (slot,) = self._env.slots(task)
+        show(lambda: [trace.model_dump(include={"nodes"}) for trace in slot.traces])
+        return slot
 
     async def _stream(self, slot: Any, context: Any, policy: Policy, send: SendDelta) -> Record:
         from verifiers.v1.serve.delta import DeltaStreamer, dump
@@ -153,6 +164,10 @@ class Taskset03(_Taskset):
             episode = await self._env.run_slot(slot, context, on_trace=deltas.watch)
         counts = [{"id": trace.id, "nodes": len(trace.nodes), "calls": len(trace.calls)} for trace in episode.traces]
         return succeeded(head=dump(episode, exclude={"traces"}), traces=counts)
+
+
+def _nodes_of_rollout(rollout: Any) -> list[Record]:
+    return [rollout.trace.model_dump(include={"nodes"})] if rollout.trace else []
 
 
 def _moved(module: str, in_030: str) -> Any:

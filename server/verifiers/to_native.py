@@ -134,6 +134,13 @@ def summary(traces: list[Record], errors: list[Record]) -> Trace:
             usage = call.get("usage") or {}
             trace.usage.input_tokens += usage.get("prompt_tokens", 0)
             trace.usage.output_tokens += usage.get("completion_tokens", 0)
+    if policy := [stock for stock in traces if is_trainable(stock)] or traces:
+        main = policy[-1]
+        stop = STOPS.get(main.get("stop_condition")) or main["stop_condition"]
+        last = [call for call in main.get("calls", main.get("nodes")) if call.get("finish_reason")][-1:]
+        trace.truncated = stop.startswith(TRUNCATING) or any(call["finish_reason"] == "length" for call in last)
+        if not errors:
+            _average_rewards(trace, policy)
     return trace
 
 
@@ -224,12 +231,14 @@ def _score(trace: Trace, policy: list[Record]) -> None:
             return trace.fail(_error(stock["errors"]))
         if cause := reward_fault(stock):
             return trace.fail(TraceError(Phase.SCORING, cause, code="bad_reward"))
+    return None if trace.error else _average_rewards(trace, policy)
+
+
+def _average_rewards(trace: Trace, policy: list[Record]) -> None:
     scores = [_rewards(stock) for stock in policy]
     names = dict.fromkeys(name for rewards in scores for name in rewards)
     means = {name: sum(rewards[name][0] for rewards in scores if name in rewards) / len(scores) for name in names}
-    if trace.error is None:
-        trace.rewards, trace.reward = means, statistics.fmean(map(_total, policy))
-    return None
+    trace.rewards, trace.reward = means, statistics.fmean(map(_total, policy))
 
 
 def reward_fault(stock: Record) -> str | None:

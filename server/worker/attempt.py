@@ -11,8 +11,9 @@ from ...protocol import link
 from ...protocol.codec import pack, unpack
 from ...protocol.errors import BadRequest
 from ...protocol.frames import MAX_REPLY_BYTES, reply_frames
+from ...protocol.inspection import RunningRollout
 from ...protocol.job import Job
-from ...protocol.messages import Generate, Generated, RunRequest
+from ...protocol.messages import Generate, Generated, ModelSpec, RunRequest
 from ...protocol.trace import Phase, Trace
 from ...protocol.trainer import TrainerState
 from ...system.sockets import Frames
@@ -47,6 +48,8 @@ class RunningAttempt:
         for member in order.finished:
             del self.phases[member]
         self.owed = header.n - len(order.finished)  # Traces that the broker still waits for.
+        self.live: dict[int, Callable[[], RunningRollout]] = {}
+        self.model: ModelSpec | None = None  # Once the job has started.
         self._permits = permits
         self._engines: dict[tuple[str, ...], tuple[int, asyncio.Future[link.Grant]]] = {}  # A permit for each list.
         self._room = MAX_REPLY_BYTES
@@ -55,7 +58,7 @@ class RunningAttempt:
         self._questions: dict[str, tuple[list[bytes], asyncio.Future[Generated]]] = {}  # Open `generate` messages.
 
     def start_job(self, request: RunRequest, encode: Encode = pack) -> Job:
-        header = self.header
+        header, self.model = self.header, request.model
         if self.order.finished:
             self._report_slots()
         return Job(
@@ -78,6 +81,7 @@ class RunningAttempt:
             logs_calls=self.order.logs_calls,
             saved_calls=unpack(self._saved_calls.pop()) if self._saved_calls else {},
             on_call=self._on_call,
+            live=self.live,
         )
 
     def emit(self, frames: list[bytes]) -> None:
@@ -100,6 +104,7 @@ class RunningAttempt:
         """Free whatever slots are left."""
         self.owed = 0
         self.phases.clear()
+        self.live.clear()
         self._report_slots()
         while self._engines:
             self._permits.release(self._engines.popitem()[1][0])

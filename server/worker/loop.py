@@ -15,7 +15,7 @@ import zmq
 from ...inference.engine import Inference
 from ...inference.transport import Pool
 from ...protocol import link
-from ...protocol.codec import DecodeError, unpack
+from ...protocol.codec import DecodeError, pack, unpack
 from ...protocol.errors import Refused, SetupError
 from ...protocol.keys import ClientKey
 from ...protocol.messages import Failed, Generated, PolicyState
@@ -31,10 +31,13 @@ from ..config import WorkerSpec
 from ..dialect import dialect_named
 from ..host import Host
 from ..observe.logs import Throttle
+from ..observe.totals import Outcome, sum_outcomes
 from .attempt import RunningAttempt
+from .inspection import describe_attempt
 from .lease import Lease
 from .outages import OutageLog
 from .permits import WorkerPermits
+from .standby import Standby
 
 log = structlog.get_logger()
 
@@ -53,6 +56,7 @@ class WorkerLoop:
         self._confirmations = BackgroundTasks()
         self._outage_log = OutageLog()
         self._finished: list[tuple[float, ...]] = []  # Usage and timings since the last beat.
+        self._outcomes: list[Outcome] = []  # Likewise.
         self._tainted: str | None = None
         self._lag = 0.0
         self._lease = Lease(spec, worker) if spec.remote else None
@@ -74,6 +78,7 @@ class WorkerLoop:
             self._send(link.Hello(self._id, spec.name, os.getpid(), socket.gethostname(), self._host.info.fingerprints))
             if lease:
                 lease.start()
+            self._standby = Standby(spec, self._id, self._describe)
             self._beat(self._loop.time())
             refusal = await self._stopped
             self._report_state()  # Or what was counted since the last beat would be lost.
@@ -116,6 +121,8 @@ class WorkerLoop:
                     self._throttle.warning("dropped a malformed `generated` message", cause=str(error))
             case link.Repeat() if order.attempt in self._attempts:
                 self._attempts[order.attempt][0].repeat_questions()
+            case link.Inspect():
+                self._send(link.Inspected(order.serial), (pack(self._describe(order)),))
             case link.Grant():
                 self._permits.on_grant(order)
             case link.ApplyPolicy():
@@ -147,11 +154,22 @@ class WorkerLoop:
         if running := self._attempts.pop(number, None):
             running[0].end()
 
+    def _describe(self, order: link.Inspect) -> link.AttemptState:
+        if running := self._attempts.get(order.attempt):
+            try:
+                state = describe_attempt(running[0], order.member, self._loop)
+                state.phase = _summarize(running[0].phases.copy())
+                return state
+            except Exception:  # Looking must not harm the worker. From the standby thread, state can change midway.
+                log.exception("could not inspect a request", request=running[0].header.id)
+        return link.AttemptState()
+
     def _account(self, trace: Trace) -> None:
         t, usage = trace.timings, trace.usage
         self._finished.append(
             (usage.input_tokens, usage.output_tokens, t.model, t.tools, t.sandbox, t.scoring, t.total)
         )
+        self._outcomes.append((t, trace.reward, trace.rewards, trace.truncated))
         self._tool_errors += max(0.0, trace.metrics.get(TOOL_ERRORS) or 0.0)
         if error := trace.error:
             self._throttle.warning("a rollout failed", task=trace.task_idx, phase=error.phase, cause=error.cause[:500])
@@ -176,6 +194,7 @@ class WorkerLoop:
     def _beat(self, due: float) -> None:
         now, period = self._loop.time(), min(1.0, self._spec.env.stall_timeout / 4)
         self._loop.call_later(period, self._beat, now + period)  # First, so that one failed beat is not the last.
+        self._standby.beat_at = time.monotonic()
         self._lag = (self._lag + max(0.0, now - due)) / 2
         self._report_state()
 
@@ -192,7 +211,7 @@ class WorkerLoop:
             for phase in attempt.phases.values():
                 phases[phase] += 1
         oldest = itertools.islice(self._attempts.items(), OLDEST_SHOWN)
-        finished, self._finished = self._finished, []
+        finished, outcomes, self._finished, self._outcomes = self._finished, self._outcomes, [], []
         input_tokens, output_tokens, *seconds = map(sum, zip((0,) * 7, *finished, strict=True))
         outages, counts, self._pool.counts = self._pool.review_outages(), self._pool.counts, Counter()
         self._outage_log.review(outages, counts["retries"])
@@ -209,6 +228,7 @@ class WorkerLoop:
             sent_at=time.monotonic(),
             model_counts=counts,
             outages=outages,
+            totals=sum_outcomes(outcomes) if outcomes else None,
         )
         beat.tool_errors, self._tool_errors = self._tool_errors, 0.0
         self._send(beat)

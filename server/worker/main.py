@@ -18,7 +18,7 @@ from ...system.streams import conceal_prints
 from ..config import WorkerSpec
 from ..host import Host
 from ..observe.logs import configure_logs
-from ..rundir import DUMP_STACKS, crash_file, marker_file
+from ..rundir import DUMP_STACKS, DUMP_THREADS, crash_file, marker_file, threads_file
 from .loop import WorkerLoop
 from .native import NativeHost
 
@@ -56,6 +56,7 @@ class WorkerProgram:
             faulthandler.enable(last_words, all_threads=False)
             faulthandler.register(DUMP_STACKS, last_words, all_threads=False)
             try:
+                faulthandler.register(DUMP_THREADS, threads_file(spec.run_dir, name).open("a"), all_threads=True)
                 loop = uvloop.new_event_loop()
                 install_marker(marker_file(spec.run_dir, name), loop)
                 # Not uvloop.run, whose clean-up would wait for any task or thread that the environment left.
