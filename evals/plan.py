@@ -198,11 +198,16 @@ def _from_toml(value: Any) -> Any:
     return {name: _from_toml(item) for name, item in value.items()}
 
 
-def setting_differences(old: Plan, new: Plan, key: str | None = None) -> list[str]:
-    """Why rollouts made under `new` cannot join those made under `old`. Needs no daemon."""
+def sampling_differences(old: Plan, new: Plan, key: str | None = None) -> list[str]:
+    """What differs in the model, its sampling and its budgets."""
     found = _changes("model", _identity(old.model), _identity(new.model))
     found += _changes("sampling", withhold(old.sampling, key), withhold(new.sampling, key))
-    found += _changes("budget", old.budgets, new.budgets)
+    return found + _changes("budget", old.budgets, new.budgets)
+
+
+def setting_differences(old: Plan, new: Plan, key: str | None = None) -> list[str]:
+    """Why rollouts made under `new` cannot join those made under `old`. Needs no daemon."""
+    found = sampling_differences(old, new, key)
     found += _changes("shuffle", *({"seed": plan.shuffle.seed} if plan.shuffle else {} for plan in (old, new)))
     if new.num_tasks < old.num_tasks:
         found.append(f"-n was {old.num_tasks}, now {new.num_tasks}; it may only grow")
