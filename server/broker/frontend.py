@@ -20,7 +20,7 @@ from ...protocol.frames import (
     Malformed,
     parse_payload,
 )
-from ...protocol.inspection import InspectRequest
+from ...protocol.inspection import Inspection, InspectRequest
 from ...protocol.messages import CancelRequest, EnvInfo, Failed, SetPolicy
 from ...protocol.trace import Phase, TraceError
 from ..access.keys import Role
@@ -272,7 +272,14 @@ class Frontend:
             raise Overloaded("this client has too many unread replies. Read them, then send again.", 1.0)
         wanted: InspectRequest = parse_payload(message.payload, InspectRequest)
         owner = None if endpoint.role_of(message.peer.user) is Role.OPERATOR else message.peer
-        self._workers.inspector.inspect(wanted.id, owner, lambda inspection: _answer(message, inspection))
+
+        def answer(inspected: "asyncio.Future[Inspection]") -> None:
+            self._owed -= Counter([message.peer])
+            if not inspected.cancelled():
+                _answer(message, inspected.result())
+
+        self._workers.inspector.inspect(wanted.id, owner).add_done_callback(answer)
+        self._owed[message.peer] += 1
 
     def _abort(self, endpoint: Endpoint, message: ClientRequest) -> None:
         _require_operator(endpoint, message, "inspect --cancel")

@@ -65,15 +65,11 @@ class Inspector:
             f"no request {wanted[:300]!r} is queued or running. It may have ended; `rolloutd inspect` lists the oldest."
         )
 
-    def inspect(self, wanted: str, owner: Peer | None, answer: Callable[[Inspection], None]) -> None:
+    def inspect(self, wanted: str, owner: Peer | None) -> "asyncio.Future[Inspection]":
         [request, *_], member = self.find(wanted, owner)
         if len(self._inspections) >= MAX_OPEN:
             raise Overloaded(f"{MAX_OPEN} inspections are waiting for their workers. Ask again soon.", ANSWER_SECONDS)
-
-        async def work() -> None:
-            answer(await self._inspect(request, member, owner))
-
-        self._inspections.start(work())
+        return self._inspections.start(self._inspect(request, member, owner))
 
     def open_question(self, worker: str) -> link.Inspect | None:
         """The oldest order that this worker has not answered."""

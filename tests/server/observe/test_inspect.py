@@ -149,7 +149,7 @@ async def test_a_client_sees_only_its_own_and_only_an_operator_cancels(daemon, c
         for wanted in (request, f"{request}-0", "made-up"):
             with pytest.raises(BadRequest, match="this client has no request"):
                 await other.inspect(wanted)
-    with pytest.raises(Forbidden, match="operator.key"):
+    with pytest.raises(Forbidden, match=r"operator\.key"):
         await client._operate("abort", 10, pack(InspectRequest(request)))
     async with AsyncClient(daemon.status()["control"]) as operator:
         assert (await operator.inspect(request)).n == 2
