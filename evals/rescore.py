@@ -76,7 +76,7 @@ async def rescore(
                 changes.add(row, trace)
             else:
                 changes.not_rescored += 1
-            redact_error(trace, key)
+            redact_error(trace, key, plan.model)
             results.write(encode_row(trace, row.rollout))
             on_trace(trace)
 

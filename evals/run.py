@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 
 from ..clients import AsyncClient, Model
 from ..protocol.errors import Refused, SetupError, Unreachable
-from ..protocol.redaction import WITHHELD, withhold_text
+from ..protocol.redaction import SHORTEST_IN_ERROR, SHORTEST_IN_SETTING, WITHHELD, withhold_text
 from ..protocol.seeds import member_sampling
 from ..protocol.trace import Trace
 from ..system.tasks import run_all
@@ -73,7 +73,7 @@ async def run_owed(
             traces = [await client.run_rollout(task, **seeded)]
         for trace in traces:
             trace.task_idx = task
-            redact_error(trace, key)
+            redact_error(trace, key, plan.model)
         results.append(b"".join(encode_row(trace, number) for trace, number in zip(traces, numbers, strict=True)))
         for trace in traces:
             on_trace(trace)
@@ -110,10 +110,13 @@ async def watching(client: AsyncClient, env: PlannedEnv, work: Coroutine[Any, An
     return await run_all(work, watch(), until=asyncio.FIRST_COMPLETED)
 
 
-def redact_error(trace: Trace, key: str | None) -> None:
+def redact_error(trace: Trace, key: str | None, model: PlannedModel) -> None:
+    """Take the key, and the headers' values, out of the error. An endpoint may have quoted them."""
     if error := trace.error:
-        error.cause = withhold_text(error.cause, key)
-        error.traceback = error.traceback and withhold_text(error.traceback, key)
+        headers = [(value, SHORTEST_IN_SETTING) for value in model.headers.values()]
+        for secret, shortest in (*headers, (key, SHORTEST_IN_ERROR)):
+            error.cause = withhold_text(error.cause, secret, shortest)
+            error.traceback = error.traceback and withhold_text(error.traceback, secret, shortest)
 
 
 async def for_each(items: Iterator[T], handle: Callable[[T], Coroutine[Any, Any, None]], at_once: int) -> None:
