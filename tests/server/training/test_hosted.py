@@ -10,6 +10,7 @@ from tests.rigs.netns import loopback_only
 from tests.server.training.conftest import env_status, kill_busy_workers, start
 from tests.server.training.peers import Held
 from tests.server.verifiers.rig import HERE, PATIENCE, python_of
+from tests.server.verifiers.test_inspect import check_inspection
 
 pytestmark = [pytest.mark.rig, pytest.mark.timeout(PATIENCE)]
 
@@ -80,3 +81,7 @@ def daemon(tmp_path_factory):
 )
 def test_a_hosted_environment_keeps_and_labels_its_turns(daemon, run):
     asyncio.run(run(daemon))
+
+
+def test_a_hosted_environment_can_be_inspected(daemon):
+    check_inspection(daemon.address, turn=1)

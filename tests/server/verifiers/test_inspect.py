@@ -9,14 +9,14 @@ from rolloutd.clients import AsyncClient, Model
 from tests.daemon import Daemon, eventually
 from tests.endpoint import ScriptedEndpoint
 from tests.rigs.netns import loopback_only
-from tests.server.verifiers.rig import HERE, PATIENCE, STOCK, python_of
+from tests.server.verifiers.rig import HERE, PATIENCE, RELEASES, STOCK, python_of
 from tests.shared_data import shared
 
 pytestmark = pytest.mark.timeout(PATIENCE)
 
 
 async def held_at(address, turn, relayed):
-    """The inspection of a group while its model calls for this turn are held, and the status once it has ended."""
+    """The inspection of a group while its model calls for this turn are held, and one of those prompts."""
     released, held = threading.Event(), []
 
     async def reply(body):
@@ -44,20 +44,9 @@ async def held_at(address, turn, relayed):
     return inspection, held[0]
 
 
-@pytest.mark.parametrize(
-    ("env", "release", "turn"),
-    [
-        pytest.param("classic-turns", "0.2.0", 1, marks=pytest.mark.rig),
-        *(pytest.param(STOCK[release], release, 0, marks=pytest.mark.slow) for release in ("0.2.0", "0.3.1", "0.4.0")),
-    ],
-)
-def test_a_hosted_rollout_shows_its_conversation_and_its_stack(env, release, turn, tmp_path):
-    path = f"{shared('stock-peers')}:{HERE / 'peers'}"
-    variables = {"PYTHONPATH": path, "HOME": str(tmp_path), "HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": "1"}
-    flags = "--python", python_of(release), "--workers", "1"
-    with loopback_only(), Daemon(f"verifiers:{env}", *flags, env=variables) as daemon:
-        direct, prompt = asyncio.run(held_at(daemon.address, turn, relayed=False))
-        relayed, _ = asyncio.run(held_at(daemon.address, turn, relayed=True))
+def check_inspection(address, turn):
+    direct, prompt = asyncio.run(held_at(address, turn, relayed=False))
+    relayed, _ = asyncio.run(held_at(address, turn, relayed=True))
     assert "/verifiers/" in direct.stack
     assert [member.turns for member in (*direct.members, *relayed.members)] == [turn] * 4
     for member in direct.members if turn else ():  # verifiers adds a prompt to its trace only with the answer.
@@ -65,3 +54,14 @@ def test_a_hosted_rollout_shows_its_conversation_and_its_stack(env, release, tur
     for member in relayed.members:
         assert [(wait.phase, wait.name) for wait in member.waits] == [("model", "m")]
         assert [each["content"] for each in member.messages] == [each["content"] for each in prompt]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_hosted_taskset_shows_its_conversation_and_its_stack(release, tmp_path):
+    """A classic environment is checked in tests/server/training, which has a daemon for one."""
+    path = f"{shared('stock-peers')}:{HERE / 'peers'}"
+    variables = {"PYTHONPATH": path, "HOME": str(tmp_path), "HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+    flags = "--python", python_of(release), "--workers", "1"
+    with loopback_only(), Daemon(f"verifiers:{STOCK[release]}", *flags, env=variables) as daemon:
+        check_inspection(daemon.address, turn=0)
