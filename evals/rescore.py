@@ -84,7 +84,7 @@ async def rescore(
             else:
                 changes.not_rescored += 1
             trace.task = fields or trace.task
-            redact_error(trace, key)
+            redact_error(trace, key, plan.model)
             results.write(encode_row(trace, row.rollout))
             on_trace(trace)
 

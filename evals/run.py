@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 
 from ..clients import AsyncClient, Model
 from ..protocol.errors import Refused, SetupError, Unreachable
-from ..protocol.redaction import withhold_text
+from ..protocol.redaction import SHORTEST_IN_ERROR, SHORTEST_IN_SETTING, WITHHELD, withhold_text
 from ..protocol.seeds import member_sampling
 from ..protocol.trace import Trace
 from ..system.tasks import run_all
@@ -36,8 +36,17 @@ def read_key(model: PlannedModel, *, required: bool = True) -> str | None:
 
 
 def client_model(model: PlannedModel, key: str | None) -> Model:
-    limits = {"concurrency": model.concurrency, "rate": model.rate}
-    return Model(model.name, model.base_url, key, tokens=model.tokens, tokenizer=model.tokenizer, **limits)
+    return Model(
+        model.name,
+        model.base_url,
+        key,
+        headers={name: value for name, value in model.headers.items() if value != WITHHELD},
+        tokens=model.tokens,
+        tokenizer=model.tokenizer,
+        renderer=model.renderer,
+        concurrency=model.concurrency,
+        rate=model.rate,
+    )
 
 
 async def run_owed(
@@ -67,7 +76,7 @@ async def run_owed(
             traces = [await client.run_rollout(task, **seeded)]
         for trace in traces:
             trace.task_idx, trace.task = task, fields
-            redact_error(trace, key)
+            redact_error(trace, key, plan.model)
         results.append(b"".join(encode_row(trace, number) for trace, number in zip(traces, numbers, strict=True)))
         for trace in traces:
             on_trace(trace)
@@ -104,10 +113,13 @@ async def watching(client: AsyncClient, env: PlannedEnv, work: Coroutine[Any, An
     return await run_all(work, watch(), until=asyncio.FIRST_COMPLETED)
 
 
-def redact_error(trace: Trace, key: str | None) -> None:
+def redact_error(trace: Trace, key: str | None, model: PlannedModel) -> None:
+    """Take the key, and the headers' values, out of the error. An endpoint may have quoted them."""
     if error := trace.error:
-        error.cause = withhold_text(error.cause, key)
-        error.traceback = error.traceback and withhold_text(error.traceback, key)
+        headers = [(value, SHORTEST_IN_SETTING) for value in model.headers.values()]
+        for secret, shortest in (*headers, (key, SHORTEST_IN_ERROR)):
+            error.cause = withhold_text(error.cause, secret, shortest)
+            error.traceback = error.traceback and withhold_text(error.traceback, secret, shortest)
 
 
 async def for_each(items: Iterator[T], handle: Callable[[T], Coroutine[Any, Any, None]], at_once: int) -> None:

@@ -20,6 +20,7 @@ from .process import Process, RunResult, StreamedProcess
 from .relayed import RelayedProcess
 from .spec import GIB, MIB
 from .users import ROOT, Account, Accounts, UnknownUser
+from .watching import Watch, unwatched, watched
 
 MAX_FILE = GIB
 KILLED = 137
@@ -41,6 +42,7 @@ class Sandbox(ABC):
     def __init__(self, name: str, workdir: str, host: HostAccess) -> None:
         self.name = name
         self.workdir = workdir  # absolute, as seen inside
+        self.watch: Watch = unwatched
         self.host = host
         self.max_output = MIB
         self.command_defaults = CommandDefaults()
@@ -55,6 +57,7 @@ class Sandbox(ABC):
     def failure(self, failure: Failure | None) -> None:
         self._tracker.failure = failure
 
+    @watched
     async def run(
         self,
         argv: Argv,
@@ -103,12 +106,14 @@ class Sandbox(ABC):
         with self._tracker.call():
             return TrackedStream(self._tracker, await self._start_streamed(command))
 
+    @watched
     async def read(self, path: SandboxPath) -> bytes:
         """A regular file's bytes. OSError (FileNotFoundError, ...) if it is missing, something else, or over 1 GiB."""
         path = absolute(self.workdir, path)
         with self._tracker.call(on_file=True):
             return await self._read(path)
 
+    @watched
     async def write(self, path: SandboxPath, data: bytes | str) -> None:
         """Write a regular file, and make its folders. OSError if the path cannot take it, or it is over 1 GiB."""
         path, data = absolute(self.workdir, path), to_bytes(data)
@@ -117,6 +122,7 @@ class Sandbox(ABC):
         with self._tracker.call(on_file=True):
             await self._write(path, data)
 
+    @watched
     async def upload(
         self, source: str | os.PathLike[str], target: SandboxPath, *, user: str | int | None = None
     ) -> None:
@@ -132,6 +138,7 @@ class Sandbox(ABC):
             done = await self.run([*folders.UNPACK, folder], cwd="/", stdin=archive, user=user, timeout=folders.TIMEOUT)
             folders.check(done, target)
 
+    @watched
     async def download(
         self, source: SandboxPath, target: str | os.PathLike[str], *, user: str | int | None = None
     ) -> None:

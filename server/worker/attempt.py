@@ -11,8 +11,9 @@ from ...protocol import link
 from ...protocol.codec import pack, unpack
 from ...protocol.errors import BadRequest
 from ...protocol.frames import MAX_REPLY_BYTES, reply_frames
+from ...protocol.inspection import RunningRollout
 from ...protocol.job import Job
-from ...protocol.messages import Generate, Generated, RunRequest
+from ...protocol.messages import Generate, Generated, ModelSpec, RunRequest
 from ...protocol.trace import Phase, Trace
 from ...protocol.trainer import TrainerState
 from ...system.sockets import Frames
@@ -49,6 +50,8 @@ class RunningAttempt:
         for member in order.finished:
             del self.phases[member]
         self.owed = header.n - len(order.finished)  # Traces that the broker still waits for.
+        self.live: dict[int, Callable[[], RunningRollout]] = {}
+        self.model: ModelSpec | None = None  # Once the job has started.
         self._permits = permits
         self._engines: dict[tuple[str, ...], tuple[int, asyncio.Future[link.Grant]]] = {}  # A permit for each list.
         self._room = MAX_REPLY_BYTES
@@ -63,7 +66,7 @@ class RunningAttempt:
         return bool(self.order.recorded)
 
     def start_job(self, request: RunRequest, encode: Encode = pack) -> Job:
-        header = self.header
+        header, self.model = self.header, request.model
         if self.order.finished:
             self._report_slots()
         self._job = Job(
@@ -86,6 +89,7 @@ class RunningAttempt:
             logs_calls=self.order.logs_calls,
             saved_calls=unpack(self._saved_calls.pop()) if self._saved_calls else {},
             on_call=self._on_call,
+            live=self.live,
         )
         return self._job
 
@@ -120,6 +124,7 @@ class RunningAttempt:
         self.owed = 0
         self._job = None  # It refers to this attempt, and the cycle would keep both until the collector ran.
         self.phases.clear()
+        self.live.clear()
         self._report_slots()
         while self._engines:
             self._permits.release(self._engines.popitem()[1][0])
