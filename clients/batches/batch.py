@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...protocol.arrays import COUNTS
 from ...protocol.errors import SetupError
 from ...protocol.tokens import Sequence
 from ...protocol.trace import Trace
@@ -54,8 +55,15 @@ class Batch:
             "member": numpy.array([member for _, member in origins], "i8"),
         }
         if packed:
-            return arrays | {"offsets": numpy.concatenate([[0], lengths.cumsum()], dtype="i4")}
-        return arrays | {"attention_mask": attention.astype("i8")}
+            arrays["offsets"] = numpy.concatenate([[0], lengths.cumsum()], dtype="i4")
+        else:
+            arrays["attention_mask"] = attention.astype("i8")
+        for name, parts in _beside_tokens(rows).items():
+            if name in arrays:
+                raise SetupError(f"a batch has its own {name!r}. Give the generate function's array another name.")
+            is_ragged = name + COUNTS in rows[0].arrays
+            arrays[name] = numpy.concatenate(parts) if is_ragged else join(parts, None)
+        return arrays
 
     def _rows(self, numpy: Any) -> tuple[list[Sequence], list[tuple[int, int]], list[Any]]:
         """The rows that hold a sampled token, with the group and member of each, and its tokens' advantages."""
@@ -72,6 +80,18 @@ class Batch:
                         for start, end, advantage in spans:
                             values[start:end] = advantage
         return rows, origins, advantages
+
+
+def _beside_tokens(rows: list[Sequence]) -> dict[str, list[Any]]:
+    """Each array that the rows carry beside their tokens, row by row."""
+    parts = {name: [row.arrays.get(name) for row in rows] for name in {name: 0 for row in rows for name in row.arrays}}
+    for name, arrays in parts.items():
+        if len({None if array is None else array.shape[1:] for array in arrays}) > 1:
+            raise SetupError(
+                f"the array {name!r} is missing in some of the batch's rows, or has another shape there. "
+                "Start all engines with the same flags."
+            )
+    return parts
 
 
 def lacks_tokens(trace: Trace) -> bool:

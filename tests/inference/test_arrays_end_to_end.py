@@ -7,6 +7,8 @@ import numpy
 import pytest
 
 from rolloutd.clients import Client, Model
+from rolloutd.clients.batches.batch import Batch
+from rolloutd.protocol.errors import SetupError
 from tests.clients.peers import run_cases
 from tests.daemon import Daemon
 from tests.inference.engines import VLLM, mask_of, routing_of
@@ -37,6 +39,38 @@ def play(daemon, tokenizers):
             )
 
     return play
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_batch_has_the_arrays_of_its_rows(daemon, tokenizers, packed):
+    ids = encode(tokenizers["chatml"], "h", "ello<|im_end|>")
+
+    def generate(prompts, sampling):
+        masks = list(map(mask_of, ids))
+        beside = [{"routed_experts": routing_of(prompt + ids), "sampling_mask": masks} for prompt in prompts]
+        return [(ids, [-1.0] * len(ids), None, arrays) for arrays in beside]
+
+    model = Model(tokenizers["chatml"].name_or_path, generate=generate)
+    with Client(daemon.address) as client:
+        tasks = [TASK, TASK | {"turns": 1}]
+        [batch] = client.batches(groups=2, n=2, model=model, tasks=tasks, epochs=1, need_signal=False)
+    arrays = batch.arrays(packed=packed)
+    real = slice(None) if packed else arrays["attention_mask"] == 1
+    assert len(set(arrays["lengths"])) == 2
+    rows = numpy.split(arrays["token_ids"][real], arrays["lengths"].cumsum()[:-1])
+    routing = numpy.concatenate([routing_of(row.tolist()) for row in rows])
+    assert arrays["routed_experts"][real].tolist() == routing.tolist()
+    masks = [mask_of(token) for token in arrays["token_ids"][arrays["mask"]].tolist()]
+    assert arrays["sampling_mask_counts"][arrays["mask"]].tolist() == list(map(len, masks))
+    assert not arrays["sampling_mask_counts"][~arrays["mask"]].any()
+    assert arrays["sampling_mask"].tolist() == [token for mask in masks for token in mask]
+
+
+@pytest.mark.parametrize(("names", "words"), [(["mask"] * 2, "its own 'mask'"), (["a", "b"], "missing in some")])
+def test_arrays_that_do_not_fit_a_batch_are_refused(play, names, words):
+    group = [play(lambda prompt, ids, name=name: {name: numpy.array(ids)}) for name in names]
+    with pytest.raises(SetupError, match=words):
+        Batch([group], {}, {}).arrays()
 
 
 def test_a_functions_arrays_are_aligned_to_the_row(play):

@@ -124,6 +124,8 @@ def test_each_hosted_player_is_a_chat_with_its_own_reward(rig, tokens):
         [(start, end, reward)] = row.spans
         assert (rig.model.tokenizer.decode(row.token_ids[start:end]), reward) == (said[row.chat], row.reward)
         assert row.arrays["routed_experts"][:-1].tolist() == routing_of(row.token_ids[:-1]).tolist()
+
+
 @pytest.mark.parametrize("env", [*PAIRINGS, "classic-0.2.0"])
 def test_a_stock_clients_rollout_is_recorded_as_a_native_trace(rig, env):
     version = 100 + list(rig.envs).index(env)
