@@ -80,7 +80,7 @@ async def test_calls_are_batched_by_sampling_and_each_gets_its_own_answer(client
         run_all(client, model(generate), "fg", sampling=cold),
     )
     assert [trace.completion for group in groups for trace in group] == list("abcdefg")
-    stop = {"stop_token_ids": [tokenizer.eos_token_id]}
+    stop = {"stop_token_ids": tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"])}
     assert sorted(batches, key=lambda batch: batch[0]) == [(2, cold | stop), (5, hot | stop)]
 
 
