@@ -14,7 +14,7 @@ from pathlib import Path
 from tests.rigs import netns
 from tests.shared_data import ROOT
 
-from . import crowd, disks, growth, harbor, relay, rollouts, scale, tokens, trainer
+from . import crowd, disks, growth, harbor, long_rollouts, relay, rollouts, scale, tokens, trainer
 from .figures import TABLE_HEAD, Figure, WrongWork, table_row, times_less, within
 from .load import KEY, KEY_VARIABLE
 
@@ -37,6 +37,10 @@ def flatness(quick: bool) -> list[Figure]:
 
 
 ROWS = {
+    "long": long_rollouts.extended_rows,
+    "rewritten": long_rollouts.broken_rows,
+    "tokenizer": long_rollouts.first_tokens,
+    "agent": long_rollouts.agent_turns,
     "rollout": rollouts.single_turn,
     "record": rollouts.recorded,
     "broker": relay.small_replies,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from statistics import median
 
 # How many of each unit make a second, a byte or a whole.
-UNITS = {"ms": 1e3, "µs": 1e6, "MB": 1e-6, "KB": 1e-3, "%": 100}
+UNITS = {"s": 1, "ms": 1e3, "µs": 1e6, "MB": 1e-6, "KB": 1e-3, "%": 100}
 
 
 class WrongWork(Exception):

@@ -20,7 +20,7 @@ from tests.shared_data import ROOT
 from .figures import require
 
 PROGRAMS = Path(__file__).with_name("programs")
-CLASSIC, POOL = "0.2.0", "0.4.0"
+CLASSIC, POOL, NEWEST = "0.2.0", "0.4.0", "0.4.1.dev86"
 
 
 def stock_python(release: str) -> Path:
@@ -72,18 +72,18 @@ class Program:
         return [root, *root.children(recursive=True)]
 
     def own_cpu(self) -> float:
-        return _cpu_seconds(self._process.pid)
+        return cpu_seconds(self._process.pid)
 
     def cpu(self) -> float:
         """User and system seconds, of every thread in the tree."""
-        return sum(_cpu_seconds(process.pid) for process in self.tree())
+        return sum(cpu_seconds(process.pid) for process in self.tree())
 
     def memory(self) -> int:
         """The tree's PSS, in which a shared page counts once."""
         return sum(process.memory_full_info().pss for process in self.tree())
 
 
-def _cpu_seconds(pid: int) -> float:
+def cpu_seconds(pid: int) -> float:
     # The id that clock_getcpuclockid(3) gives. /proc counts only in steps of 10 ms.
     return time.clock_gettime(~pid << 3 | 2)
 
@@ -96,7 +96,7 @@ class Daemon(Program):
         super().__init__(*CLI, "serve", env, "--bind", address, "--http", self._http, *flags, address=address)
 
     def metrics(self) -> str:
-        return _get(f"http://{self._http}/metrics").decode()
+        return get(f"http://{self._http}/metrics").decode()
 
 
 def stock_server(release: str, program: str, *arguments: object, variables: dict[str, str] | None = None) -> Program:
@@ -109,7 +109,7 @@ class Endpoint:
         self.url = url
 
     def calls(self) -> int:
-        return json.loads(_get(self.url))
+        return json.loads(get(self.url))
 
 
 @contextlib.contextmanager
@@ -127,6 +127,6 @@ def model_endpoint() -> Iterator[Endpoint]:
         yield endpoint
 
 
-def _get(url: str) -> bytes:
+def get(url: str) -> bytes:
     with urllib.request.urlopen(url, timeout=60) as response:
         return response.read()

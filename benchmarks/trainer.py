@@ -50,7 +50,7 @@ def client_import(quick: bool) -> list[Figure]:
 def _trace_cpu(ids: list[int], logprobs: list[float]) -> float:
     started = time.process_time()
     rows = Rows()
-    rows.add(Sampled(b"", pack_ids(ids), pack_logprobs(logprobs)))
+    rows.add(Sampled(b"", pack_ids(ids), pack_logprobs(logprobs)), [])
     [trace] = unpack(pack([Trace(token_rows=rows.packed())]), list[Trace])
     [row] = trace.sequences(arrays=True)
     seconds = time.process_time() - started

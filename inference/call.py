@@ -6,7 +6,6 @@ from typing import Any
 
 from ..protocol.codec import to_json
 from ..protocol.messages import Budgets, ModelSpec
-from ..protocol.redaction import conceal, declared
 from ..protocol.trace import Message
 from .completion import Completion
 from .messages import same_message
@@ -40,10 +39,6 @@ class ModelCall:
     parallel: bool = False  # An identical call was made beside it, so its caller wants several samples.
     number: int | None = None  # In the rollout's log of calls.
 
-    def __post_init__(self) -> None:
-        if declared():
-            self.messages, self.tools = conceal(self.messages), conceal(self.tools)
-
     def body(self) -> dict[str, Any]:
         body = {"model": self.model.name, "messages": self.messages, **self.settings()}
         if self.tools:
@@ -61,8 +56,9 @@ class ModelCall:
 
     def asks_the_same(self, other: "ModelCall") -> bool:
         return (
-            (self.trained, self.chat, self.model, self.tools) == (other.trained, other.chat, other.model, other.tools)
-            and len(self.messages) == len(other.messages)
+            len(self.messages) == len(other.messages)
+            and (self.trained, self.chat, self.model) == (other.trained, other.chat, other.model)
+            and self.tools == other.tools
             and all(map(same_message, reversed(self.messages), reversed(other.messages)))
         )
 

@@ -19,9 +19,9 @@ from .engine import Inference
 from .faults import ModelFailure
 from .repairs import length_limit, with_length_limit
 from .settings import InferenceSettings
+from .tokens.loading import load_template
 from .tokens.routes import UNKNOWN_ENGINE_MAX_TOKENS, tokenizer_of
 from .tokens.sampling import bias_warnings
-from .tokens.template import load_template
 from .transport import ModelLink
 
 _CALL_TIMEOUT = 120
@@ -123,7 +123,7 @@ class _Diagnosis:
         """Compare its prompt with the engine's own. False if it has another vocabulary."""
         options = self._model.renderer, self._sampling.get("chat_template_kwargs")
         template = await asyncio.to_thread(load_template, name, *options)
-        ours = template.prompt(_MESSAGES, None, None)
+        ours = unpack_ids(template.prompt(_MESSAGES, None))
         theirs = unpack_ids(chat.tokens.prompt_ids) if chat and isinstance(chat.tokens, Sampled) else None
         fix = "Give the served model's own tokenizer, and check --renderer and the engine's chat template"
         if theirs is None:

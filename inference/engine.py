@@ -13,6 +13,7 @@ from .faults import ModelFailure
 from .replay import CallLog
 from .session import Session
 from .settings import InferenceSettings
+from .tokens.preloading import Preloader
 from .tokens.routes import tokenizer_of
 from .tokens.sampler import Sampler
 from .transport import Pool
@@ -24,9 +25,11 @@ TOY = "toy"
 
 
 class Inference:
-    def __init__(self, settings: InferenceSettings, pool: Pool | None = None) -> None:
+    def __init__(
+        self, settings: InferenceSettings, pool: Pool | None = None, preloader: Preloader | None = None
+    ) -> None:
         self.pool = pool or Pool(settings)
-        self.sampler = Sampler()
+        self.sampler = Sampler(preloader or Preloader())
         self._settings = settings
         self._allowed = None if settings.allowed_urls is None else [parse_url(url) for url in settings.allowed_urls]
 

@@ -4,21 +4,16 @@ Every call's prompt and reply are a path from the root. Calls that continue one 
 judge or a rewritten history leaves it, and becomes a branch.
 """
 
-import asyncio
-from collections import defaultdict, deque
+from collections import defaultdict
 from dataclasses import dataclass
 
-from ..protocol.errors import Failure
 from ..protocol.tokens import VersionSpan
 from ..protocol.trace import Branch, Message, NamedChat, Trace, Turn, Usage
 from .call import Caller, ModelCall, Tools
 from .completion import Completion, Sampled
 from .messages import same_message, snapshot, text_of
+from .prefixes import PrefixCache
 from .tokens.rows import Earlier, Rows, Span
-
-_MAX_REPLAYS = 10  # An agent that loops on one prompt must use up its turns in the end.
-_REMEMBERED = 64
-CALLERS_FAULTS = ("model_rejected", "model_tokenizer")
 
 
 @dataclass(slots=True, eq=False)
@@ -52,13 +47,16 @@ class Recorder:
         # Not on the nodes: a cycle would keep every message in memory until the collector ran.
         self._children: dict[MessageNode, list[MessageNode]] = {}
         self._answers: dict[MessageNode, RecordedTurn] = {}
-        self._rows = defaultdict[str | None, Rows](Rows)
+        self._rows: dict[str | None, Rows] = defaultdict(Rows)
+        self._matches: dict[str | None, PrefixCache[list[MessageNode]]] = defaultdict(PrefixCache)
         self._no_tokens = no_tokens
         # A trace that is scored again keeps what it has, and only gains its judges' calls.
         self._kept = (trace.branches, trace.turns) if trace.messages or trace.turns else None
 
     def add(self, call: ModelCall, completion: Completion) -> RecordedTurn:
         node = self._deepest(call)
+        if node.continued:
+            del self._matches[call.chat]  # A known prefix may now match the new branch too.
         # The reply is always a new node: two equal samples are still two turns.
         for message in (*call.messages[node.depth :], snapshot(completion.message)):
             child = MessageNode(message, node.depth + 1, node)
@@ -116,15 +114,18 @@ class Recorder:
         """The end of the longest known path that the call's messages open with. Among equals, the newest."""
         if call.chat not in self._roots:
             self._roots[call.chat] = MessageNode({}, 0, None)
-        reached = [self._roots[call.chat]]
-        for message in call.messages:
+        cache = self._matches[call.chat]
+        matches = cache.find(call.messages)  # For each message, the nodes that end a matching path.
+        reached = matches[-1] if matches else [self._roots[call.chat]]
+        for message in call.messages[len(matches) :]:
             children = [child for node in reached for child in self._children.get(node, ())]
             further = [child for child in children if same_message(child.message, message)]
             if not further:
                 break
             if len(further) > 1 and message.get("tool_calls"):  # Samples that differ only in their calls' ids.
                 further.sort(key=lambda child: child.message.get("tool_calls") == message["tool_calls"])
-            reached = further
+            matches.append(reached := further)
+        cache.keep(call.messages[: len(matches)], matches)
         return reached[-1]
 
     def write(self) -> None:
@@ -207,77 +208,3 @@ def _place(node: MessageNode, placed: dict[MessageNode, int], conversation: int)
         messages.append(node.message)
         node = node.parent
     return messages[::-1], node
-
-
-@dataclass(slots=True)
-class _Answered:
-    call: ModelCall
-    answer: RecordedTurn
-    replays: int = 0
-
-
-class Repeats:
-    """Recognises a call that is asked again: after a fault, or because an agent never got the recorded answer."""
-
-    def __init__(self) -> None:
-        self._flying: dict[ModelCall, asyncio.Event | None] = {}  # An event is made only if someone waits.
-        self._failed: list[tuple[ModelCall, Failure]] = []
-        self._answered: deque[_Answered] = deque(maxlen=_REMEMBERED)
-
-    @property
-    def failure(self) -> Failure | None:
-        return self._failed[0][1] if self._failed else None
-
-    def began(self, call: ModelCall) -> None:
-        self._flying[call] = None
-
-    def ended(self, call: ModelCall) -> None:
-        if event := self._flying.pop(call):
-            event.set()
-
-    def failed(self, call: ModelCall, failure: Failure) -> None:
-        if call.caller is Caller.SIDE and failure.code in CALLERS_FAULTS:
-            return  # Or a policy could escape its score by running a command that makes a bad call.
-        if not any(call.asks_the_same(other) for other, _ in self._failed):
-            self._failed.append((call, failure))
-
-    def unresolved_failures(self, call: ModelCall) -> list[ModelCall]:
-        """The failed calls that this call repeats. Ask as it starts, since a call already in flight is not a retry."""
-        return [other for other, _ in self._failed if call.asks_the_same(other)]
-
-    def resolve(self, calls: list[ModelCall]) -> None:
-        self._failed = [entry for entry in self._failed if entry[0] not in calls]
-
-    def dismiss(self, failure: Failure) -> None:
-        self._failed = [entry for entry in self._failed if entry[1] is not failure]
-
-    def answered(self, call: ModelCall, answer: RecordedTurn) -> None:
-        self._answered.append(_Answered(call, answer))
-
-    async def replay(self, call: ModelCall, *, certain: bool) -> Completion | None:
-        """The recorded answer, if this call repeats one that was answered."""
-        if twin := next((other for other in self._flying if _identical(call, other)), None):
-            if not certain:  # Both are wanted: this is sampling in parallel.
-                call.parallel = twin.parallel = True
-                return None
-            # The agent gave up on the twin, and its disconnect has not reached us yet.
-            event = self._flying[twin] = self._flying[twin] or asyncio.Event()
-            await event.wait()
-        twins = [entry for entry in self._answered if _identical(call, entry.call)]
-        if not twins or self.unresolved_failures(call):
-            return None
-        entry = twins[-1]
-        answer = entry.answer
-        if answer.node.continued or entry.replays >= _MAX_REPLAYS:  # An answer that a later prompt quotes did arrive.
-            return None
-        # Answers are seldom lost, so only a lone call's first repeat is guessed to be a retry.
-        if not certain and (len(twins) > 1 or entry.replays or entry.call.parallel):
-            return None
-        entry.replays += 1
-        return Completion(
-            snapshot(answer.node.message), answer.finish_reason, answer.input_tokens, answer.output_tokens
-        )
-
-
-def _identical(call: ModelCall, other: ModelCall) -> bool:
-    return call.extra == other.extra and call.asks_the_same(other)

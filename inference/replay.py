@@ -14,6 +14,7 @@ from ..protocol.tokens import VersionSpan
 from ..protocol.trace import Message
 from .call import ModelCall
 from .completion import ABORT, Completion, Sampled
+from .prefixes import PrefixCache
 from .tokens.rows import WIDTH, common_ids
 
 # A first answer that came this quickly is sent only if its rollout lasts a little longer. Most short ones do not.
@@ -44,7 +45,7 @@ class _LogEntry(Struct, array_like=True, gc=False):
 class CallLog:
     """One member's log. An answer is replayed once, and only for exactly the call that it answered."""
 
-    __slots__ = ("_count", "_cursor", "_delayed", "_job", "_last_ids", "_member", "_saved", "_unused")
+    __slots__ = ("_count", "_cursor", "_delayed", "_digests", "_job", "_last_ids", "_member", "_saved", "_unused")
 
     def __init__(self, job: Job, member: int = 0) -> None:
         self._job, self._member = job, member
@@ -53,6 +54,7 @@ class CallLog:
         self._unused: dict[bytes, deque[int]] = {}  # Indexes into `_saved`, by key.
         self._cursor = -1, b""  # An index, and the ids of that entry's prompt and answer.
         self._last_ids = b""
+        self._digests: PrefixCache[bytes] = PrefixCache()
         self._delayed: tuple[asyncio.TimerHandle, ModelCall, Completion, float] | None = None
         if self._saved:
             for index in {entry.number: index for index, entry in enumerate(self._saved)}.values():
@@ -63,7 +65,7 @@ class CallLog:
         """The saved answer to a call, with the rollout's time at that answer. It may be an aborted call's start."""
         if self._delayed:
             self._send_delayed()
-        if not self._unused or not (indexes := self._unused.get(key := _key(call))):
+        if not self._unused or not (indexes := self._unused.get(key := self._key(call))):
             return None
         entry = self._saved[index := indexes.popleft()]
         if not indexes:
@@ -114,7 +116,7 @@ class CallLog:
         call.number = self._count if call.number is None else call.number
         counts = answer.input_tokens, answer.output_tokens
         entry = _LogEntry(
-            _key(call),
+            self._key(call),
             call.number,
             elapsed,
             call.trained,
@@ -145,11 +147,17 @@ class CallLog:
         self._cursor = index, bytes(whole)
         return self._cursor[1]
 
+    def _key(self, call: ModelCall) -> bytes:
+        settings = {name: value for name, value in call.settings().items() if name not in _NAMES_THE_CALLER}
+        digests = self._digests.find(call.messages)  # Each covers the messages up to its own.
+        try:
+            for message in call.messages[len(digests) :]:
+                digests.append(_digest([digests[-1:], message]))
+            self._digests.keep(call.messages, digests)
+            return _digest([call.model.name, call.trained, call.chat, settings, call.tools, digests[-1:]])
+        except EncodeError:  # Such a call fails when it is sent, with a better message.
+            return b""
 
-def _key(call: ModelCall) -> bytes:
-    settings = {name: value for name, value in call.settings().items() if name not in _NAMES_THE_CALLER}
-    try:
-        asked = [call.model.name, call.trained, call.chat, settings, call.tools, call.messages]
-        return hashlib.sha256(to_json(asked)).digest()
-    except EncodeError:  # Such a call fails when it is sent, with a better message.
-        return b""
+
+def _digest(value: object) -> bytes:
+    return hashlib.sha256(to_json(value)).digest()

@@ -1,5 +1,6 @@
 """One rollout's model calls. Environments and the agent proxy both go through here."""
 
+from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
 from time import monotonic
@@ -10,6 +11,7 @@ from ..protocol.errors import Failure
 from ..protocol.inspection import RunningRollout, Wait
 from ..protocol.job import Job
 from ..protocol.messages import Budgets, ModelSpec
+from ..protocol.redaction import conceal, declared
 from ..protocol.seeds import member_sampling
 from ..protocol.trace import Message, Phase, Trace
 from .call import BudgetLedger, Caller, ModelCall, Settings, Tools, flatten
@@ -20,10 +22,12 @@ from .endpoint import ModelEndpoint
 from .faults import ModelFailure, no_prompt_fits
 from .messages import snapshot
 from .overflow import ContextOverflow
-from .recorder import Recorder, Repeats, chat_label
+from .prefixes import PrefixCache
+from .recorder import Recorder, chat_label
+from .repeats import Repeats
 from .replay import CallLog
 from .tokens.routes import chat_with_ids, tokenizer_of
-from .tokens.sampler import Sampler
+from .tokens.sampler import PromptCache, Sampler
 from .transport import Pool
 from .tries import Tries
 
@@ -76,6 +80,8 @@ class Session:
         self._sampling = flatten(job.request.sampling)
         self._ledger = BudgetLedger(budgets)
         self._repeats = Repeats()
+        self._snapshots: PrefixCache[Message] = PrefixCache()
+        self._prompts: dict[str | None, PromptCache] = defaultdict(PromptCache)  # By chat.
         self._recorder = Recorder(trace, None if _wants_tokens(policy) else "not asked for with tokens=True")
         self._flights: set[_Flight] = set()
         self._seconds = 0.0
@@ -216,9 +222,13 @@ class Session:
                 sampling = {name: value for name, value in sampling.items() if name not in ARRAY_FLAGS}
         else:
             trained, sampling = False, flatten(sampling)
-        messages = [snapshot(message) for message in messages]
-        tools = list(tools) if tools else None
-        return ModelCall(messages, tools, model, sampling, flatten(extra), trained, trained or bool(counted), caller)
+        copies, tools = self._snapshots.find(messages), list(tools) if tools else None
+        new = snapshot(list(messages[len(copies) :]))
+        if declared():
+            new, tools = conceal(new), conceal(tools)
+        copies += new
+        self._snapshots.keep(copies, copies)
+        return ModelCall(copies, tools, model, sampling, flatten(extra), trained, trained or bool(counted), caller)
 
     async def _complete(self, call: ModelCall, retry: bool | None) -> Completion:
         if ready := await self._answer_without_model(call, retry):
@@ -234,7 +244,8 @@ class Session:
     async def _sample(self, call: ModelCall, flight: "_Flight") -> Completion:
         tries, by_tokens = await flight.tries(), self._goes_by_tokens(call)
         if by_tokens and tokenizer_of(call.model):
-            return await self._sampler.sample(call, tries, self._job, self._recorder.earlier(call), flight)
+            earlier, cache = self._recorder.earlier(call), self._prompts[call.chat]
+            return await self._sampler.sample(call, tries, self._job, earlier, cache, flight)
         while True:
             async with tries as link:
                 engine = await self._sampler.engines.find(link, call.model)

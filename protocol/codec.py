@@ -25,6 +25,8 @@ class DecodeError(ValueError):
 
 def _simplify(value: Any) -> Any:
     """Reduce numpy values, tensors, pydantic models and subclasses of plain types, without importing them."""
+    if isinstance(value, msgspec.Raw):  # JSON, which only the slower path asks about.
+        return json.loads(bytes(value))
     if hasattr(value, "tolist"):
         return value.tolist()
     if hasattr(value, "model_dump"):

@@ -15,6 +15,7 @@ import socket
 import stat
 import tempfile
 from pathlib import Path
+from urllib.parse import quote
 
 import structlog
 from msgspec import Struct
@@ -190,6 +191,11 @@ def read_evidence(run_dir: Path, worker: str, cause: str | None) -> Evidence:
         return Evidence(executing, crashed=bool(executing))  # With nothing executing, it may have been stopped.
     crashed = cause.startswith("exited") or cause in (linux.describe_exit(-number) for number in _CRASH_SIGNALS)
     return Evidence(executing, ended_itself or crashed)
+
+
+def tokenizers_folder(run_dir: Path, env: str) -> Path:
+    """The folder in which an environment's workers name the tokenizers that they have loaded."""
+    return run_dir / "private" / f"{quote(env, safe='')}.tokenizers"
 
 
 def leaving_file(run_dir: Path) -> Path:

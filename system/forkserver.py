@@ -28,6 +28,7 @@ from .helper import connect_to_parent
 from .template import Exited, Forked, ForkOrder, KillOrder, Loaded, LoadFailed, LoadOrder, TemplateOrder
 
 THREAD_GRACE = 3.0  # Seconds for the threads that a load started to end.
+_IDLE_SECONDS = 5.0
 _AFRESH = "afresh"
 
 
@@ -36,6 +37,9 @@ class Program(Protocol):
 
     def load(self) -> Any:
         """Load the code, and give what the parent should know of it."""
+
+    def load_more(self) -> None:
+        """Load what children have turned out to need. Called before each fork, and while idle."""
 
     def run(self, name: str, link: socket.socket | None) -> None:
         """One child's life. In a child that was started afresh, `load` has not been called."""
@@ -106,7 +110,11 @@ class ForkServer:
             while self._parent.inbox:
                 order = self._parent.inbox.popleft()
                 self._kill(order) if isinstance(order, KillOrder) else self._fork(order)
-            for descriptor, _ in poll.poll(self._kill_overdue()):
+            next_kill = self._kill_overdue()
+            events = poll.poll(1000 * min(next_kill, _IDLE_SECONDS))
+            if not events and next_kill == math.inf:
+                self._program.load_more()
+            for descriptor, _ in events:
                 if descriptor == self._wakeups[0]:
                     os.read(descriptor, 4096)
                     self._reap()
@@ -115,6 +123,7 @@ class ForkServer:
 
     def _fork(self, order: ForkOrder) -> None:
         link = self._parent.passed.popleft() if order.linked and self._parent.passed else None
+        self._program.load_more()
         template, can_fork = os.getpid(), linux.thread_count() == 1
         _flush()
         try:
@@ -157,15 +166,14 @@ class ForkServer:
                 if order.warning:
                     linux.send_signal(pid, order.warning)
 
-    def _kill_overdue(self) -> float | None:
-        """Gives the milliseconds until the next kill, if one is due."""
+    def _kill_overdue(self) -> float:
+        """Gives the seconds until the next kill."""
         now = time.monotonic()
         for pid, child in self._children.items():
             if child.kill_at <= now:
                 child.kill_at = math.inf
                 linux.kill_group(pid)
-        soonest = min((child.kill_at for child in self._children.values()), default=math.inf)
-        return None if soonest == math.inf else (soonest - now) * 1000
+        return min((child.kill_at for child in self._children.values()), default=math.inf) - now
 
     def _reap(self) -> None:
         ended: list[tuple[_Child, int]] = []

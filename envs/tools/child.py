@@ -256,6 +256,9 @@ class ServerProgram:
         os.environ["TMPDIR"] = os.environ["PWD"] = tempfile.tempdir = str(folder)
         asyncio.new_event_loop().run_until_complete(_serve(served, MessageSocket(link, ServerCall, MAX_MESSAGE_BYTES)))
 
+    def load_more(self) -> None:
+        """Nothing: a server's code is all loaded at the start."""
+
     def clean_up(self, name: str | None) -> None:
         remove_tree(self._root / (name or ""))
 

@@ -14,7 +14,7 @@ from ...system.http import Handler
 from ..call import Caller
 from ..completion import Completion
 from ..messages import media_of, reasoning_of, text_of
-from ..recorder import CALLERS_FAULTS
+from ..repeats import CALLERS_FAULTS
 from ..session import Session
 from .api import AgentCall, Rejected
 from .callers import Callers

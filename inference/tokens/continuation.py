@@ -28,7 +28,7 @@ def can_continue(settings: Settings, repetition_reads_prompt: bool) -> bool:
 
 
 class PartialTurn:
-    def __init__(self, prompt_ids: list[int], earlier: Earlier | None = None) -> None:
+    def __init__(self, prompt_ids: bytes, earlier: Earlier | None = None) -> None:
         self.prompt_ids = prompt_ids
         self.ids: list[int] = []
         self.parts = 0
@@ -37,11 +37,11 @@ class PartialTurn:
         self._arrays: Arrays = {}
         self.like = earlier.arrays if earlier else {}  # The arrays that its next part must have.
         # The positions that it or its row has, in the arrays that cover prompts.
-        self.covered = earlier.covered(pack_ids(prompt_ids)) if earlier and earlier.arrays else 0
+        self.covered = earlier.covered(prompt_ids) if earlier and earlier.arrays else 0
 
     def restore(self, saved: Completion) -> bool:
         """Go on from what an earlier attempt had sampled, if that was for this very prompt."""
-        if isinstance(saved.tokens, Sampled) and saved.tokens.prompt_ids == pack_ids(self.prompt_ids):
+        if isinstance(saved.tokens, Sampled) and saved.tokens.prompt_ids == self.prompt_ids:
             self.add(unpack_ids(saved.tokens.token_ids), saved.tokens.logprobs, saved.versions, saved.tokens.arrays)
         return bool(self.ids)
 
@@ -66,7 +66,7 @@ class PartialTurn:
         self.like = self._arrays
         self.covered = min((pieces[-1].end for pieces in arrays.values() if pieces[0].covers_prompt), default=0)
 
-    def next_call(self, settings: Settings) -> tuple[list[int], Settings]:
+    def next_call(self, settings: Settings) -> tuple[bytes, Settings]:
         """The prompt and the settings that ask for the rest."""
         if not (done := len(self.ids)):
             return self.prompt_ids, settings
@@ -76,7 +76,7 @@ class PartialTurn:
                 rest[name] = max(0, rest[name] - done)
         if isinstance(rest.get("seed"), int):  # Or the rest would draw the random numbers that the first part drew.
             rest["seed"] = (rest["seed"] + done * 1_000_003) % 2**31
-        return self.prompt_ids + self.ids, rest
+        return self.prompt_ids + pack_ids(self.ids), rest
 
     def cut_at_stop(self, stops: list[str], decode: Callable[[list[int]], str]) -> bool:
         """End with the token that completes the first stop string. No call saw one that spans two parts."""
@@ -93,7 +93,7 @@ class PartialTurn:
         del self.ids[low:]
         self._logprobs = self._logprobs[: low * WIDTH]
         self._versions = [(start, min(end, low), version) for start, end, version in self._versions if start < low]
-        end = len(self.prompt_ids) + low
+        end = len(self.prompt_ids) // WIDTH + low
         self._arrays = {name: clip(pieces, 0, end) for name, pieces in self._arrays.items()}
         return True
 
@@ -101,7 +101,7 @@ class PartialTurn:
         """Give a completion these tokens. By default it is an aborted one with no message, for the log of calls."""
         message: dict[str, Any] = {}
         completion = completion or Completion(message, ABORT)
-        completion.input_tokens, completion.output_tokens = len(self.prompt_ids), len(self.ids)
-        completion.tokens = Sampled(pack_ids(self.prompt_ids), pack_ids(self.ids), self._logprobs, self._arrays.copy())
+        completion.input_tokens, completion.output_tokens = len(self.prompt_ids) // WIDTH, len(self.ids)
+        completion.tokens = Sampled(self.prompt_ids, pack_ids(self.ids), self._logprobs, self._arrays.copy())
         completion.versions = self._versions.copy()
         return completion

@@ -12,17 +12,19 @@ _KNOWN = (
 )
 
 
-def end_ids(tokenizer: Any) -> list[int]:
+def end_ids(tokenizer: Any, offline: bool) -> list[int]:
     added = tokenizer.get_added_vocab()
-    return list(dict.fromkeys([*_configured(tokenizer.name_or_path), *(added[end] for end in _KNOWN if end in added)]))
+    configured = _configured(tokenizer.name_or_path, offline)
+    return list(dict.fromkeys([*configured, *(added[end] for end in _KNOWN if end in added)]))
 
 
-def _configured(name: str) -> list[int]:
+def _configured(name: str, offline: bool) -> list[int]:
     """The ids at which vLLM and SGLang stop, unasked."""
     from transformers.utils import cached_file
 
     try:
-        ids = from_json(Path(cached_file(name, "generation_config.json") or "").read_bytes())["eos_token_id"]
+        path = cached_file(name, "generation_config.json", local_files_only=offline)
+        ids = from_json(Path(path or "").read_bytes())["eos_token_id"]
     except Exception:  # The file is optional, and the Hub's client raises many kinds of error.
         return []
     return [token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int)]

@@ -18,6 +18,7 @@ from ..call import Settings
 from ..completion import Completion, Sampled, TokenCounts, check_finished, completion_of, is_abort, reported_versions
 from ..faults import ModelFailure
 from .arrays import aligned, check_asked_for, read_masks, read_routing
+from .rows import WIDTH
 
 _NO_LOGPROB = -9999.0  # What vLLM sends in place of NaN and infinity.
 _LLAMA_HINT = ". llama.cpp gives no logprob for a token that is part of a stop string, or that ends inside a character"
@@ -106,7 +107,7 @@ class RawGeneration:
         """How many tokens were sampled."""
         return len(self.token_ids or ()) or (self.usage and self.usage.completion_tokens) or 0
 
-    def checked(self, prompt_ids: list[int]) -> Sampled:
+    def checked(self, prompt_ids: bytes | list[int]) -> Sampled:
         """Raises unless every count agrees. Padding or cutting would train on tokens that were never sampled."""
         ids, logprobs, usage = self.token_ids, self.logprobs or [], self.usage or TokenCounts()
         if ids is None:
@@ -117,16 +118,21 @@ class RawGeneration:
             raise _wrong(
                 f"{len(ids)} token ids and logprobs, but its usage counts {usage.completion_tokens}{self.hint}"
             )
-        if usage.prompt_tokens not in (None, len(prompt_ids)):
-            raise _wrong(f"a usage of {usage.prompt_tokens} prompt tokens for {len(prompt_ids)} prompt ids")
-        if self.prompt_ids not in (None, prompt_ids):
-            raise _wrong("other prompt ids than it was sent")
         try:
+            prompt = prompt_ids if isinstance(prompt_ids, bytes) else pack_ids(prompt_ids)
+            if usage.prompt_tokens not in (None, length := len(prompt) // WIDTH):
+                raise _wrong(f"a usage of {usage.prompt_tokens} prompt tokens for {length} prompt ids")
+            if (
+                self.prompt_ids is not None
+                and self.prompt_ids is not prompt_ids
+                and pack_ids(self.prompt_ids) != prompt
+            ):
+                raise _wrong("other prompt ids than it was sent")
             packed = pack_logprobs(logprobs)
             # Searching the bytes is far quicker than the list, but can match across two values.
             missing = pack_logprobs([_NO_LOGPROB]) in packed and _NO_LOGPROB in logprobs
             if isfinite(sum(logprobs)) and not missing:
-                return Sampled(pack_ids(prompt_ids), pack_ids(ids), packed)
+                return Sampled(prompt, pack_ids(ids), packed)
         except (TypeError, OverflowError, struct.error):
             pass
         raise _wrong("a logprob that is missing, infinite or -9999, or a token id out of range")

@@ -9,7 +9,7 @@ from msgspec import Struct
 from ...protocol.codec import from_json, to_json
 from ...protocol.job import Job
 from ...protocol.messages import Generate, ModelSpec
-from ...protocol.tokens import pack_ids, unpack_ids, unpack_logprobs
+from ...protocol.tokens import unpack_ids, unpack_logprobs
 from ..call import LENGTH_LIMITS, ModelCall, Settings
 from ..chat import chat_body, send_chat
 from ..completion import Completion, check_finished, is_abort, read_completion
@@ -19,8 +19,9 @@ from ..overflow import ContextOverflow
 from ..repairs import check_limit_is_positive
 from ..transport import ModelLink
 from .arrays import ARRAY_SETTINGS, in_engines_terms
+from .id_json import JsonIds
 from .replies import RawGeneration, read_chat, read_generation, read_llama_generation, read_sglang_generation
-from .rows import Earlier
+from .rows import WIDTH, Earlier
 from .sampling import PLAIN_SAMPLING, biasing, warn_of_bias
 
 _CHAT_ONLY = ("chat_template_kwargs", "reasoning_effort", "tool_choice", "parallel_tool_calls", "top_logprobs")
@@ -123,38 +124,38 @@ def token_in_settings(call: ModelCall, stop_ids: list[int]) -> Settings:
 
 
 async def generate(
-    link: ModelLink, engine: EngineInfo, prompt_ids: list[int], settings: Settings, covered: int
+    link: ModelLink, engine: EngineInfo, prompt: JsonIds, settings: Settings, covered: int
 ) -> RawGeneration:
     """A token-in call. The engine may leave out the routing of the first `covered` positions."""
     own = link.salted({**PLAIN_SAMPLING, **in_engines_terms(settings, engine, covered)}, settings)
-    generation = await _generate_what_fits(link, engine, prompt_ids, own)
+    generation = await _generate_what_fits(link, engine, prompt, own)
     if generation.token_ids:
         warn_of_bias(settings, engine, bool(generation.masks))
     return generation
 
 
 async def _generate_what_fits(
-    link: ModelLink, engine: EngineInfo, prompt_ids: list[int], settings: Settings
+    link: ModelLink, engine: EngineInfo, prompt: JsonIds, settings: Settings
 ) -> RawGeneration:
     """Lowers the length limit until it fits."""
     if engine.kind == LLAMA_CPP:  # It stops at the window's end by itself.
-        return await _generate_on_llama(link, engine, prompt_ids, settings)
+        return await _generate_on_llama(link, engine, prompt, settings)
     send = {VLLM_NATIVE: _generate_on_vllm, SGLANG_NATIVE: _generate_on_sglang}.get(engine.kind or "", _complete)
-    limit = _first_limit(engine, len(prompt_ids), settings.get("max_tokens"))
+    limit = _first_limit(engine, prompt.length, settings.get("max_tokens"))
     while True:
         settings["max_tokens"] = limit
         if isinstance(limit, int) and isinstance(settings.get("min_tokens"), int):
             settings["min_tokens"] = min(settings["min_tokens"], limit)
         try:
-            return await send(link, engine, prompt_ids, dict(settings))
+            return await send(link, engine, prompt, dict(settings))
         except ContextOverflow as overflow:
             check_limit_is_positive(settings, overflow)
-            room = overflow.room(len(prompt_ids))
+            room = overflow.room(prompt.length)
             if not isinstance(limit, int) or limit <= 1 or (room is not None and room < 1):
                 raise
             limit = room if room is not None and room < limit else limit // 2
             if limit == room and overflow.window:
-                engine.window = len(prompt_ids) + limit  # So that later calls fit at once.
+                engine.window = prompt.length + limit  # So that later calls fit at once.
 
 
 def _first_limit(engine: EngineInfo, prompt_length: int, wanted: Any) -> Any:
@@ -166,22 +167,26 @@ def _first_limit(engine: EngineInfo, prompt_length: int, wanted: Any) -> Any:
     return min(wanted, room) if isinstance(wanted, int) else wanted or room
 
 
-async def _complete(link: ModelLink, engine: EngineInfo, prompt_ids: list[int], settings: Settings) -> RawGeneration:
-    body = {**settings, "model": engine.model, "prompt": prompt_ids, "logprobs": 1, "return_token_ids": True}
+async def _complete(link: ModelLink, engine: EngineInfo, prompt: JsonIds, settings: Settings) -> RawGeneration:
+    body = {**settings, "model": engine.model, "prompt": prompt.raw, "logprobs": 1, "return_token_ids": True}
     if engine.kind != SGLANG:  # SGLang tells its versions unasked.
         body["return_weight_versions"] = True
-    return await link.fetch(link.endpoint.api("completions"), body, read_generation)
+    return await link.fetch(
+        link.endpoint.api("completions"), body, lambda data: read_generation(prompt.without_echo(data))
+    )
 
 
-async def _generate_on_vllm(link: ModelLink, engine: EngineInfo, ids: list[int], settings: Settings) -> RawGeneration:
+async def _generate_on_vllm(link: ModelLink, engine: EngineInfo, prompt: JsonIds, settings: Settings) -> RawGeneration:
     outer = {name: settings.pop(name) for name in ("cache_salt", "priority") if name in settings}
     settings.pop("return_token_ids", None)
     settings = {"skip_special_tokens": False, **settings, "logprobs": 1}
-    body = {**outer, "model": engine.model, "token_ids": ids, "sampling_params": settings}
+    body = {**outer, "model": engine.model, "token_ids": prompt.raw, "sampling_params": settings}
     return await link.fetch(link.endpoint.native("inference/v1/generate"), body, read_generation)
 
 
-async def _generate_on_sglang(link: ModelLink, engine: EngineInfo, ids: list[int], settings: Settings) -> RawGeneration:
+async def _generate_on_sglang(
+    link: ModelLink, engine: EngineInfo, prompt: JsonIds, settings: Settings
+) -> RawGeneration:
     body = {name: settings.pop(name) for name in _SGLANG_OUTER if name in settings}
     if "cache_salt" in body:  # sglang-router drops the salt, and passes on this other part of the cache's key.
         body.setdefault("extra_key", body["cache_salt"])
@@ -192,7 +197,7 @@ async def _generate_on_sglang(link: ModelLink, engine: EngineInfo, ids: list[int
     inner = {_SGLANG_NAMES.get(name, name): value for name, value in settings.items() if name not in _OPENAI_ONLY}
     # Only a router reads the model's name here, and it knows the base model alone.
     base = engine.model.removesuffix(f":{engine.adapter}") if engine.adapter else engine.model
-    body |= {"model": base, "input_ids": ids, "sampling_params": inner, "return_logprob": True}
+    body |= {"model": base, "input_ids": prompt.raw, "sampling_params": inner, "return_logprob": True}
     return await link.fetch(link.endpoint.native("generate"), body, read_sglang_generation)
 
 
@@ -207,23 +212,24 @@ def _json_schema(response_format: Any) -> str | None:
     raise ModelFailure("SGLang's /generate takes a response_format of json_object or json_schema", "model_rejected")
 
 
-async def _generate_on_llama(link: ModelLink, engine: EngineInfo, ids: list[int], settings: Settings) -> RawGeneration:
+async def _generate_on_llama(link: ModelLink, engine: EngineInfo, prompt: JsonIds, settings: Settings) -> RawGeneration:
     settings.setdefault("n_predict", settings.pop("max_tokens", -1))
     settings.setdefault("repeat_penalty", settings.pop("repetition_penalty"))
     settings.pop("logprobs", None)
-    body = {**settings, "model": engine.model, "prompt": ids, "n_probs": 1, "return_tokens": True}
+    body = {**settings, "model": engine.model, "prompt": prompt.raw, "n_probs": 1, "return_tokens": True}
     return await link.fetch(link.endpoint.native("completion"), body, read_llama_generation)
 
 
-async def generate_by_callback(job: Job, prompt_ids: list[int], settings: Settings, covered: int) -> RawGeneration:
+async def generate_by_callback(job: Job, prompt_ids: bytes, settings: Settings, covered: int) -> RawGeneration:
     if job.generate is None:
         raise ModelFailure("this request's client cannot generate. Give the model a base_url", "model_callback")
     settings = {name: value for name, value in settings.items() if name != "cache_salt"}  # It knows its own weights.
-    reply = await job.generate(Generate(token_hex(16), pack_ids(prompt_ids), settings, covered))
+    reply = await job.generate(Generate(token_hex(16), prompt_ids, settings, covered))
     if reply.error is not None:
         raise ModelFailure(f"the client's generate function failed: {reply.error}", "model_callback")
     if reply.finish_reason == "context_overflow":
-        raise ContextOverflow(f"a prompt of {len(prompt_ids)} tokens left no room within the trainer's length limits")
+        length = len(prompt_ids) // WIDTH
+        raise ContextOverflow(f"a prompt of {length} tokens left no room within the trainer's length limits")
     if not is_abort(reply.finish_reason):
         check_finished(reply.finish_reason, len(reply.token_ids) // 4)
     if len(reply.token_ids) % 4 or len(reply.logprobs) % 4:

@@ -44,12 +44,16 @@ class Earlier:
 class _GrowingRow:
     parent: int = 0
     shared: int = 0
-    ids: bytearray = field(default_factory=bytearray)  # All of them. The other two arrays begin after `shared`.
+    ids: bytearray = field(default_factory=bytearray)  # This and the next two arrays begin after `shared`.
     mask: bytearray = field(default_factory=bytearray)
     logprobs: bytearray = field(default_factory=bytearray)
     versions: list[VersionSpan] = field(default_factory=list)
     arrays: Arrays = field(default_factory=dict)  # As they travel.
     prompt_arrays: Arrays = field(default_factory=dict)  # Those that cover prompts, with the parent's pieces too.
+
+    @property
+    def length(self) -> int:
+        return self.shared + len(self.mask)
 
 
 class Rows:
@@ -78,13 +82,13 @@ class Rows:
             self._like = turn.arrays
         if self._like:
             self._add_arrays(row, turn)
-        context = turn.prompt_ids[len(row.ids) :]
+        context = turn.prompt_ids[row.length * WIDTH :]
         row.ids += context + turn.token_ids
         row.mask += bytes(len(context) // WIDTH) + b"\1" * (len(turn.token_ids) // WIDTH)
         row.logprobs += bytes(len(context)) + turn.logprobs
         first = len(turn.prompt_ids) // WIDTH
         row.versions += [(first + start, first + end, version) for start, end, version in versions]
-        return Span(index, first, len(row.ids) // WIDTH)
+        return Span(index, first, row.length)
 
     def _add_arrays(self, row: _GrowingRow, turn: Sampled) -> None:
         """Positions that the row or its parent has keep their values, which the weights of their time gave."""
@@ -107,20 +111,40 @@ class Rows:
 
     def _most_known(self, name: str, prompt: bytes) -> tuple[int, list[TokenArray]]:
         """How many of a prompt's positions some row has in an array, and that row's pieces."""
-        having = ((row, pieces) for row in self._rows if (pieces := row.prompt_arrays.get(name)))
-        known = ((min(common_ids(prompt, row.ids), pieces[-1].end), pieces) for row, pieces in having)
+        having = zip(self._common_lengths(prompt), (row.prompt_arrays.get(name) for row in self._rows), strict=True)
+        known = ((min(common, pieces[-1].end), pieces) for common, pieces in having if pieces)
         return max(known, key=itemgetter(0), default=(0, []))
 
     def read(self, span: Span) -> tuple[bytes, bytes, Arrays]:
         """A turn's prompt ids and sampled ids, and its row's arrays."""
-        ids, arrays = self._rows[span.row].ids, self._rows[span.row].arrays
-        return bytes(ids[: span.start * WIDTH]), bytes(ids[span.start * WIDTH : span.end * WIDTH]), arrays
+        row = self._rows[span.row]
+        sampled = row.ids[(span.start - row.shared) * WIDTH : (span.end - row.shared) * WIDTH]
+        return self._first_ids(row, span.start), bytes(sampled), row.arrays
+
+    def _first_ids(self, row: _GrowingRow, count: int) -> bytes:
+        parts = []
+        while count:
+            if count > row.shared:
+                parts.append(memoryview(row.ids)[: (count - row.shared) * WIDTH])
+                count = row.shared
+            row = self._rows[row.parent]
+        return b"".join(reversed(parts))
+
+    def _common_lengths(self, prompt: bytes) -> list[int]:
+        """For each row, how many ids it and the prompt both open with."""
+        lengths: list[int] = []
+        for row in self._rows:
+            if row.shared and lengths[row.parent] < row.shared:
+                lengths.append(lengths[row.parent])
+            else:
+                lengths.append(row.shared + common_ids(prompt, row.ids, row.shared))
+        return lengths
 
     def packed(self, chat: str | None = None, first: int = 0) -> list[TokenRow]:
         """The rows as they travel, in a trace that has `first` rows before them."""
         return [
             TokenRow(
-                bytes(row.ids[row.shared * WIDTH :]),
+                bytes(row.ids),
                 bytes(row.mask),
                 bytes(row.logprobs),
                 row.parent + first if row.shared else 0,
@@ -135,22 +159,23 @@ class Rows:
     def _row_for(self, prompt: bytes) -> int:
         """The longest row that the prompt extends, or else a new one."""
         rows = self._rows
-        if extended := [(len(row.ids), index) for index, row in enumerate(rows) if prompt.startswith(row.ids)]:
+        common = [(length, index) for index, length in enumerate(self._common_lengths(prompt))]
+        if extended := [(length, index) for length, index in common if length == rows[index].length]:
             return max(extended)[1]
         # Sharing the opening keeps a trace linear even if every turn breaks, as when reasoning is dropped.
-        shared, parent = max(((common_ids(prompt, row.ids), index) for index, row in enumerate(rows)), default=(0, 0))
-        rows.append(_GrowingRow(parent if shared else 0, shared, bytearray(prompt[: shared * WIDTH])))
+        shared, parent = max(common, default=(0, 0))
+        rows.append(_GrowingRow(parent if shared else 0, shared))
         return len(rows) - 1
 
 
-def common_ids(prompt: bytes, ids: bytes | bytearray) -> int:
-    """How many ids both open with. Halving leaves the comparing to C."""
-    if prompt.startswith(ids):
+def common_ids(prompt: bytes, ids: bytes | bytearray, start: int = 0) -> int:
+    """How many ids both `ids` and the prompt from position `start` open with. Halving leaves the comparing to C."""
+    if prompt.startswith(ids, start * WIDTH):
         return len(ids) // WIDTH
-    low, high = 0, min(len(prompt), len(ids)) // WIDTH
+    low, high = 0, min(len(prompt) // WIDTH - start, len(ids) // WIDTH)
     while low < high:
         middle = (low + high + 1) // 2
-        if prompt.startswith(ids[low * WIDTH : middle * WIDTH], low * WIDTH):
+        if prompt.startswith(ids[low * WIDTH : middle * WIDTH], (start + low) * WIDTH):
             low = middle
         else:
             high = middle - 1

@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from ...protocol.codec import to_json
 from ...protocol.job import Job
+from ...protocol.tokens import pack_ids
 from ..call import ModelCall, Settings
 from ..completion import ABORT, Completion, Unfinished, completion_of, is_abort, label_tokens
 from ..discovery import EngineDirectory
@@ -18,9 +20,12 @@ from ..transport import ModelLink
 from ..tries import Tries
 from . import routes
 from .continuation import PartialTurn, can_continue
+from .id_json import IdEncoder
+from .preloading import Preloader
+from .prompts import WindowCheck
 from .replies import RawGeneration
-from .rows import Earlier
-from .template import ChatTemplate, load_template
+from .rows import WIDTH, Earlier
+from .template import ChatTemplate
 
 T = TypeVar("T")
 
@@ -39,33 +44,39 @@ class Progress(Protocol):
     def discard(self, tokens: int) -> None: ...
 
 
+@dataclass(slots=True)
+class PromptCache:
+    """What one conversation's prompts have in common."""
+
+    check: WindowCheck = field(default_factory=WindowCheck)
+    encoder: IdEncoder = field(default_factory=IdEncoder)
+
+
 class Sampler:
     """Holds a worker's tokenizers, and what it has learnt of its engines."""
 
-    def __init__(self) -> None:
+    def __init__(self, preloader: Preloader) -> None:
+        self._preloader = preloader
         self._templates = Once[ChatTemplate](8, float("inf"), _FAULT_SECONDS)
         self.engines = EngineDirectory()
         # Off the loop, since a long prompt takes a while. One thread, since a tokenizer cannot be shared by several.
         self._thread = ThreadPoolExecutor(1, "tokenizer")
 
     async def sample(
-        self, call: ModelCall, tries: Tries, job: Job, earlier: Earlier | None, progress: Progress
+        self, call: ModelCall, tries: Tries, job: Job, earlier: Earlier | None, cache: PromptCache, progress: Progress
     ) -> Completion:
         """A token-in call. If the engine aborts it, it goes on from its tokens wherever that is exact."""
         model, tokenizer = call.model, routes.tokenizer_of(call.model)
         assert tokenizer is not None
-        options = (model.renderer, call.sampling.get("chat_template_kwargs"))
-        key = (tokenizer, to_json(options))
-        template = await self._templates.get(key, lambda: asyncio.to_thread(load_template, tokenizer, *options))
-        prompt_ids = await self._run(template.prompt, call.messages, call.tools, earlier)
+        key = to_json([tokenizer, model.renderer, call.sampling.get("chat_template_kwargs")])
+        template = await self._templates.get(key, lambda: asyncio.to_thread(self._preloader.get, key))
+        prompt_ids = await self._run(template.prompt, call.messages, call.tools, earlier, cache.check)
         turn = PartialTurn(prompt_ids, earlier if call.trained else None)
         if progress.partial and not turn.restore(progress.partial):
             progress.drop_partial()
         settings = routes.token_in_settings(call, template.stop_ids)
-        finish_reason, stops = (
-            await self._finish_turn(turn, call, settings, tries, job, progress),
-            settings.get("stop"),
-        )
+        finish_reason = await self._finish_turn(turn, call, settings, tries, job, cache.encoder, progress)
+        stops = settings.get("stop")
         if turn.parts > 1 and stops:
             sampled = len(turn.ids)
             finish_reason = "stop" if await self._run(turn.cut_at_stop, stops, template.decode) else finish_reason
@@ -77,7 +88,14 @@ class Sampler:
         return turn.fill(completion_of(message, finish_reason, None))
 
     async def _finish_turn(
-        self, turn: PartialTurn, call: ModelCall, settings: Settings, tries: Tries, job: Job, progress: Progress
+        self,
+        turn: PartialTurn,
+        call: ModelCall,
+        settings: Settings,
+        tries: Tries,
+        job: Job,
+        encoder: IdEncoder,
+        progress: Progress,
     ) -> str | None:
         """Sample until the turn has ended, and give its finish reason."""
         model = call.model
@@ -94,7 +112,7 @@ class Sampler:
                     else:
                         engine = await self.engines.find(link, model, required=True)
                         tries.check_current()
-                        generation = await routes.generate(link, engine, prompt_ids, rest, turn.covered)
+                        generation = await routes.generate(link, engine, encoder.encode(prompt_ids), rest, turn.covered)
                         exact = engine.is_vllm
                     if is_abort(generation.finish_reason):
                         raise _keep_aborted(turn, generation, call, link, can_continue(rest, exact), progress)
@@ -115,9 +133,9 @@ class Sampler:
 
 
 def _add(turn: PartialTurn, generation: RawGeneration, call: ModelCall, link: ModelLink) -> None:
-    prompt_ids = turn.prompt_ids + turn.ids if turn.ids else turn.prompt_ids
+    prompt_ids = turn.prompt_ids + pack_ids(turn.ids)
     logprobs, ids = generation.checked(prompt_ids).logprobs, generation.token_ids or []
-    arrays = generation.arrays(len(prompt_ids), turn.like, turn.covered, call.sampling) if call.trained else {}
+    arrays = generation.arrays(len(prompt_ids) // WIDTH, turn.like, turn.covered, call.sampling) if call.trained else {}
     turn.add(ids, logprobs, label_tokens(generation.versions, link.version, len(ids)), arrays)
 
 

@@ -13,6 +13,7 @@ import structlog
 import zmq
 
 from ...inference.engine import Inference
+from ...inference.tokens.preloading import Preloader
 from ...inference.transport import Pool
 from ...protocol import link
 from ...protocol.codec import DecodeError, pack, unpack
@@ -67,7 +68,7 @@ class WorkerLoop:
         self._throttle = Throttle(lines=20)
         self._tool_errors = 0.0  # Since the last beat.
 
-    async def serve(self) -> None:
+    async def serve(self, preloader: Preloader) -> None:
         spec, lease = self._spec, self._lease
         self._loop = asyncio.get_running_loop()
         self._stopped: asyncio.Future[str | None] = self._loop.create_future()
@@ -77,7 +78,7 @@ class WorkerLoop:
         on_closed = self._on_link_closed if lease else None
         key = ClientKey(**spec.key) if spec.key else None
         self._link = Dealer(spec.link, key, "worker.key", self._on_order, self._stop, on_closed=on_closed)
-        owner, inference = Owner(spec.daemon, self._id, spec.run_dir), Inference(spec.model, self._pool)
+        owner, inference = Owner(spec.daemon, self._id, spec.run_dir), Inference(spec.model, self._pool, preloader)
         async with contextlib.aclosing(inference), self._host.serving(owner, self._permits.gate, inference):
             self._send(link.Hello(self._id, spec.name, os.getpid(), socket.gethostname(), self._host.info.fingerprints))
             if lease:

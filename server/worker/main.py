@@ -6,10 +6,12 @@ import gc
 import os
 import socket
 import sys
+from contextlib import suppress
 from functools import cached_property
 
 import uvloop
 
+from ...inference.tokens.preloading import Preloader
 from ...protocol.messages import EnvInfo
 from ...system.forkserver import describe_failure, run_template
 from ...system.linux import set_title
@@ -18,7 +20,7 @@ from ...system.streams import conceal_prints
 from ..config import WorkerSpec
 from ..host import Host
 from ..observe.logs import configure_logs
-from ..rundir import DUMP_STACKS, DUMP_THREADS, crash_file, marker_file, threads_file
+from ..rundir import DUMP_STACKS, DUMP_THREADS, crash_file, marker_file, threads_file, tokenizers_folder
 from .loop import WorkerLoop
 from .native import NativeHost
 
@@ -29,6 +31,7 @@ GC_THRESHOLD = 10_000
 class WorkerProgram:
     def __init__(self, spec: bytes) -> None:
         self._spec = WorkerSpec.model_validate_json(spec)
+        self._preloader = Preloader(tokenizers_folder(self._spec.run_dir, self._spec.name))
 
     @cached_property
     def _host(self) -> Host:
@@ -47,6 +50,10 @@ class WorkerProgram:
         set_title(f"template {spec.name}")
         return self._host.info
 
+    def load_more(self) -> None:
+        with suppress(OSError):
+            self._preloader.preload()
+
     def run(self, name: str, link: socket.socket | None) -> None:
         spec = self._spec
         set_title(f"worker {spec.name} {name}")
@@ -60,7 +67,7 @@ class WorkerProgram:
                 loop = uvloop.new_event_loop()
                 install_marker(marker_file(spec.run_dir, name), loop)
                 # Not uvloop.run, whose clean-up would wait for any task or thread that the environment left.
-                loop.run_until_complete(WorkerLoop(spec, self._host, name).serve())
+                loop.run_until_complete(WorkerLoop(spec, self._host, name).serve(self._preloader))
             except BaseException as error:
                 last_words.write(describe_failure(error))
                 last_words.flush()

@@ -7,7 +7,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from rolloutd.inference.faults import ModelFailure
-from rolloutd.inference.tokens.template import load_template
+from rolloutd.inference.tokens.loading import load_template
+from rolloutd.protocol.tokens import unpack_ids
 from tests.inference.families import encode
 from tests.inference.sessions import user
 from tests.inference.test_tokens import TOOLS
@@ -42,7 +43,7 @@ def read_value(request, xml):
         call = f"\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>\n"
         if isinstance(request.param, dict):
             call = f"f\n<arg_key>x</arg_key>\n<arg_value>{text}</arg_value>\n"
-        (found,) = template.parse([], encode(xml, f"<tool_call>{call}</tool_call><|im_end|>"), tools, ())["tool_calls"]
+        (found,) = template.parse(b"", encode(xml, f"<tool_call>{call}</tool_call><|im_end|>"), tools, ())["tool_calls"]
         return found["function"]["arguments"]["x"]
 
     return read
@@ -73,14 +74,14 @@ def test_an_xml_calls_values_take_their_types_from_the_schema(read_value, schema
 def test_xml_inside_a_json_calls_text_stays_text(tokenizers):
     tokenizer, arguments = tokenizers["chatml"], {"a": "<function=add><parameter=b>1</parameter>"}
     ids = encode(tokenizer, f"<tool_call>{json.dumps({'name': 'add', 'arguments': arguments})}</tool_call>")
-    message = load_template(tokenizer.name_or_path, None, None).parse([], ids, TOOLS, ())
+    message = load_template(tokenizer.name_or_path, None, None).parse(b"", ids, TOOLS, ())
     assert message["tool_calls"][0]["function"]["arguments"] == arguments
 
 
 def test_a_template_that_refuses_a_malformed_call_still_renders_the_rest(xml):
     call = {"id": "c", "type": "function", "function": {"name": "add", "arguments": "[1]"}}
     messages = [user("add"), {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "Error: no"}]
-    assert "Error: no" in xml.decode(load_template(xml.name_or_path, None, None).prompt(messages, TOOLS, None))
+    assert "Error: no" in xml.decode(unpack_ids(load_template(xml.name_or_path, None, None).prompt(messages, TOOLS)))
 
 
 def test_a_template_that_does_not_show_tools_is_an_error(tokenizers):
@@ -95,7 +96,7 @@ def test_a_template_that_does_not_show_tools_is_an_error(tokenizers):
 @pytest.mark.parametrize("end", ["<|endoftext|>", "<|user|>"])
 def test_a_second_end_token_is_a_stop_id_and_leaves_the_text(xml, renderer, end):
     template, ids = load_template(xml.name_or_path, renderer, None), encode(xml, "hello", end)
-    assert (ids[-1] in template.stop_ids, template.parse([], ids, None, ())["content"]) == (True, "hello")
+    assert (ids[-1] in template.stop_ids, template.parse(b"", ids, None, ())["content"]) == (True, "hello")
 
 
 def test_the_models_files_may_name_any_end_token(xml, tmp_path):
@@ -103,4 +104,4 @@ def test_the_models_files_may_name_any_end_token(xml, tmp_path):
     assert ids[-1] not in load_template(str(folder), None, None).stop_ids
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [xml.eos_token_id, ids[-1]]}))
     template = load_template(str(folder), None, None)
-    assert (ids[-1] in template.stop_ids, template.parse([], ids, None, ())["content"]) == (True, "hello")
+    assert (ids[-1] in template.stop_ids, template.parse(b"", ids, None, ())["content"]) == (True, "hello")

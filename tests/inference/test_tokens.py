@@ -11,7 +11,7 @@ import pytest
 from aiohttp import web
 
 from rolloutd.inference.completion import Sampled
-from rolloutd.inference.tokens import sampler
+from rolloutd.inference.tokens import preloading
 from rolloutd.inference.tokens.rows import Rows
 from rolloutd.protocol.codec import pack
 from rolloutd.protocol.errors import Failure
@@ -309,8 +309,8 @@ async def test_generation_by_callback(tokenizers):
 
 
 async def test_a_worker_loads_a_tokenizer_and_probes_an_engine_once(tokenizers, monkeypatch):
-    tokenizer, threads, load = tokenizers["chatml"], [], sampler.load_template
-    monkeypatch.setattr(sampler, "load_template", lambda *a: threads.append(threading.current_thread()) or load(*a))
+    tokenizer, threads, load = tokenizers["chatml"], [], preloading.load_template
+    monkeypatch.setattr(preloading, "load_template", lambda *a: threads.append(threading.current_thread()) or load(*a))
     with VLLM(tokenizer, [encode(tokenizer, "hello<|im_end|>")] * 8) as engine:
         async with worker() as inference:
             calls = [asyncio.create_task(converse(open_session(inference, token_in(engine))[0], 1)) for _ in range(9)]

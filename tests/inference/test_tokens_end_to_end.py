@@ -1,10 +1,14 @@
 """Token data stays exact through a daemon."""
 
+import os
+import shutil
+import signal
+
 import pytest
 
 from rolloutd.clients import AsyncClient, Model
 from rolloutd.protocol.messages import ModelSpec
-from tests.daemon import Daemon
+from tests.daemon import Daemon, until
 from tests.envs.harness import Base, serve
 from tests.envs.tools.desk import Tools
 from tests.inference.engines import VLLM, logprob_of
@@ -54,3 +58,20 @@ async def test_a_tools_image_is_an_error_on_a_token_in_route(tokenizers):
             job.request.model = ModelSpec("policy", engine.url, tokens=True, tokenizer=tokenizer.name_or_path)
             (trace,) = await served.runner.run(job)
     assert trace.reward is None and "token-in prompts hold only text" in trace.error.cause
+
+
+async def test_a_new_worker_has_the_tokenizer_that_an_earlier_one_loaded(tokenizers, daemon, tmp_path):
+    tokenizer = tokenizers["chatml"]
+    folder = shutil.copytree(tokenizer.name_or_path, tmp_path / "tokenizer")
+    with VLLM(tokenizer, [encode(tokenizer, "hello<|im_end|>")] * 2) as engine:
+        model = Model("policy", engine.url, tokens=True, tokenizer=str(folder))
+        async with AsyncClient(daemon.address) as client:
+            await client.run_group(0, n=1, model=model)
+            [first] = (await client.status()).workers
+            os.kill(first.pid, signal.SIGKILL)
+            until(
+                lambda: any(each["state"] == "ready" and each["id"] != first.id for each in daemon.status()["workers"])
+            )
+            shutil.rmtree(folder)
+            [trace] = await client.run_group(0, n=1, model=model)
+    assert_exact(trace, engine.sampled[1:])
