@@ -12,7 +12,7 @@ from ...system.tasks import run_all
 from ..completion import Completion
 from .api import Exchange, Rejected, json_response
 
-BUFFER_CHUNKS = 16
+BUFFER_CHUNKS = 64
 KEEPALIVE_SECONDS = 3.0
 PAD_AFTER_SECONDS = 50.0  # Late, because a padded reply can no longer have an error's status.
 
@@ -71,27 +71,30 @@ class AgentStream:
         await self._buffer.put(last)
 
     async def _drain(self) -> None:
-        exchange = self._exchange
-        while True:
-            item = await self._next()
-            if isinstance(item, Exception) and not (isinstance(item, Rejected) and self._response.prepared):
-                raise item
-            if not self._response.prepared:
-                await self._response.prepare(self._request)
-                await self._response.write(exchange.begin())
-            if item is None:
-                await self._response.write(b": keepalive\n\n" + exchange.keepalive())
-            elif isinstance(item, tuple):
-                self.midway = True
-                await self._response.write(exchange.delta(*item))
-            else:
-                self.midway = False
-                ending = exchange.end(item) if isinstance(item, Completion) else exchange.abort(item)
-                return await self._response.write(ending)
+        exchange, ended = self._exchange, False
+        while not ended:
+            events = []
+            for item in await self._take():
+                if isinstance(item, Exception) and not (isinstance(item, Rejected) and self._response.prepared):
+                    raise item
+                if not self._response.prepared:
+                    await self._response.prepare(self._request)
+                    events.append(exchange.begin())
+                if item is None:
+                    events.append(b": keepalive\n\n" + exchange.keepalive())
+                elif isinstance(item, tuple):
+                    self.midway = True
+                    events.append(exchange.delta(*item))
+                else:
+                    self.midway, ended = False, True
+                    events.append(exchange.end(item) if isinstance(item, Completion) else exchange.abort(item))
+            await self._response.write(b"".join(events))
 
-    async def _next(self) -> tuple[str, str] | Completion | Exception | None:
+    async def _take(self) -> list[tuple[str, str] | Completion | Exception | None]:
+        """All that is in the buffer, for one write. None stands for a silence."""
         try:
             async with asyncio.timeout(KEEPALIVE_SECONDS):
-                return await self._buffer.get()
+                first = await self._buffer.get()
         except TimeoutError:
-            return None
+            return [None]
+        return [first, *(self._buffer.get_nowait() for _ in range(self._buffer.qsize()))]

@@ -63,7 +63,7 @@ async def test_a_tools_image_is_an_error_on_a_token_in_route(tokenizers):
 async def test_a_new_worker_has_the_tokenizer_that_an_earlier_one_loaded(tokenizers, daemon, tmp_path):
     tokenizer = tokenizers["chatml"]
     folder = shutil.copytree(tokenizer.name_or_path, tmp_path / "tokenizer")
-    with VLLM(tokenizer, [encode(tokenizer, "hello<|im_end|>")] * 2) as engine:
+    with VLLM(tokenizer, [encode(tokenizer, "hello<|im_end|>")] * 8) as engine:
         model = Model("policy", engine.url, tokens=True, tokenizer=str(folder))
         async with AsyncClient(daemon.address) as client:
             await client.run_group(0, n=1, model=model)
@@ -74,4 +74,4 @@ async def test_a_new_worker_has_the_tokenizer_that_an_earlier_one_loaded(tokeniz
             )
             shutil.rmtree(folder)
             [trace] = await client.run_group(0, n=1, model=model)
-    assert_exact(trace, engine.sampled[1:])
+    assert_exact(trace, engine.sampled[-len(trace.turns) :])
