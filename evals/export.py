@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from ..system.files import replacing
 Example = dict[str, Any]
 
 MAX_LEADING = 256
+LONG_LINE = 1_000_000  # Bytes. pyarrow 27 cannot parse a longer one, so `datasets` then fails on the whole file.
 _HUGE_NUMBER = re.compile(r"\d{19}")  # `datasets` cannot read an integer past 64 bits.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -40,7 +42,7 @@ def write_examples(examples: Iterable[Example], path: Path) -> int:
     `datasets` infers its columns from a file's first 10 MB, and fails at a later line that has a new key. So the first
     example with each new kind of message or tool moves to the top.
     """
-    count, leading, kinds = 0, 0, set[object]()
+    count, leading, long, kinds = 0, 0, 0, set[object]()
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file, tempfile.TemporaryFile(dir=path.parent) as rest:
         for example in examples:
@@ -49,10 +51,14 @@ def write_examples(examples: Iterable[Example], path: Path) -> int:
                 new |= set(map(to_json, example.get("tools", ()))) - kinds
             kinds |= new
             count, leading = count + 1, leading + bool(new)
-            line = _SURROGATE.sub("\ufffd", json.dumps(example, ensure_ascii=False))
-            (file if new else rest).write(line.encode() + b"\n")
+            line = _SURROGATE.sub("\ufffd", json.dumps(example, ensure_ascii=False)).encode() + b"\n"
+            long += len(line) > LONG_LINE
+            (file if new else rest).write(line)
         rest.seek(0)
         shutil.copyfileobj(rest, file)
+    if long:
+        fix = "If `datasets` fails with CAPACITY, run: pip install 'pyarrow<27'"
+        warnings.warn(f"{long:,} of the lines have over {LONG_LINE:,} bytes. {fix}", stacklevel=2)
     return count
 
 

@@ -6,8 +6,9 @@ import pytest
 from rolloutd.cli.main import parse_arguments
 from rolloutd.evals.plan import PlannedEnv, PlannedModel, Shuffle
 from rolloutd.protocol.errors import SetupError
+from tests.evals.browser import count, find
 from tests.evals.runs import failed, folder_of, good, plan_of
-from tests.evals.test_page import HOSTILE, browser, chat, count, find  # noqa: F401
+from tests.evals.test_page import HOSTILE, chat
 from tests.evals.test_resuming import FIXTURE
 
 
@@ -73,7 +74,7 @@ def test_a_run_of_format_1_equals_itself(tmp_path, capsys):
 
 
 @pytest.mark.rig
-def test_the_page_shows_both_conversations_side_by_side(runs, browser, tmp_path):  # noqa: F811
+def test_the_page_shows_both_conversations_side_by_side(runs, browser, tmp_path):
     compare(*runs)
     browser.get((runs[1] / "compare.html").as_uri())
     assert "+0.313 ± 0.277" in find(browser, "#title").text and count(browser, "#moves button") == 3

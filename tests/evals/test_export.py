@@ -4,6 +4,7 @@ import msgspec
 import pytest
 
 from rolloutd.clients import load_traces, save_traces
+from rolloutd.evals.export import write_examples
 from rolloutd.protocol import SetupError
 from rolloutd.protocol.trace import Trace, TraceError
 from tests.endpoint import tool_call
@@ -99,7 +100,7 @@ def test_datasets_loads_a_file_whose_first_ten_megabytes_are_plain(project, late
         "tools": [calling("add", a=1, b="2"), calling("run", command=["ls"]), calling("add", a=2**70, b="2")],
         "image": [Trace(reward=0.5, messages=chat(picture, "42"))],
     }[late]
-    plain = [Trace(reward=1.0, messages=chat("x" * 2**20, "42\ud800"))] * 11 + [
+    plain = [Trace(reward=1.0, messages=chat("x" * 990_000, "42\ud800"))] * 11 + [
         Trace(reward=0, messages=chat("", "42"))
     ]
     save_traces(plain + last, project.path / "in.jsonl")
@@ -109,3 +110,10 @@ def test_datasets_loads_a_file_whose_first_ten_megabytes_are_plain(project, late
     assert [(row["messages"], row.get("tools")) for row in rows] == [(x["messages"], x.get("tools")) for x in lines]
     if late == "tools":
         assert rows[1]["messages"][1]["tool_calls"][0]["function"] == {"name": "add", "arguments": {"a": 1, "b": "2"}}
+
+
+def test_a_line_that_pyarrow_cannot_parse_is_kept_and_reported(tmp_path):
+    examples = [{"messages": chat("x" * size, "42")} for size in (990_000, 1_000_000)]
+    with pytest.warns(UserWarning, match="1 of the lines have over 1,000,000 bytes.*pyarrow<27"):
+        write_examples(examples, tmp_path / "out.jsonl")
+    assert [json.loads(line) for line in lines_of(tmp_path / "out.jsonl")] == examples

@@ -110,7 +110,7 @@ from rolloutd.evals.resume import Ledger, set_aside
 
 def trace(frame, event, argument):
     global left
-    if Path(frame.f_code.co_filename).name in ("resume.py", "folder.py"):
+    if Path(frame.f_code.co_filename).name in ("resume.py", "folder.py", "files.py"):
         left -= 1
         if not left:
             os.kill(os.getpid(), signal.SIGKILL)
