@@ -320,6 +320,8 @@ class _BatchRequests:
     def __init__(self, client: AsyncClient, n: int, model: Model, options: dict[str, Any]) -> None:
         self._client, self._n, self._model, self._options = client, n, model, options
         self._tags = _tags(options.pop("tags", ()))
+        self.cancels = Cancels()
+        client._streams.add(self.cancels)
         self.wants_tokens = model._spec.tokens
         self.slots_per_group = n + _header("", "run_group", None, n, True, RunOptions(**options)).spare
 

@@ -57,8 +57,15 @@ def trace_files(path: Path) -> list[Path]:
         return [file for _, file in sorted(numbered)]
     if (path / "config.toml").is_file():
         return [path / "results.jsonl"]
+    refuse_several_runs(path)
     cause = f"it has neither a {MANIFEST} nor a config.toml" if path.exists() else "there is no such folder or file"
     raise SetupError(f"{path} holds no traces: {cause}. Give the folder of `rolloutd eval` or of `serve --record`.")
+
+
+def refuse_several_runs(path: Path) -> None:
+    """Raises SetupError if `path` is the outer folder of an eval of several environments."""
+    if inner := sorted(config.parent for config in path.glob("*/config.toml")):
+        raise SetupError(f"{path} is not one run: its runs are in folders of their own. Give one, such as {inner[0]}")
 
 
 def saved_lines(file: Path, offset: int = 0) -> Iterator[SavedLine]:

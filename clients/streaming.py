@@ -10,10 +10,10 @@ from ..protocol.trace import Trace
 
 
 class Cancels:
-    """The cancels that each group of a stream has met since it was sent. A group may have finished before one came."""
+    """The cancels that each group of a stream or a feed has met since it was sent. It may have finished before one."""
 
     def __init__(self) -> None:
-        self.by_job: dict[asyncio.Future[Any], dict[str | None, int | None]] = {}  # The strictest for each tag.
+        self.by_job: dict[Any, dict[str | None, int | None]] = {}  # The strictest for each tag.
 
     def add(self, wanted: CancelRequest) -> None:
         for met in self.by_job.values():
@@ -21,7 +21,7 @@ class Cancels:
             met[wanted.tag] = None if before is None or wanted.older_than is None else max(before, wanted.older_than)
 
 
-def _is_cancelled(group: list[Trace], met: dict[str | None, int | None]) -> bool:
+def is_cancelled(group: list[Trace], met: dict[str | None, int | None]) -> bool:
     version = min((trace.policy_version for trace in group if trace.policy_version is not None), default=None)
     return any(CancelRequest(None, *wanted).selects("", group[0].tags, version) for wanted in met.items())
 
@@ -65,7 +65,7 @@ async def stream_groups(
                 supplier.cancel()
             elif isinstance(error, Cancelled) and not is_closed():
                 continue  # By tag or version.
-            elif not _is_cancelled(job.result(), met):
+            elif not is_cancelled(job.result(), met):
                 yield job.result()
         if draining:
             raise draining

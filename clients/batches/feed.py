@@ -5,7 +5,7 @@ import logging
 import math
 import os
 from collections import Counter
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Protocol
@@ -14,6 +14,7 @@ from ...protocol.codec import from_json, to_json
 from ...protocol.errors import BadRequest, Cancelled, Draining, NoBatch, NotReady, Overloaded, Unreachable
 from ...protocol.messages import EnvInfo
 from ...protocol.trace import Trace
+from ..streaming import Cancels, is_cancelled
 from ..training import task_in
 from .advantages import has_signal
 from .batch import Batch, lacks_tokens
@@ -42,6 +43,7 @@ class Daemon(Protocol):
 
     wants_tokens: bool
     slots_per_group: int
+    cancels: Cancels
 
     async def info(self, env: str | None) -> EnvInfo: ...
     async def run(self, env: str, task: Any, tag: str) -> list[Trace]: ...
@@ -60,6 +62,7 @@ class _Group:
     draw: Draw
     version: int  # When it was sent. Once it has finished, that of its oldest token.
     traces: list[Trace] = field(default_factory=list)
+    cancels: dict[str | None, int | None] = field(default_factory=dict)  # The trainer's, since it was sent.
 
 
 @dataclass(slots=True, eq=False)
@@ -118,15 +121,20 @@ class _Feed:
         self._error: BaseException | None = None
         self._refusal: str | None = None  # Why the daemon takes no work just now.
         self._cutoff: int | None = None  # The oldest version that is not stale, when that was last checked.
+        self._pace = 1  # Versions from one batch to the next, the last time.
+        self._taken_at: int | None = None  # The version when the last batch was taken.
 
     async def next_batch(self) -> Batch | None:
         """None when the last epoch has ended."""
         loop = asyncio.get_running_loop()
         began, reports = loop.time(), 1
         self._waiting = True
+        if self._taken_at is not None:
+            self._pace = max(1, self._version() - self._taken_at)
         while True:
             self._changed.clear()
             await self._drop_stale()
+            self._drop_ready(lambda group: bool(group.cancels) and is_cancelled(group.traces, group.cancels))
             self._refill()
             if self._error:
                 raise self._error
@@ -176,6 +184,7 @@ class _Feed:
             source = min(sources, key=lambda source: source.open / source.weight)
             group = _Group(source, source.order.draw(), self._version())
             source.running += 1
+            self._daemon.cancels.by_job[group] = group.cancels
             self._running[request := asyncio.create_task(self._run(group))] = group
             request.add_done_callback(self._on_end)
 
@@ -184,8 +193,8 @@ class _Feed:
         if not source.order.has_more or len(source.ready) >= max(1, self._places(1)[0][source.name]):
             return False
         ahead = 4 * math.ceil(self._max_running / self._settings.groups)  # Or a rare one would take the idle pool.
-        if (staleness := self._settings.max_staleness) is not None and staleness < ahead:
-            ahead = staleness + self._waiting  # A group that would be stale when its batch is due is never started.
+        if (staleness := self._settings.max_staleness) is not None and (steps := staleness // self._pace) < ahead:
+            ahead = steps + self._waiting  # A group that would be stale when its batch is due is never started.
         return source.open < self._places(ahead)[0][source.name]
 
     async def _run(self, group: _Group) -> list[Trace]:
@@ -250,6 +259,7 @@ class _Feed:
 
     def _drop(self, group: _Group, why: str, detail: str = "") -> None:
         source, draw = group.source, group.draw
+        del self._daemon.cancels.by_job[group]
         self._tally.dropped(why, group.traces)
         draw.tries += (deserves_another := why in ("stale", "failed"))
         if deserves_another and draw.tries < self._settings.max_tries:
@@ -271,16 +281,19 @@ class _Feed:
         ) == self._cutoff:
             return
         self._cutoff = cutoff
-        for source in self._sources.values():
-            for group in [group for group in source.ready if group.version < cutoff]:
-                source.ready.remove(group)
-                self._drop(group, "stale")
+        self._drop_ready(lambda group: group.version < cutoff)
         if old := [request for request, group in self._running.items() if group.version < cutoff]:
             if self._daemon.version() is None:
                 for request in old:
                     request.cancel()
             else:  # The daemon knows which of them have sampled. One that is still queued is not stale.
                 await self._daemon.cancel(self._tag, cutoff)
+
+    def _drop_ready(self, is_stale: Callable[[_Group], bool]) -> None:
+        for source in self._sources.values():
+            for group in list(filter(is_stale, source.ready)):
+                source.ready.remove(group)
+                self._drop(group, "stale")
 
     def _take(self, places: Counter[str], credits: dict[str, float], waited: float) -> Batch:
         groups, version = [], self._version()
@@ -290,12 +303,14 @@ class _Feed:
             taken, source.ready = source.ready[: places[source.name]], source.ready[places[source.name] :]
             for group in taken:
                 source.order.settle(group.draw)
+                del self._daemon.cancels.by_job[group]
                 self._tally.delivered(source.name, group.traces, max(0, version - group.version))
                 groups.append(group.traces)
             source.order.credit = credits[source.name]
             self._state.envs[source.name] = source.order.saved()
             gauges |= {f"groups/{source.name}": len(taken), f"epoch/{source.name}": source.order.epoch}
         self._state.batches += 1
+        self._taken_at = version
         self._waiting = False
         self._refill()
         gauges |= {

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, SupportsIndex, TypedDict
 
 from ...protocol.errors import BadRequest
@@ -51,7 +52,8 @@ class BatchSettings:
             if (value := getattr(self, name)) is None and name in _OPTIONAL:
                 continue
             if not isinstance(value, SupportsIndex) or operator.index(value) < least:
-                raise BadRequest(f"{name} is {value!r}; it must be a whole number, {least} or more")
+                bound = "" if name == "seed" else f", {least} or more"
+                raise BadRequest(f"{name} is {value!r}; it must be a whole number{bound}")
             setattr(self, name, operator.index(value))
         if self.rank >= self.world_size:
             raise BadRequest(f"rank is {self.rank}; it must be below world_size, which is {self.world_size}")
@@ -59,8 +61,8 @@ class BatchSettings:
             raise BadRequest("the rewards in a group of one never differ. Raise n, or pass need_signal=False.")
         if not (self.keep is None or callable(self.keep)):
             raise BadRequest("keep is a function that takes a group, and says whether to train on it")
-        if not self.max_wait > 0:
-            raise BadRequest(f"max_wait is {self.max_wait}; it must be a number of seconds above 0")
+        if not (isinstance(self.max_wait, Real) and self.max_wait > 0):
+            raise BadRequest(f"max_wait is {self.max_wait!r}; it must be a number of seconds above 0")
 
     def own_tasks(self, names: list[str]) -> dict[str, Sequence[Any]]:
         """The trainer's own tasks, for the environments that have them."""

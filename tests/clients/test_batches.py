@@ -181,6 +181,34 @@ def test_with_no_staleness_nothing_is_sampled_ahead_or_wasted(client):
     assert (len(batches), total(batches, "dropped/tokens")) == (5, 0)
 
 
+def test_a_trainer_that_takes_several_versions_for_a_batch_is_not_run_ahead_of(client):
+    version, batches = 0, []
+    client.resume(policy_version=version)
+    for batch in client.batches("fast", 2, 2, model=TOY, max_staleness=3, epochs=2):
+        batches.append(batch)
+        client.resume(policy_version=(version := version + 4))
+    assert Counter(indexes(batches)) == dict.fromkeys(range(10), 2)
+    later = batches[5:]  # The pace is not known in the first step.
+    assert [total(later, name) for name in ("running_groups", "ready_groups", "dropped/stale")] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("cancel", "versions"),
+    [({"older_than": 1}, {1}), ({"tag": "mine"}, {1}), ({"older_than": 0}, {0}), ({"tag": "other"}, {0})],
+)
+def test_the_trainers_own_cancel_reaches_groups_that_are_ready(client, cancel, versions):
+    finished = []
+    client.resume(policy_version=0)
+    batches = client.batches("fast", 5, 2, model=TOY, epochs=1, tags=["mine"], keep=lambda g: not finished.append(g))
+    first = next(batches)
+    until(lambda: len(finished) == 10)
+    client.resume(policy_version=1)
+    client.cancel(**cancel)
+    [second] = batches
+    assert {trace.policy_version for group in second.groups for trace in group} == versions
+    assert sorted(indexes([first, second])) == list(range(10))
+
+
 async def test_leaving_the_loop_cancels_the_rest(daemon):
     async with AsyncClient(daemon.address) as client:
         tasks = [{}, {"gate": "/nowhere"}]
@@ -263,6 +291,8 @@ STATE = {"seed": 0, "rank": 0, "world_size": 1}
         ({"mix": None}, "fast"),
         ({"n": 1}, "need_signal=False"),
         ({"groups": 0}, "groups is 0"),
+        ({"max_wait": None}, "max_wait is None"),
+        ({"seed": None}, "seed is None; it must be a whole number$"),
         ({"rank": 2, "world_size": 2}, "below world_size"),
         ({"tasks": iter([0])}, "list or a dataset"),
         ({"tasks": []}, "no tasks"),
