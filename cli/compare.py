@@ -54,6 +54,7 @@ def _print(c: Comparison) -> None:
         ("mean reward", _moved(a.mean_reward, b.mean_reward)),
         ("difference", f"{c.difference:+.3f}{spread}"),
         *((f"reward {name}", _moved(value, b.rewards[name])) for name, value in a.rewards.items()),
+        *((f"chat {name}", _moved(value, b.chats[name])) for name, value in a.chats.items()),
         ("truncated", f"{a.truncated_share:.1%} -> {b.truncated_share:.1%}"),
         ("output tokens", f"{a.output_tokens:.0f} -> {b.output_tokens:.0f}"),
     ]

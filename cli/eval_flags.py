@@ -69,6 +69,8 @@ def header(text: str) -> tuple[str, str]:
     if not (found := re.fullmatch(r"\s*([A-Za-z0-9_.-]+)\s*[:=]\s*([!-~](?:[ -~]*[!-~])?)\s*", text)):
         # The text is not repeated, as it may hold a key.
         raise argparse.ArgumentTypeError("needs a name and a value in ASCII, in quotes, as in 'X-Team: search'")
+    if found[2].lower() in ("bearer", "basic"):  # The shell has split the key off, and it would be taken for ENV.
+        raise argparse.ArgumentTypeError("needs quotes around the whole header, as in 'Authorization: Bearer KEY'")
     return found[1], found[2]
 
 
@@ -171,6 +173,8 @@ def plan_from_flags(args: argparse.Namespace, target: EvalDaemon, stored: Plan |
 
 def check_model(model: PlannedModel) -> None:
     if model.is_toy:
+        if model.renderer and not model.tokenizer:
+            raise SetupError("--renderer needs a tokenizer, and the toy model has none. Give --tokenizer too.")
         return
     if model.base_url is None:
         raise SetupError(f"--model {model.name} needs --base-url, as in http://127.0.0.1:8000/v1. There is no default.")

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -11,7 +12,7 @@ from ..protocol.errors import SetupError
 from .folder import Folder
 from .plan import Plan, env_differences, sampling_differences
 from .rows import distinct_lines
-from .summary import Mean
+from .summary import UNNAMED, Mean
 
 MOVES_KEPT = 200
 TOLERANCE = 1e-9  # Means of the same rewards in another order differ by less.
@@ -26,6 +27,7 @@ class Side(Struct, kw_only=True):
     toy: bool
     mean_reward: float
     rewards: dict[str, float]  # Over the paired tasks at which both runs have that reward.
+    chats: dict[str, float]  # Likewise, of each named chat.
     truncated_share: float
     output_tokens: float
     errors: int  # Rollouts, in the whole run.
@@ -59,6 +61,7 @@ class _Task:
     truncated: Mean = field(default_factory=Mean)
     output_tokens: Mean = field(default_factory=Mean)
     rewards: defaultdict[str, Mean] = field(default_factory=lambda: defaultdict(Mean))
+    chats: defaultdict[str, Mean] = field(default_factory=lambda: defaultdict(Mean))
 
 
 class SavedRun:
@@ -75,6 +78,8 @@ class SavedRun:
                 task.output_tokens.add(row.usage.output_tokens)
                 for name, score in row.rewards.items():
                     task.rewards[name].add(score)
+                for name, chat in row.chats.items():
+                    task.chats[name or UNNAMED].add(chat.reward)
 
 
 def compare(a: SavedRun, b: SavedRun, *, allow_changed_tasks: bool = False) -> Comparison:
@@ -115,19 +120,26 @@ def _value(mean: Mean) -> float:
     return mean.total / mean.count
 
 
+def _shared_means(pairs: Iterable[tuple[dict[str, Mean], dict[str, Mean]]]) -> dict[str, float]:
+    """For each name, the mean of the first run's means, over the tasks at which both runs have it."""
+    means = defaultdict[str, Mean](Mean)
+    for own, others in pairs:
+        for name, mean in own.items():
+            if mean.count and others.get(name, Mean()).count:
+                means[name].add(mean.value)
+    return {name: _value(mean) for name, mean in means.items()}
+
+
 def _side(run: SavedRun, other: SavedRun, paired: list[int]) -> Side:
-    tasks, rewards = [run.tasks[task] for task in paired], defaultdict[str, Mean](Mean)
-    for task in paired:
-        for name, mean in run.tasks[task].rewards.items():
-            if mean.count and other.tasks[task].rewards.get(name, Mean()).count:
-                rewards[name].add(mean.value)
+    tasks = [run.tasks[task] for task in paired]
     return Side(
         folder=str(run.folder.path),
         env=run.plan.env.name,
         model=run.plan.model.name,
         toy=run.plan.model.is_toy,
         mean_reward=statistics.fmean(_value(task.reward) for task in tasks),
-        rewards={name: _value(mean) for name, mean in rewards.items()},
+        rewards=_shared_means((run.tasks[task].rewards, other.tasks[task].rewards) for task in paired),
+        chats=_shared_means((run.tasks[task].chats, other.tasks[task].chats) for task in paired),
         truncated_share=statistics.fmean(_value(task.truncated) for task in tasks),
         output_tokens=statistics.fmean(_value(task.output_tokens) for task in tasks),
         errors=run.errors,

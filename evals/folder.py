@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ..clients.saved import refuse_several_runs
 from ..protocol.errors import SetupError
 from ..system.files import replacing, sync_folder
 from .plan import Plan, dump_plan, load_plan
@@ -37,6 +38,7 @@ class Folder:
 
     def read_plan(self) -> Plan:
         if not self.config.is_file():
+            refuse_several_runs(self.path)
             cause = "it has no config.toml" if self.path.is_dir() else "there is no such folder"
             raise SetupError(f"{self.path} is not an eval run: {cause}. Give the folder that `rolloutd eval` printed.")
         return load_plan(self.config.read_bytes(), str(self.config))

@@ -11,7 +11,7 @@ from .folder import Folder
 from .page_parts import data_element, page_frame, prompt_preview, trace_data
 from .plan import Plan
 from .rows import distinct_lines
-from .summary import summarize
+from .summary import PlayerSignal, summarize
 
 CONVERSATION_BYTES = 100_000_000  # What a browser opens in a few seconds. The rollouts share it equally.
 
@@ -21,6 +21,7 @@ def write_page(folder: Folder, plan: Plan, path: Path) -> None:
     allowance = CONVERSATION_BYTES // max(summary.rollouts, 1)
     start, end = page_frame("page.html", ["page.css"], ["page.js", "page_eval.js"])
     tasks: dict[int, dict[str, Any]] = {}
+    signal = PlayerSignal()
     with replacing(path) as page:
         page.write(start)
         for line, row in distinct_lines(folder.results, plan):
@@ -29,6 +30,8 @@ def write_page(folder: Folder, plan: Plan, path: Path) -> None:
             page.write(data_element(f"r{row.task_idx}-{row.rollout}", trace_data(trace, allowance)))
             task = tasks.setdefault(row.task_idx, {"index": row.task_idx, "prompt": "", "rollouts": []})
             task["prompt"] = task["prompt"] or prompt_preview(trace)
+            signal.add(row)
+            task["signal"] = row.task_idx in signal.tasks
             task["rollouts"].append(
                 {
                     "number": row.rollout,

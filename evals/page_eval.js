@@ -27,6 +27,7 @@ function showSummary() {
   const entries = (values, name, show) => Object.entries(values).flatMap(([key, value]) => entry(name(key), show(value)));
   byId("means").append(
     ...entries(s.rewards, (key) => key, fixed),
+    ...entries(s.chats, (key) => `${key} (chat)`, fixed),
     ...entries(s.metrics, (key) => `${key} (metric)`, fixed),
     ...entries(s.pass_at_k, (key) => `pass@${key}`, fixed),
   );

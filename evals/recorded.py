@@ -14,8 +14,9 @@ from ..clients.batches.advantages import has_signal
 from ..clients.saved import SavedLine, saved_lines, trace_files
 from ..protocol.codec import DecodeError, from_json
 from ..protocol.recording import decode_trace
-from ..protocol.trace import TOOL_ERRORS, Credit, Timings, TraceError, Usage
+from ..protocol.trace import TOOL_ERRORS, Credit, NamedChat, Timings, TraceError, Usage
 from .page_parts import PREVIEW, prompt_preview, shown_fields
+from .summary import UNNAMED
 
 
 class _Row(Struct, gc=False):
@@ -32,6 +33,7 @@ class _Row(Struct, gc=False):
     rewards: dict[str, float | None] = {}
     metrics: dict[str, float | None] = {}
     credits: list[Credit] = []
+    chats: dict[str, NamedChat] = {}
     stop_condition: str = "completed"
     truncated: bool = False
     usage: Usage = msgspec.field(default_factory=Usage)
@@ -108,7 +110,7 @@ class RecordingIndex:
     def _add(self, file: Path, lines: list[tuple[SavedLine, _Row]]) -> None:
         part, rows = next(self._parts), [row for _, row in lines]
         first, signal = rows[0], False
-        if any(row.credits for row in rows):
+        if any(row.credits or row.chats for row in rows):
             with suppress(ValueError):
                 signal = has_signal([decode_trace(line.data) for line, _ in lines])
         self._places[part] = _Place(file, [(line.offset, len(line.data)) for line, _ in lines])
@@ -132,4 +134,5 @@ def _listed(row: _Row) -> ListedRollout:
     if error := row.error:
         stop, cause = f"{error.phase}: {error.code}", error.cause[:PREVIEW] or error.code
         return ListedRollout(None, tokens, {}, row.truncated, tool_errors, stop, cause)
-    return ListedRollout(row.reward, tokens, row.rewards, row.truncated, tool_errors, row.stop_condition)
+    chats = {f"{name or UNNAMED} (chat)": chat.reward for name, chat in row.chats.items() if chat.reward is not None}
+    return ListedRollout(row.reward, tokens, row.rewards | chats, row.truncated, tool_errors, row.stop_condition)

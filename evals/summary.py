@@ -10,6 +10,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from ..clients.batches.advantages import centre
 from ..protocol.codec import to_json
 from ..protocol.trace import TOOL_ERRORS, NamedChat, TraceError
 from .folder import Folder, replacing
@@ -89,6 +90,21 @@ class ChatMeans:
         return _means(self._means)
 
 
+class PlayerSignal:
+    """Finds the tasks at which a player's reward differs between rollouts. A zero-sum game's own reward never does."""
+
+    def __init__(self) -> None:
+        self.tasks: set[int] = set()
+        self._first: dict[tuple[int, str], float] = {}
+
+    def add(self, row: ResultRow) -> None:
+        for name, chat in row.chats.items():
+            if chat.trained and chat.reward is not None and row.error is None:
+                first = self._first.setdefault((row.task_idx, name), chat.reward)
+                if any(centre([first, chat.reward])):
+                    self.tasks.add(row.task_idx)
+
+
 class Tally:
     """Takes rows in any order, and holds one float for each."""
 
@@ -101,6 +117,7 @@ class Tally:
         self._rewards: defaultdict[str, Mean] = defaultdict(Mean)
         self._metrics: defaultdict[str, Mean] = defaultdict(Mean)
         self._chats = ChatMeans()
+        self._signal = PlayerSignal()
         self._stops: Counter[str] = Counter()
         self._latency = Mean()
         self._latencies: Counter[float] = Counter()  # To three digits, which bounds its size.
@@ -119,6 +136,7 @@ class Tally:
         for name, value in row.metrics.items():
             self._metrics[name].add(value)
         self._chats.add(row.chats)
+        self._signal.add(row)
         self._with_tool_errors += bool(row.metrics.get(TOOL_ERRORS))
         self._truncated += row.truncated
         self._stops[row.stop_condition] += 1
@@ -133,30 +151,32 @@ class Tally:
             kind = (error.phase, error.code, cause)
         self._errors.setdefault(kind, ErrorCount(error.phase, error.code, 0, cause)).count += 1
 
-    def _groups(self) -> Iterator[list[float]]:
+    def _groups(self) -> Iterator[tuple[int, list[float]]]:
+        """Each task's place in the plan, and its scores."""
         size = self._plan.rollouts_per_task
         for start in range(0, len(self._scores), size):
             if group := [score for score in self._scores[start : start + size] if math.isfinite(score)]:
-                yield group
+                yield start // size, group
 
     def summary(self) -> Summary:
         plan = self._plan
-        total = 0.0
+        total, with_signal = 0.0, set(map(plan.place_of, self._signal.tasks))
         scored = groups = equal = 0
         outcomes: Counter[tuple[int, int]] = Counter()
-        for group in self._groups():
+        for place, group in self._groups():
             total += sum(group)
             scored += len(group)
             # Weights such as 0.7, 0.2 and 0.1 sum to a hair under 1.
             outcomes[len(group), sum(score >= plan.pass_threshold - 1e-9 for score in group)] += 1
             if len(group) > 1:
                 groups += 1
-                equal += min(group) == max(group)
+                equal += not (any(centre([min(group), max(group)])) or place in with_signal)
         errors = sum(error.count for error in self._errors.values())
         finished = self._rows - errors
         metrics, tool_errors = _means(self._metrics), self._metrics.get(TOOL_ERRORS, Mean()).total
         if tool_errors:  # A rollout without this metric had none, and counts in its mean.
             metrics[TOOL_ERRORS] = tool_errors / finished
+        scores = (group for _, group in self._groups())
         return Summary(
             env=plan.env.name,
             model=plan.model.name,
@@ -168,7 +188,7 @@ class Tally:
             missing=plan.rollouts - self._rows,
             scored=scored,
             mean_reward=total / scored if scored else None,
-            standard_error=clustered_standard_error(self._groups(), total / scored) if scored else None,
+            standard_error=clustered_standard_error(scores, total / scored) if scored else None,
             pass_threshold=plan.pass_threshold,
             pass_at_k=pass_at_k(outcomes),
             rewards=_means(self._rewards),

@@ -5,7 +5,7 @@ import json
 from rolloutd.evals.folder import Folder
 from rolloutd.evals.plan import Plan, PlannedEnv, PlannedModel
 from rolloutd.evals.rows import encode_row
-from rolloutd.protocol.trace import Trace, TraceError
+from rolloutd.protocol.trace import NamedChat, Trace, TraceError
 
 
 def plan_of(tasks=2, rollouts=2, grouped=False, **fields):
@@ -16,6 +16,11 @@ def plan_of(tasks=2, rollouts=2, grouped=False, **fields):
 
 def good(task, rollout, reward=1.0, **fields):
     return encode_row(Trace(task_idx=task, reward=reward, **fields), rollout)
+
+
+def seats(white):
+    """The chats of a zero-sum game."""
+    return {"white": NamedChat(reward=white), "black": NamedChat(reward=-white)}
 
 
 def failed(task, rollout, cause="it broke", phase="model", code="error", **fields):

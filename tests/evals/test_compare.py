@@ -7,7 +7,7 @@ from rolloutd.cli.main import parse_arguments
 from rolloutd.evals.plan import PlannedEnv, PlannedModel, Shuffle
 from rolloutd.protocol.errors import SetupError
 from tests.evals.browser import count, find
-from tests.evals.runs import failed, folder_of, good, plan_of
+from tests.evals.runs import failed, folder_of, good, plan_of, seats
 from tests.evals.test_page import HOSTILE, chat
 from tests.evals.test_resuming import FIXTURE
 
@@ -54,6 +54,13 @@ def test_the_difference_has_the_paired_standard_error(runs, capsys):
     for part in ("+0.312 +/- 0.277", "may be chance", "task 3  1.000 -> 0.750", "temperature was unset, now 0.5"):
         assert part in said
     assert "\x1b" not in said and "<img" not in (runs[1] / "compare.html").read_text()
+
+
+def test_a_zero_sum_game_is_compared_by_seat(tmp_path, capsys):
+    for name, whites in {"a": [-1.0, 1.0], "b": [1.0, 1.0]}.items():
+        folder_of(tmp_path / name, plan_of(2, 1), [good(i, 0, 0.0, chats=seats(x)) for i, x in enumerate(whites)])
+    compare(tmp_path / "a", tmp_path / "b")
+    assert "chat white 0.000 -> 1.000 chat black 0.000 -> -1.000" in " ".join(capsys.readouterr().out.split())
 
 
 def test_runs_on_different_tasks_are_refused(runs, tmp_path):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from rolloutd.cli.eval_flags import check_model
 from rolloutd.cli.main import parse_arguments
 from rolloutd.evals.plan import PlannedModel, Shuffle, dump_plan, load_plan, setting_differences
 from rolloutd.evals.run import client_model
@@ -27,7 +28,10 @@ ORDER = [64, 31, 130, 17, 109]  # Of 200 tasks, with seed 7. Stored runs depend 
         (f"--api-key={KEY} eval math", "COMMAND"),
         (f"--api-key {KEY} eval math", "COMMAND"),
         (f"serve math --api-key {KEY}", "rolloutd serve --help"),
-        (f"eval math --header Authorization:Bearer {KEY}", "Quote a value"),
+        (f"eval math --header Authorization:Bearer {KEY}", "quotes around"),
+        (f"eval --header Authorization:Bearer {KEY}", "quotes around"),
+        (f"eval math --header X-Key: {KEY}", "a name and a value"),
+        (f"eval math --header X-Key:Token {KEY}", "Quote a value"),
         (f"eval math --header {KEY}", "a name and a value"),
         ("eval math --temprature 1", "Did you mean --temperature?"),
         ("eval math --max_tokens 9", "Did you mean --max-tokens?"),
@@ -79,6 +83,11 @@ def test_a_renderer_is_sent_stored_and_fixed():
     assert setting_differences(plan, other) == ['model renderer was "qwen3", now unset']
 
 
+def test_the_toy_model_has_no_tokenizer_for_a_renderer():
+    with pytest.raises(SetupError, match="Give --tokenizer too"):
+        check_model(PlannedModel("toy", tokens=True, renderer="qwen3"))
+
+
 def test_a_shuffle_is_a_permutation_that_stored_runs_can_rely_on():
     def order(count, seed=7):
         plan = plan_of(count, shuffle=Shuffle(seed, 200))
@@ -109,6 +118,8 @@ def test_several_environments_end_with_one_table_and_resume_together(connected):
     assert "MEAN REWARD" in connected.resume("-n", "3")
     assert connected.asked() == [2] * 4
     assert [summary_of(connected.out / name)["scored"] for name in ("Quiz", "Contest")] == [6, 6]
+    for command in (["view"], ["export", "-o", "all.jsonl"], ["compare", connected.out], ["rescore"]):
+        assert f"such as {connected.out / 'Contest'}" in connected.run(*command, connected.out, status=2)
 
 
 @pytest.mark.rig

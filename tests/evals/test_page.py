@@ -8,7 +8,7 @@ from rolloutd.evals import page
 from rolloutd.evals.page import write_page
 from rolloutd.protocol.trace import Branch
 from tests.evals.browser import count, find, shows
-from tests.evals.runs import failed, folder_of, good, plan_of
+from tests.evals.runs import failed, folder_of, good, plan_of, seats
 
 HOSTILE = (
     "</script><!--<script>document.title='owned'</script><img src=x onerror=\"document.title='owned'\">$style &lt;"
@@ -120,3 +120,13 @@ def test_ten_thousand_rollouts_can_be_filtered_sorted_and_read(browser, tmp_path
     assert shows(browser, "#detail", "Task 2499, rollout 3")
     assert count(browser, "#tasks tr") == 1
     assert browser.get_log("browser") == []
+
+
+@pytest.mark.rig
+def test_a_game_shows_its_seats_and_is_all_equal_only_if_they_are(browser, tmp_path):
+    games = [[1.0, -1.0], [1.0, 1.0]]
+    lines = [good(task, n, 0.0, chats=seats(white)) for task in range(2) for n, white in enumerate(games[task])]
+    browser.get(page_of(tmp_path, plan_of(), lines).as_uri())
+    assert "white (chat) 0.500 black (chat) -0.500" in " ".join(find(browser, "#means").text.split())
+    find(browser, "option[value=flat]").click()
+    assert (count(browser, "#tasks tr"), find(browser, "#tasks td").text) == (1, "1")

@@ -17,12 +17,13 @@ from rolloutd.protocol.recording import encode_trace, group_lines, segment_name
 from rolloutd.protocol.trace import NamedChat, Trace, TraceError, Turn
 from tests.daemon import CLI, until
 from tests.evals.browser import count, find, points, shows, values
+from tests.evals.runs import seats
 from tests.evals.test_page import HOSTILE, chat
 
 FIXTURE = Path(__file__).with_name("recording-1")
 
 
-def lines(group, version, rewards, env="sums", weight=1.0, reply="Reply", **fields):
+def lines(group, version, scores, env="sums", weight=1.0, reply="Reply", **fields):
     traces = [
         Trace(
             env=env,
@@ -32,7 +33,7 @@ def lines(group, version, rewards, env="sums", weight=1.0, reply="Reply", **fiel
             messages=chat(f"Question {group}", f"{reply} {group}/{member}."),
             **fields,
         )
-        for member, reward in enumerate(rewards)
+        for member, reward in enumerate(scores)
     ]
     return group_lines([encode_trace(trace, tokens=False) for trace in traces], str(group), weight)
 
@@ -86,6 +87,16 @@ def test_the_index_follows_a_folder_that_grows_and_shrinks(tmp_path):
     assert index.traces(0) is None
     index.update()
     assert [index.traces(part)[0]["messages"][1]["content"] for part in index.groups] == ["\ud800 3/0."]
+
+
+def test_seats_that_differ_are_signal_without_credits_as_in_a_hosted_game(tmp_path):
+    def game(group, white):
+        return lines(group, 0, [0.0], chats=seats(white), turns=[Turn(0, 1, chat="white"), Turn(0, 1, chat="black")])
+
+    index = RecordingIndex(recording_of(tmp_path, game(1, 1.0), game(1, -1.0), game(2, 1.0), game(2, 1.0)))
+    index.update()
+    assert [group.signal for group in index.groups.values()] == [True, False]
+    assert index.groups[1].rollouts[0].rewards == {"white (chat)": 1.0, "black (chat)": -1.0}
 
 
 @pytest.mark.rig

@@ -3,9 +3,10 @@ import statistics
 
 import pytest
 
+from rolloutd.evals.plan import Shuffle
 from rolloutd.evals.summary import summarize
 from rolloutd.protocol.trace import Timings, Usage
-from tests.evals.runs import failed, folder_of, good, plan_of
+from tests.evals.runs import failed, folder_of, good, plan_of, seats
 
 
 def summary_for(path, groups, **settings):
@@ -89,3 +90,11 @@ def test_named_rewards_truncation_tokens_latency_and_causes(tmp_path):
     assert summary.latency == {"mean": 50.5, "p50": 50, "p90": 90, "p99": 99, "max": 100}
     causes = [(error.phase, error.count, error.cause) for error in summary.errors_by_cause]
     assert causes == [("model", 2, "no 'a' in 5 s"), ("scoring", 1, "no")]
+
+
+def test_a_group_is_all_equal_only_if_each_players_rewards_are(tmp_path):
+    plan = plan_of(4, 2, shuffle=Shuffle(0, 100))
+    games = [[1.0, -1.0], [1.0, 1.0], [0.0, 1.0]]
+    lines = [good(plan.task_at(i), n, 0.0, chats=seats(white)) for i in range(3) for n, white in enumerate(games[i])]
+    lines += [good(plan.task_at(3), 0, 0.3), good(plan.task_at(3), 1, 0.1 + 0.2)]
+    assert summarize(folder_of(tmp_path, plan, lines), plan).equal_group_share == 0.5
