@@ -140,8 +140,15 @@ class _Feed:
                 raise self._error
             places, credits = self._places(1)
             lacking = [source for source in self._sources.values() if len(source.ready) < places[source.name]]
+            if not places:
+                if not self._state.batches and (useless := [s for s in self._sources.values() if s.streak]):
+                    raise NoBatch(f"the last epoch ended before the first batch. {self._explain(useless)}")
+                return None
             if not lacking:
-                return self._take(places, credits, loop.time() - began) if places else None
+                return self._take(places, credits, loop.time() - began)
+            for source in lacking:
+                if not source.running and self._is_stalled(source):
+                    raise NoBatch(f"{source.streak.total()} groups in a row were of no use. {source.explain()}")
             waited = loop.time() - began
             if waited >= self._settings.max_wait:
                 raise NoBatch(f"no batch in {waited:.0f} s (max_wait). {self._explain(lacking)}")
@@ -189,8 +196,10 @@ class _Feed:
             request.add_done_callback(self._on_end)
 
     def _has_room(self, source: _Source) -> bool:
+        if not source.order.has_more or self._is_stalled(source):
+            return False
         # With its part of the next batch ready, an environment leaves the pool to the slower ones.
-        if not source.order.has_more or len(source.ready) >= max(1, self._places(1)[0][source.name]):
+        if len(source.ready) >= max(1, self._places(1)[0][source.name]):
             return False
         ahead = 4 * math.ceil(self._max_running / self._settings.groups)  # Or a rare one would take the idle pool.
         if (staleness := self._settings.max_staleness) is not None and (steps := staleness // self._pace) < ahead:
@@ -270,9 +279,11 @@ class _Feed:
                 self._tally.gave_up()
         source.streak[why] += 1
         source.details[why] = detail
+
+    def _is_stalled(self, source: _Source) -> bool:
+        """Whether too many groups in a row were of no use. One that still runs may yet end the streak."""
         count, waves = source.streak.total(), 2 * self._max_running
-        if count > max(FAILURES_IN_A_ROW if count == source.streak["failed"] else DROPS_IN_A_ROW, waves):
-            self._error = self._error or NoBatch(f"{count} groups in a row were of no use. {source.explain()}")
+        return count > max(DROPS_IN_A_ROW if source.streak["failed"] < count else FAILURES_IN_A_ROW, waves)
 
     async def _drop_stale(self) -> None:
         """Drop the ready groups that a new version has made stale, and cancel the running ones."""

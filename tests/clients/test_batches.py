@@ -124,14 +124,32 @@ def test_a_failed_task_gets_another_turn(client, tmp_path):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"tasks": [{"rewards": [1]}], "groups": 16}, r"257 groups in a row .* had equal rewards \(the last all 1\)"),
-        ({"tasks": [{"rewards": [None]}]}, r"33 groups in a row .* failure: dealt a failure"),
+        (
+            {"tasks": [{"rewards": [1]}], "groups": 16},
+            r"2[5-8]\d groups in a row .* had equal rewards \(the last all 1\)",
+        ),
+        ({"tasks": [{"rewards": [None]}]}, r"3[3-6] groups in a row .* failure: dealt a failure"),
+        ({"tasks": [{"rewards": [None]}], "epochs": 1}, r"ended before the first batch.* 3 failed .*dealt a failure"),
         ({"tasks": [{"gate": "/nowhere"}], "max_wait": 0.3}, r"max_wait.* fast has 4 groups running"),
     ],
 )
 def test_it_says_why_no_batch_comes(client, options, words):
     with pytest.raises(NoBatch, match=words):
         take(client, 1, **options)
+
+
+async def test_tasks_that_fail_at_once_do_not_end_a_run_whose_good_tasks_are_slow(daemon, tmp_path):
+    async with AsyncClient(daemon.address) as client:
+        options = {"model": TOY, "epochs": 1, "max_tries": 50}
+        tasks, before = (
+            [{"prompt": "slow", "gate": str(tmp_path / "gate")}, {"rewards": [None]}],
+            daemon.status()["failed"],
+        )
+        async with aclosing(client.batches("fast", 1, 2, tasks=tasks, **options)) as batches:
+            batch = asyncio.ensure_future(anext(batches))
+            await eventually(lambda: daemon.status()["failed"] - before >= 2 * 33)
+            (tmp_path / "gate").touch()
+            assert prompts([await batch]) == ["slow"] and (await batch).metrics["dropped/failed"] == 33
 
 
 def test_it_says_so_if_the_trainer_forgot_to_resume(client):
@@ -262,7 +280,8 @@ def test_each_player_is_compared_with_the_same_player(client):
 
 def test_a_game_that_one_player_always_wins_has_no_signal(client):
     task = {"rewards": [{"white": 1, "black": -1}], "chats": ["white", "black"]}
-    assert take(client, 1, tasks=[task], epochs=1) == []
+    with pytest.raises(NoBatch, match="1 had equal rewards"):
+        take(client, 1, tasks=[task], epochs=1)
 
 
 def test_each_turn_is_compared_with_the_same_turn(client):
