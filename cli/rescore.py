@@ -74,12 +74,14 @@ def _print_changes(before: Summary, after: Summary, changes: Changes) -> None:
     rows = [("mean reward", moved(before.mean_reward, after.mean_reward))]
     for name in before.rewards | after.rewards:
         rows.append((f"reward {name}", moved(before.rewards.get(name), after.rewards.get(name))))
+    for name in before.chats | after.chats:
+        rows.append((f"chat {name}", moved(before.chats.get(name), after.chats.get(name))))
     rows.append(("rollouts", f"{changes.rose} rose, {changes.fell} fell, {changes.unchanged} unchanged"))
     if changes.newly_scored or changes.newly_failed:
         rows.append(("scoring errors", f"{changes.newly_scored} mended, {changes.newly_failed} new"))
     if changes.not_rescored:
         rows.append(("not rescored", f"{changes.not_rescored} (failed before scoring, or in an incomplete group)"))
-    rows += [
-        (f"task {each.task_idx}, rollout {each.rollout}", moved(each.before, each.after)) for each in changes.largest
-    ]
+    for each in changes.largest:
+        player = f" for {each.chat}" if each.chat else ""
+        rows.append((f"task {each.task_idx}, rollout {each.rollout}", moved(each.before, each.after) + player))
     print_table(rows)

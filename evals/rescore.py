@@ -21,11 +21,12 @@ from .task_fields import TaskFields
 LARGEST = 10
 
 
-class Change(Struct):
+class Change(Struct, omit_defaults=True):
     task_idx: int
     rollout: int
     before: float
     after: float
+    chat: str | None = None  # The player whose reward this is, if the rollout's own did not move.
 
 
 class Changes(Struct):
@@ -43,15 +44,19 @@ class Changes(Struct):
             self.unchanged += before is after
             self.newly_scored += after is not None
             self.newly_failed += before is not None
-        elif math.isclose(before, after, abs_tol=1e-12):
-            self.unchanged += 1
-        else:
-            self.rose += after > before
-            self.fell += after < before
-            change = Change(row.task_idx, row.rollout, before, after)
-            self.largest = heapq.nlargest(
-                LARGEST, [*self.largest, change], key=lambda change: abs(change.after - change.before)
-            )
+            return
+        pairs: dict[str | None, tuple[float, float]] = {None: (before, after)}
+        for name, chat in row.chats.items():  # A zero-sum game's own reward never moves.
+            if chat.trained and chat.reward is not None and (now := trace.reward_of(name)) is not None:
+                pairs[name] = chat.reward, now
+        for name, (before, after) in pairs.items():
+            if not math.isclose(before, after, abs_tol=1e-12):
+                self.rose += after > before
+                self.fell += after < before
+                moves = [*self.largest, Change(row.task_idx, row.rollout, before, after, name)]
+                self.largest = heapq.nlargest(LARGEST, moves, key=lambda change: abs(change.after - change.before))
+                return
+        self.unchanged += 1
 
 
 Batch = list[tuple[ResultRow, Trace]]

@@ -4,8 +4,10 @@ import statistics
 import pytest
 
 from rolloutd.evals.plan import Shuffle
+from rolloutd.evals.rescore import Change, Changes
+from rolloutd.evals.rows import ResultRow
 from rolloutd.evals.summary import summarize
-from rolloutd.protocol.trace import Timings, Usage
+from rolloutd.protocol.trace import Timings, Trace, Usage
 from tests.evals.runs import failed, folder_of, good, plan_of, seats
 
 
@@ -98,3 +100,10 @@ def test_a_group_is_all_equal_only_if_each_players_rewards_are(tmp_path):
     lines = [good(plan.task_at(i), n, 0.0, chats=seats(white)) for i in range(3) for n, white in enumerate(games[i])]
     lines += [good(plan.task_at(3), 0, 0.3), good(plan.task_at(3), 1, 0.1 + 0.2)]
     assert summarize(folder_of(tmp_path, plan, lines), plan).equal_group_share == 0.5
+
+
+def test_a_rescore_counts_a_game_whose_winner_changed():
+    changes = Changes()
+    for task, white in enumerate([1.0, -1.0]):
+        changes.add(ResultRow(task, 0, 0.0, None, chats=seats(1.0)), Trace(reward=0.0, chats=seats(white)))
+    assert changes == Changes(unchanged=1, fell=1, largest=[Change(1, 0, 1.0, -1.0, "white")])
