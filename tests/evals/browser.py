@@ -36,9 +36,12 @@ def count(browser, selector):
 
 
 def shows(browser, selector, text):
+    from selenium.common.exceptions import StaleElementReferenceException
     from selenium.webdriver.support.wait import WebDriverWait
 
-    return WebDriverWait(browser, 60, 0.05).until(lambda _: text in find(browser, selector).text)
+    # The page may replace the element between finding it and reading it.
+    wait = WebDriverWait(browser, 60, 0.05, ignored_exceptions=[StaleElementReferenceException])
+    return wait.until(lambda _: text in find(browser, selector).text)
 
 
 def points(browser, env, measure):

@@ -40,7 +40,7 @@ def open_last(browser, env, measure):
 
 def replies_and_answer(browser):
     replies = []
-    for number in range(8):
+    for number in (*range(1, 8), 0):  # Rollout 0 is open at first, and each click must change the heading.
         find(browser, f"#detail button[title='Rollout {number}']").click()
         shows(browser, "#detail h3", f"rollout {number}")
         replies.append(find(browser, ".message.assistant .text").text)
