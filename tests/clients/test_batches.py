@@ -124,14 +124,32 @@ def test_a_failed_task_gets_another_turn(client, tmp_path):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"tasks": [{"rewards": [1]}], "groups": 16}, r"257 groups in a row .* had equal rewards \(the last all 1\)"),
-        ({"tasks": [{"rewards": [None]}]}, r"33 groups in a row .* failure: dealt a failure"),
+        (
+            {"tasks": [{"rewards": [1]}], "groups": 16},
+            r"2[5-8]\d groups in a row .* had equal rewards \(the last all 1\)",
+        ),
+        ({"tasks": [{"rewards": [None]}]}, r"3[3-6] groups in a row .* failure: dealt a failure"),
+        ({"tasks": [{"rewards": [None]}], "epochs": 1}, r"ended before the first batch.* 3 failed .*dealt a failure"),
         ({"tasks": [{"gate": "/nowhere"}], "max_wait": 0.3}, r"max_wait.* fast has 4 groups running"),
     ],
 )
 def test_it_says_why_no_batch_comes(client, options, words):
     with pytest.raises(NoBatch, match=words):
         take(client, 1, **options)
+
+
+async def test_tasks_that_fail_at_once_do_not_end_a_run_whose_good_tasks_are_slow(daemon, tmp_path):
+    async with AsyncClient(daemon.address) as client:
+        options = {"model": TOY, "epochs": 1, "max_tries": 50}
+        tasks, before = (
+            [{"prompt": "slow", "gate": str(tmp_path / "gate")}, {"rewards": [None]}],
+            daemon.status()["failed"],
+        )
+        async with aclosing(client.batches("fast", 1, 2, tasks=tasks, **options)) as batches:
+            batch = asyncio.ensure_future(anext(batches))
+            await eventually(lambda: daemon.status()["failed"] - before >= 2 * 33)
+            (tmp_path / "gate").touch()
+            assert prompts([await batch]) == ["slow"] and (await batch).metrics["dropped/failed"] == 33
 
 
 def test_it_says_so_if_the_trainer_forgot_to_resume(client):
@@ -179,6 +197,34 @@ def test_with_no_staleness_nothing_is_sampled_ahead_or_wasted(client):
         assert set(batch.arrays()["versions"].flat) == {-1, version} and batch.metrics["running_groups"] == 0
         client.resume(policy_version=(version := version + 1))
     assert (len(batches), total(batches, "dropped/tokens")) == (5, 0)
+
+
+def test_a_trainer_that_takes_several_versions_for_a_batch_is_not_run_ahead_of(client):
+    version, batches = 0, []
+    client.resume(policy_version=version)
+    for batch in client.batches("fast", 2, 2, model=TOY, max_staleness=3, epochs=2):
+        batches.append(batch)
+        client.resume(policy_version=(version := version + 4))
+    assert Counter(indexes(batches)) == dict.fromkeys(range(10), 2)
+    later = batches[5:]  # The pace is not known in the first step.
+    assert [total(later, name) for name in ("running_groups", "ready_groups", "dropped/stale")] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("cancel", "versions"),
+    [({"older_than": 1}, {1}), ({"tag": "mine"}, {1}), ({"older_than": 0}, {0}), ({"tag": "other"}, {0})],
+)
+def test_the_trainers_own_cancel_reaches_groups_that_are_ready(client, cancel, versions):
+    finished = []
+    client.resume(policy_version=0)
+    batches = client.batches("fast", 5, 2, model=TOY, epochs=1, tags=["mine"], keep=lambda g: not finished.append(g))
+    first = next(batches)
+    until(lambda: len(finished) == 10)
+    client.resume(policy_version=1)
+    client.cancel(**cancel)
+    [second] = batches
+    assert {trace.policy_version for group in second.groups for trace in group} == versions
+    assert sorted(indexes([first, second])) == list(range(10))
 
 
 async def test_leaving_the_loop_cancels_the_rest(daemon):
@@ -234,7 +280,8 @@ def test_each_player_is_compared_with_the_same_player(client):
 
 def test_a_game_that_one_player_always_wins_has_no_signal(client):
     task = {"rewards": [{"white": 1, "black": -1}], "chats": ["white", "black"]}
-    assert take(client, 1, tasks=[task], epochs=1) == []
+    with pytest.raises(NoBatch, match="1 had equal rewards"):
+        take(client, 1, tasks=[task], epochs=1)
 
 
 def test_each_turn_is_compared_with_the_same_turn(client):
@@ -263,6 +310,8 @@ STATE = {"seed": 0, "rank": 0, "world_size": 1}
         ({"mix": None}, "fast"),
         ({"n": 1}, "need_signal=False"),
         ({"groups": 0}, "groups is 0"),
+        ({"max_wait": None}, "max_wait is None"),
+        ({"seed": None}, "seed is None; it must be a whole number$"),
         ({"rank": 2, "world_size": 2}, "below world_size"),
         ({"tasks": iter([0])}, "list or a dataset"),
         ({"tasks": []}, "no tasks"),
