@@ -33,7 +33,10 @@ def use_mounts() -> None:
 def check_guarded() -> None:
     """The daemon would refuse too, but its advice is about flags and not mounts."""
     config = os.environ.get("ROLLOUTD_CONFIG")
-    stored = read_file(Path(config)) if config else {}
+    mistakes: list[str] = []
+    stored = read_file(Path(config), mistakes) if config else {}
+    if mistakes:
+        return  # The daemon reports them, and does not start.
     if not any(stored.get(name) or os.environ.get(f"ROLLOUTD_{name.upper()}") for name in ("keys", "allow")):
         raise SetupError(UNGUARDED)
 

@@ -81,12 +81,16 @@ class Rollout(Handle):
                 raise ValueError("the trainer picks the model and sampling of trained turns. Pass trained=False.")
             if system is None:
                 system = self.scope.shared.env.system_prompt
+        name = self._register_chat(name, trained)
+        return Chat(self, tools, system, trained, _spec_of(model), None if sampling is None else dict(sampling), name)
+
+    def _register_chat(self, name: str | None, trained: bool) -> str | None:
         if name is not None:
             if not (name and isinstance(name, str)):
                 raise ValueError(f'a chat\'s name is text, such as "white", not {name!r}')
             if self.trace.chats.setdefault(name := str(name), NamedChat(trained)).trained != trained:
                 raise ValueError(f"{name!r} names both a trained chat and one that is not. Give each its own name.")
-        return Chat(self, tools, system, trained, _spec_of(model), None if sampling is None else dict(sampling), name)
+        return name
 
     def sandbox(
         self, spec: SandboxSpec | None = None, *, keep: bool | None = None
@@ -111,11 +115,18 @@ class Rollout(Handle):
         tools: Iterable[ToolLike] = (),
         hidden_calls: bool = False,
         media_urls: bool = False,
+        name: str | None = None,
     ) -> RunResult:
-        """Run an agent program in a sandbox, a new one unless given one. Its model calls become the trace's turns."""
+        """Run an agent program in a sandbox, a new one unless given one. Its model calls become the trace's turns.
+
+        A `name` makes the agent a player of its own, as it does for a chat.
+        """
         from .agent.run import run_agent
 
-        return await run_agent(self, argv, sandbox, prompt, env, cwd, timeout, check, tools, hidden_calls, media_urls)
+        name = self._register_chat(name, trained=True)
+        return await run_agent(
+            self, argv, sandbox, prompt, env, cwd, timeout, check, tools, hidden_calls, media_urls, name
+        )
 
 
 def _spec_of(model: ClientModel | ModelSpec | None) -> ModelSpec | None:

@@ -141,10 +141,12 @@ class Session:
         extra: Settings | None = None,
         retry: bool | None = False,
         caller: Caller = Caller.MAIN,
+        chat: str | None = None,
     ) -> AsyncIterator[ChunkStream]:
         """Like `complete`, for the policy and in chunks. Entering waits for the first. Leaving closes the call."""
         stream = ChunkStream()
         call = self._call(messages, tools, trained, counted, None, None, extra, caller)
+        call.chat = chat
         async with aclosing(self._chunks(call, retry, stream)) as stream._rest:
             stream._first = await anext(stream._rest)
             yield stream

@@ -50,7 +50,7 @@ def load_config(
     """`envs` are as on the command line. `base` stands in for the file."""
     file = file or variables.get(f"{PREFIX}CONFIG")
     mistakes: list[str] = []  # All are reported together.
-    stored = _normal(copy.deepcopy(base)) if base is not None else _read_file(Path(file), mistakes) if file else {}
+    stored = _normal(copy.deepcopy(base)) if base is not None else read_file(Path(file), mistakes) if file else {}
     file_is_whole = not mistakes
     given = _merge(_normal(_from_variables(variables)), _normal(dict(flags or {})))
     given = _anchored(given, Path.cwd())
@@ -77,7 +77,7 @@ def load_config(
     raise SetupError("\n".join(dict.fromkeys(mistakes)))
 
 
-def _read_file(path: Path, mistakes: list[str]) -> Settings:
+def read_file(path: Path, mistakes: list[str]) -> Settings:
     """The settings that can be read. Lines that are not valid TOML are added to `mistakes`."""
     try:
         settings = parse_toml(path.read_bytes())

@@ -45,6 +45,7 @@ async def run_agent(
     tools: Iterable[ToolLike],
     hidden_calls: bool,
     media_urls: bool,
+    name: str | None,
 ) -> RunResult:
     """`Rollout.run_agent` has the defaults, and docs/agents.md the meanings."""
     scope = r.scope
@@ -64,7 +65,7 @@ async def run_agent(
         prompt = _as_text(prompt, preset.name)
     program = words[0]
     proxy = scope.shared.service(Proxy, lambda: Proxy(scope.session.settings.max_agent_body_bytes))
-    link = Link(scope.session, hidden_calls=hidden_calls, media_urls=media_urls, preset=preset is not None)
+    link = Link(scope.session, hidden_calls=hidden_calls, media_urls=media_urls, preset=preset is not None, chat=name)
     try:
         async with AsyncExitStack() as stack:
             # It stays open, as rewards read the agent's work.

@@ -44,7 +44,13 @@ class ModelFault(Rejected):
 
 class Link:
     def __init__(
-        self, session: Session, *, hidden_calls: bool = False, media_urls: bool = False, preset: bool = False
+        self,
+        session: Session,
+        *,
+        hidden_calls: bool = False,
+        media_urls: bool = False,
+        preset: bool = False,
+        chat: str | None = None,
     ) -> None:
         """A `preset` calls with `agent_secret`, and only the commands that it runs use `secret`."""
         self.secret = _new_secret()
@@ -67,6 +73,7 @@ class Link:
         self.rejected = False  # A model call was, and no trained one has been answered since.
         self.omitted_media = False  # The model refused an image or a file, so it is shown none.
         self._preset = preset
+        self._chat = chat
         self._session = session
         self._echoes = Echoes()
         self._requests: dict[asyncio.Task[object], int] = {}  # With the bytes that each has read.
@@ -192,6 +199,7 @@ class Link:
             call.extra.pop("tool_choice", None)
             call.extra.pop("parallel_tool_calls", None)
         options = {"tools": call.tools, "trained": not hidden, "counted": True, "extra": call.extra, "retry": retry}
+        options["chat"] = None if hidden else self._chat
         if emit is None:
             return await self._session.complete(messages, caller=caller, **options)
         async with self._session.stream(messages, caller=caller, **options) as stream:

@@ -374,3 +374,16 @@ async def test_a_cancel_ends_the_agent_and_its_call_in_a_sandbox_that_stays():
     async with serve(attempt, stalls) as served:
         trace = await served.one()
     assert "No such process" in trace.info["result"].stderr
+
+
+async def test_named_agents_are_players_with_rewards_of_their_own():
+    async def attempt(r):
+        await r.run_agent(agent("ask('e4')"), name="white")
+        await r.run_agent(agent("post('e4', stream=True).read()"), name="black")
+
+    async def score(r):
+        return {"white": 1, "black": -1}
+
+    async with serve(attempt, score=score) as served:
+        trace = await served.one()
+    assert [(turn.chat, trace.chats[turn.chat].reward) for turn in trace.turns] == [("white", 1), ("black", -1)]
