@@ -17,9 +17,9 @@ demo: .venv/.core
 test: .venv/.test
 	$(PYTEST)
 
-# These need root, and the programs that .ci/run installs.
+# Most of these need root, and the programs that .ci/run installs.
 test-rigs: .venv/.test
-	$(PYTEST) -m 'rig and not slow'
+	$(PYTEST) -m '(rig or lengthy) and not slow'
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

@@ -31,6 +31,7 @@ ELSEWHERE = {
     "rolloutd.clients.verl": "tests/clients/test_verl.py",
     "--runtime container": "tests/runtimes/test_remote_daemon.py",
     "--runtime prime": "tests/runtimes/test_remote_daemon.py",
+    "--model my-policy --base-url": "tests/inference/test_diagnosis.py",
     "--model smol": "tests/inference/test_llama.py",
     "verifiers:": "tests/server/verifiers/test_releases.py",
     "harbor --tasks": "tests/envs/builtin/harbor/test_trials.py",

@@ -12,7 +12,7 @@ from ...system.tasks import run_all
 from ..completion import Completion
 from .api import Exchange, Rejected, json_response
 
-BUFFER_CHUNKS = 64
+BUFFER_CHUNKS = 16
 KEEPALIVE_SECONDS = 3.0
 PAD_AFTER_SECONDS = 50.0  # Late, because a padded reply can no longer have an error's status.
 

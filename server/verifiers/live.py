@@ -28,7 +28,8 @@ class LiveRollouts:
 
     def _describe(self, member: int, place: int) -> RunningRollout:
         rollout = RunningRollout(member=member, phase=Phase.ROLLOUT)
-        if self._alone and (sessions := self.sessions()):  # They also have the prompt that is being answered.
+        # Members that are scored together have one agent each. A session also has the prompt that is being answered.
+        if sessions := self.sessions() if self._alone else self.sessions()[place : place + 1]:
             agents = [RunningRollout(member=member, phase=Phase.ROLLOUT) for _ in sessions]
             for session, agent in zip(sessions, agents, strict=True):
                 session.describe(agent)

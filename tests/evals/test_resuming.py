@@ -16,6 +16,8 @@ from tests.daemon import CLI, until
 from tests.evals.commands import number_in, refusal, right_if_even
 from tests.evals.runs import lines_of, rows_of, slots_of, snapshot, summary_of
 
+pytestmark = pytest.mark.lengthy
+
 FIXTURE = Path(__file__).with_name("format-1")
 
 

@@ -19,6 +19,8 @@ from tests.daemon import Daemon, free_port, until
 from tests.evals.commands import number_in, refusal, right_if_even
 from tests.evals.runs import lines_of, rows_of, slots_of, snapshot, summary_of
 
+pytestmark = pytest.mark.lengthy
+
 
 def test_the_toy_needs_no_url_and_says_what_it_is(project):
     printed = project.run("eval", "arithmetic", "--model", "toy", "-n", "20")

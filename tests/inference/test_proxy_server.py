@@ -170,7 +170,7 @@ async def test_the_buffer_holds_sixteen_chunks():
         await asyncio.sleep(0)
     relay.cancel()
     await asyncio.wait([relay])
-    assert taken == 1 + 16  # One is being written.
+    assert taken == 16 + 16  # One buffer's worth is being written.
 
 
 async def test_a_slow_reader_slows_the_engine():

@@ -22,6 +22,8 @@ from tests.runtimes.recording import NAME, recorded
 from tests.runtimes.served import HUMANEVAL, SAMPLE, TOY, WHOLE, check_humaneval, end, hold, rewards
 from tests.shared_data import ROOT, shared
 
+pytestmark = pytest.mark.lengthy
+
 KINDS = ("create", "delete")
 QUICK = {"prompt": "-", "check": "true"}
 HOLD = {"prompt": "-", "check": "sleep 600"}

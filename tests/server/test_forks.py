@@ -12,6 +12,8 @@ from rolloutd.clients import AsyncClient, NotReady
 from tests.daemon import Daemon, eventually, rolloutd
 from tests.server.stage import TOY
 
+pytestmark = pytest.mark.lengthy
+
 ARCHIVE = Path(__file__).with_name("archive.py")
 THREADED = Path(__file__).with_name("threaded.py")
 

@@ -10,6 +10,8 @@ from rolloutd.clients import AsyncClient
 from tests.daemon import Daemon, eventually, rolloutd
 from tests.server.stage import PUPPET, TOY, Stage
 
+pytestmark = pytest.mark.lengthy
+
 UNWELL = Path(__file__).with_name("unwell.py")
 PATIENCE = 10
 

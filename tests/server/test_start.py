@@ -9,6 +9,8 @@ from rolloutd.clients import AsyncClient, NotReady
 from tests.daemon import Daemon, alive, eventually, rolloutd
 from tests.server.stage import PUPPET, TOY, dealer, receive, request
 
+pytestmark = pytest.mark.lengthy
+
 
 def failed_start(tmp_path, *args, **variables):
     bind = [] if "--bind" in args else ["--bind", "ipc://daemon.sock"]

@@ -21,6 +21,8 @@ from tests.envs.tools import mcp_samples
 from tests.envs.tools.toolserver_samples import Notes
 from tests.envs.tools.toolserver_worker import model_calls, tool_worker
 
+pytestmark = pytest.mark.lengthy
+
 COMMAND = [sys.executable, mcp_samples.__file__]
 KEY = {"Authorization": "Bearer right\n"}
 

@@ -20,6 +20,8 @@ from tests.envs.tools.toolserver_samples import Notes
 from tests.envs.tools.toolserver_worker import model_calls, tool_worker
 from tests.shared_data import ROOT
 
+pytestmark = pytest.mark.lengthy
+
 notes = ToolServer(Notes)
 
 

@@ -29,6 +29,8 @@ from tests.server.stage import PUPPET, TOY
 from tests.server.training.conftest import PLAYER
 from tests.server.training.peers import Held
 
+pytestmark = pytest.mark.lengthy
+
 HOLDERS = {"client": Role.CLIENT, "operator": Role.OPERATOR, "worker": Role.WORKER}
 
 

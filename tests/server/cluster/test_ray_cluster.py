@@ -103,6 +103,7 @@ async def test_the_pool_grows_as_far_as_ray_has_room_and_withdraws_the_rest(clus
         assert json.loads(line)["worker"] == "w1"  # A worker's log comes through Ray unchanged.
 
 
+@pytest.mark.slow
 async def test_a_task_that_kills_its_worker_is_found_in_three_deaths(cluster, node, stage):
     configure(cluster, "seat")
     shutil.copy(PUPPET, cluster.project)
@@ -124,6 +125,7 @@ def test_a_wrong_address_fails_the_start_at_once(cluster):
         pass
 
 
+@pytest.mark.slow
 def test_a_killed_node_and_a_cut_link_lose_no_rollout_and_deliver_none_twice(cluster, node, tmp_path):
     configure(cluster, "seat")
     shutil.copy(PUPPET, cluster.project)

@@ -13,6 +13,8 @@ from tests.endpoint import ScriptedEndpoint, tool_call
 from tests.server.training.conftest import PLAYER, env_status, kill_busy_workers, outlast, start
 from tests.server.training.peers import Held
 
+pytestmark = pytest.mark.lengthy
+
 
 @pytest.mark.parametrize(
     ("task", "wrapped_up"),

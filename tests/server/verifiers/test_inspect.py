@@ -29,10 +29,15 @@ async def held_at(address, turn, relayed):
         async with AsyncClient(address) as client:
             if relayed:
                 await client.resume(policy_version=1)
-            before = (await client.status()).envs[0]
             group = asyncio.create_task(client.run_group(0, 2, model=Model("m", endpoint.url)))
             await eventually(lambda: len(held) == 2 or group.done())
             inspection = await client.inspect((await client.status()).oldest[0].id)
+
+            async def settled():
+                env = (await client.status()).envs[0]
+                return env.scored == env.completed and env  # Scores come with a worker's next beat.
+
+            before = await eventually(settled)
             released.set()
             traces = await group
 

@@ -367,6 +367,7 @@ def evaluate(rig, folder, env, release, *flags):
     return [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_the_harness_called_null_can_be_named_by_a_flag(rig, tmp_path):
     flags = "--option", "agent.harness.id=null", "--option", "agent.runtime.type=subprocess", "-n", "1"
     with ScriptedEndpoint() as endpoint:
@@ -375,7 +376,7 @@ def test_the_harness_called_null_can_be_named_by_a_flag(rig, tmp_path):
     assert tool["function"]["name"].endswith("add")
 
 
-@pytest.mark.parametrize("release", ["0.2.0", *slow("0.1.12", "0.3.1")])
+@pytest.mark.parametrize("release", slow("0.1.12", "0.2.0", "0.3.1"))
 def test_a_classic_single_turn_is_truncated_only_if_its_reply_was(rig, tmp_path, release):
     reasons = iter(["stop", "length"])
     with ScriptedEndpoint(lambda body: {"content": "41", "finish_reason": next(reasons)}) as endpoint:

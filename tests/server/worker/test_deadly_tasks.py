@@ -110,7 +110,7 @@ async def test_a_joined_machine_reports_the_culprit(tmp_path, stage, how, cause)
     assert cause in error.cause
 
 
-@pytest.mark.rig
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_a_hosted_verifiers_environment(tmp_path):
     async def run(daemon):
