@@ -12,13 +12,14 @@ from pathlib import Path
 
 import pytest
 
-from rolloutd.cli.main import build_parser
+from rolloutd.cli.main import build_parser, main
 from rolloutd.server.config_sources import load_config
 from tests.daemon import Daemon, rolloutd, until
 from tests.rigs import netns
 from tests.shared_data import ROOT, shared
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+GUIDES = ROOT / "docs/guides"
 
 # What needs more than this test has, and the test that runs the same thing for real. Its flags are still checked here.
 ELSEWHERE = {
@@ -26,6 +27,8 @@ ELSEWHERE = {
     "examples/async_grpo/": "tests/clients/test_async_example.py",
     "AgentPreset(": "tests/envs/agent/test_real_agents.py",
     "examples/grpo/": "tests/clients/test_trl.py",
+    "class Quiz(": "tests/test_docs.py",  # The first guide, which is followed whole.
+    "import Quiz": "tests/test_docs.py",
     "runs/flat": "tests/evals/test_flat_reward.py",
     "rolloutd.clients.trl": "tests/clients/test_trl.py",
     "rolloutd.clients.verl": "tests/clients/test_verl.py",
@@ -45,6 +48,12 @@ ELSEWHERE = {
     "rolloutd worker": "tests/server/cluster/test_joined.py",
 }
 RUN_BY_TESTS_DEPLOY = "deploy.md"
+# Guides whose commands run as one script, with the file that the reader saves: its name, language and block.
+FOLLOWED = {
+    "first-environment.md": ("ask.py", "python", -1),
+    "async-training.md": ("loop.py", "python", 0),
+    "operating.md": ("rolloutd.toml", "toml", 0),
+}
 
 
 def blocks(page, *languages):
@@ -59,6 +68,17 @@ def commands(page):
 
 def runs_here(text):
     return not any(mark in text for mark in ELSEWHERE)
+
+
+def not_printed(page, printed):
+    """The lines of output that the page shows and `printed` lacks, numbers and spacing aside."""
+
+    def shape(line):
+        return re.sub(r"-?\d+(\.\d+)?", "0", line).split()
+
+    shapes = [shape(line) for line in printed.splitlines()]
+    shown = "".join(blocks(page, "text")).splitlines()
+    return [line for line in shown if line not in ("", "...") and shape(line) not in shapes]
 
 
 def each(items):
@@ -78,7 +98,8 @@ def test_links_lead_somewhere_and_commands_have_real_flags(page):
             headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
     for args in commands(page):
-        assert build_parser(args[0]).parse_args([arg for arg in args if arg != "&"]).command == args[0]
+        words = [arg for arg in args if arg != "&" and not arg.startswith("2>")]
+        assert build_parser(args[0]).parse_args(words).command == args[0]
 
 
 @pytest.mark.parametrize("text", each(lambda page: blocks(page, "toml")))
@@ -134,7 +155,9 @@ def _serve_until_ready(args, folder):
 
 @pytest.mark.rig
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if commands(page) and page.name != RUN_BY_TESTS_DEPLOY], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if commands(page) and page.name not in (RUN_BY_TESTS_DEPLOY, *FOLLOWED)],
+    ids=lambda page: page.name,
 )
 def test_commands_run(page, tmp_path):
     _lay_out_task_files(tmp_path)
@@ -149,3 +172,30 @@ def test_commands_run(page, tmp_path):
             command, cwd=tmp_path, env=netns.without_proxies(os.environ), capture_output=True, text=True
         )
         assert result.returncode == 0, f"{args}\n{result.stdout}{result.stderr}"
+
+
+@pytest.mark.rig
+@pytest.mark.parametrize("name", FOLLOWED)
+def test_a_guide_prints_what_it_shows(name, tmp_path):
+    page, (file, language, index) = GUIDES / name, FOLLOWED[name]
+    (tmp_path / file).write_text(blocks(page, language)[index])
+    steps = "".join(filter(runs_here, blocks(page, "sh")))
+    script = f"set -e; trap 'kill $(jobs -p) 2>&- || true' EXIT\n{steps}wait"
+    variables = {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "ROLLOUTD_STATE_DIR": str(tmp_path / "state"),
+    }
+    result = subprocess.run(
+        netns.command(["bash", "-c", script]),
+        cwd=tmp_path,
+        env=netns.without_proxies(os.environ) | variables,
+        capture_output=True,
+        text=True,
+    )
+    assert (result.returncode, not_printed(page, result.stdout)) == (0, []), result.stdout + result.stderr
+
+
+def test_the_first_guide_shows_the_files_that_init_writes(tmp_path):
+    assert main(["init", str(tmp_path / "quiz")]) == 0
+    written = [(tmp_path / "quiz" / name).read_text() for name in ("quiz.py", "test_quiz.py")]
+    assert blocks(GUIDES / "first-environment.md", "python")[:2] == written

@@ -1,4 +1,4 @@
-"""Three environments whose reward goes flat, each for a planted reason. docs/rewards.md finds the reasons."""
+"""Three environments whose reward goes flat, each for a planted reason. See docs/guides/bad-reward.md."""
 
 import random
 from collections import deque

@@ -1,4 +1,4 @@
-"""Follows docs/rewards.md: runs its commands as they stand, and clicks where it says."""
+"""Follows docs/guides/bad-reward.md: runs its commands as they stand, and clicks where it says."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from tests.evals.browser import find, points, shows, values
 from tests.shared_data import ROOT
 from tests.test_docs import blocks
 
-GUIDE = ROOT / "docs" / "rewards.md"
+GUIDE = ROOT / "docs/guides/bad-reward.md"
 
 
 def run_commands(folder):

@@ -1,5 +1,6 @@
-"""docs/repositories.md, as a reader would follow it."""
+"""docs/guides/software-tasks.md, as a reader would follow it."""
 
+import subprocess
 import zipfile
 
 import pytest
@@ -10,13 +11,12 @@ from tests.endpoint import ScriptedEndpoint, tool_call
 from tests.rigs import netns
 from tests.runtimes.local import need_bubblewrap
 from tests.shared_data import ROOT
-from tests.test_docs import blocks, commands
+from tests.test_docs import blocks, commands, not_printed
 
-GUIDE = ROOT / "docs/repositories.md"
-FILES = {
+GUIDE = ROOT / "docs/guides/software-tasks.md"
+FILES = {  # The guide's repository has no dependency. This one does, which shows that `setup` ran.
     "repo/text.py": "from dashes import join\n\n\ndef slug(title):\n    return join(title.split())\n",
     "repo/requirements.txt": "dashes\n",
-    "hidden/slug/test_slug.py": "from text import slug\n\n\ndef test_slug():\n    assert slug('A B') == 'a-b'\n",
     "rolloutd.toml": '[sandbox]\nsetup_env = { PIP_NO_INDEX = "1", PIP_FIND_LINKS = "/workspace/wheels" }\n',
 }
 WHEEL = {
@@ -34,8 +34,8 @@ LOOK = tool_call("bash", command="python -c 'import text; print(text.slug(\"A B\
 def test_the_guides_environment_scores_a_fix_and_nothing_else(tmp_path):
     need_bubblewrap()
     [code] = blocks(GUIDE, "python")
+    subprocess.run(["sh", "-ec", blocks(GUIDE, "sh")[0]], cwd=tmp_path, check=True)
     for name, text in (FILES | {"repairs.py": code}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     (tmp_path / "repo/wheels").mkdir()
     with zipfile.ZipFile(tmp_path / "repo/wheels/dashes-1-py3-none-any.whl", "w") as wheel:
@@ -52,6 +52,7 @@ def test_the_guides_environment_scores_a_fix_and_nothing_else(tmp_path):
         for args, expected in zip(ahead, ["1 ready, 0 failed", "1 scored, 0 failed, mean reward 0"], strict=True):
             done = rolloutd(*args, **options)
             assert (done.returncode, expected in done.stdout) == (0, True), done.stdout + done.stderr
+        assert not_printed(GUIDE, done.stdout) == []
         with Daemon(*served, **options) as daemon, Client(daemon.address) as client:
             fixed, planted, looked = map(play, [FIX, PLANT, LOOK])
             assert "preparing a disk" not in daemon.log()
