@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from rolloutd.cli.main import build_parser, main
+from rolloutd.cli.main import build_parser
 from rolloutd.server.config_sources import load_config
 from tests.daemon import Daemon, rolloutd, until
 from tests.rigs import netns
@@ -195,7 +195,8 @@ def test_a_guide_prints_what_it_shows(name, tmp_path):
     assert (result.returncode, not_printed(page, result.stdout)) == (0, []), result.stdout + result.stderr
 
 
+@pytest.mark.rig
 def test_the_first_guide_shows_the_files_that_init_writes(tmp_path):
-    assert main(["init", str(tmp_path / "quiz")]) == 0
+    assert rolloutd("init", "quiz", cwd=tmp_path).returncode == 0
     written = [(tmp_path / "quiz" / name).read_text() for name in ("quiz.py", "test_quiz.py")]
     assert blocks(GUIDES / "first-environment.md", "python")[:2] == written
