@@ -244,6 +244,7 @@ class RuntimeConformance:
         await box.upload(source, "deep/copy")
         ran = await box.run("./link; mkfifo fifo; ln -s /etc/passwd outside; ln -s ../../x up", cwd="deep/copy")
         assert ran == RunResult(0, "ran\n")
+        await box.run("ln outside second; ln up third", cwd="deep/copy")  # tar stores these as hard links.
         await box.download("deep/copy", target := tmp_path / "out")
         came = sorted(str(path.relative_to(target)) for path in target.rglob("*"))
         assert came == ["a b", "a b/empty", "a b/é.sh", "link"]

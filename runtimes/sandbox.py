@@ -150,7 +150,7 @@ class Sandbox(ABC):
         finally:
             await process.kill()
         with self._tracker.call():
-            fault = await asyncio.to_thread(folders.unpack, archive, Path(target), MAX_FILE)
+            fault = await folders.in_thread(folders.unpack, archive, Path(target), MAX_FILE)
         if fault:
             raise OSError(errno.EINVAL, fault, source)
 
