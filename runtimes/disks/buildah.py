@@ -12,8 +12,8 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from ...protocol.errors import SetupError
 from ...system.folders import remove_tree
 from ...system.linux import kill_tree
 from ..errors import PreparationFailed
-from .cache import DiskCache, Draft, measure
+from .cache import Disk, DiskCache, Draft, measure
 from .images import ImageSource
 
 _STORE = "buildah"
@@ -59,7 +59,7 @@ async def build(
     options += ["--file", str(scratch / "Dockerfile"), "--ignorefile", str(scratch / "ignored"), *["--squash"] * flat]
     options += [f"--build-arg={name}" for name in variables]  # The values stay off the command line.
     context = str(source.context or scratch / "empty")
-    try:
+    async with _using(store):
         dockerfile = await _import_folders(source.dockerfile, buildah, env, draft)
         (scratch / "Dockerfile").write_text(dockerfile, "utf-8")
         await _run("the image's build", [*buildah, "build", *options, context], env | dict(variables), draft)
@@ -83,14 +83,21 @@ async def build(
                 draft.parents.append(layer.key)
                 draft.data["unpacked"] += layer.size
         await _run("the image's removal", [*buildah, "rmi", tag], env, draft)
-    finally:
-        store.size = await asyncio.to_thread(measure, store.folder)
-        store.save()
     await asyncio.to_thread(remove_tree, scratch)
     draft.data["layers"] = list(dict.fromkeys(reversed(draft.parents)))  # An overlay takes no folder twice.
     draft.data["config"] = {
         name: config.get("config", {}).get(name) for name in ("Env", "User", "WorkingDir", "Entrypoint")
     }
+
+
+@asynccontextmanager
+async def _using(store: Disk) -> AsyncIterator[None]:
+    try:
+        with store.changing():  # A buildah that is killed leaves its working container in the store.
+            yield
+    finally:
+        store.size = await asyncio.to_thread(measure, store.folder)
+        store.save()
 
 
 async def _import_folders(dockerfile: str, buildah: list[str], env: dict[str, str], draft: Draft) -> str:

@@ -3,6 +3,7 @@
     KEY/          a finished disk. Each user holds a shared lock on the folder, and eviction needs an exclusive one.
     KEY.draft/    a disk that is being made, locked by its maker. One rename finishes it, so none is seen half made.
     KEY.failed    the cause of a failure, and KEY.log its output
+    KEY/*.busy    a change to a shared disk is under way. If no one holds that disk, the change was cut short.
     NAME.trash/   a disk that is being removed
 
 The kernel frees a dead process's locks, so an unlocked draft or trash folder is a leftover, and is removed.
@@ -15,8 +16,8 @@ import json
 import os
 import subprocess
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,17 @@ class Disk:
         scratch = self.folder / f"{_RECORD}.new"
         scratch.write_text(json.dumps({"data": self.data, "parents": self.parents, "size": self.size}))
         scratch.replace(self.folder / _RECORD)
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """If a kill, a cancel or a time-out cuts the block short, the next trim removes this disk."""
+        (mark := self.folder / f"{os.urandom(8).hex()}.busy").touch()
+        try:
+            yield
+        except PreparationFailed:  # The program that failed has cleaned up.
+            mark.unlink()
+            raise
+        mark.unlink()
 
 
 @dataclass(slots=True)
@@ -174,6 +186,13 @@ class DiskCache:
         for mark in self.folder.glob(f"*/{_UNFLUSHED}"):
             if not mark.parent.suffix and not _read(mark.parent):
                 await self.remove(mark.parent.name)
+        for mark in list(self.folder.glob("*/*.busy")):
+            if not mark.parent.suffix and (lock := _lock(mark.parent, fcntl.LOCK_EX)) is not None:
+                try:
+                    if mark.exists():
+                        await self._remove(mark.parent)
+                finally:
+                    os.close(lock)
         limit = self._limit if limit is None else limit
         while True:
             disks = await asyncio.to_thread(self.disks)

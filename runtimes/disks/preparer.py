@@ -133,6 +133,7 @@ class Preparer:
         self, make: Make, plan: Callable[[], Awaitable[tuple[str, Make]]], spec: SandboxSpec, last: bool, draft: Draft
     ) -> None:
         cache = await self.cache()
+        self._tasks.start(self._trim_after(asyncio.current_task()))  # A failure can leave something too.
         async with cache.turn(self._settings.prepare_concurrency):
             log.info("preparing a disk", key=draft.key, log=str(draft.folder / "log"))
             try:
@@ -149,7 +150,6 @@ class Preparer:
                 cache.note_failure(draft, failure, seconds, self._conditions(spec))
                 log.warning("a disk could not be prepared", key=draft.key, cause=str(failure))
                 raise failure from None
-        self._tasks.start(self._trim_after(asyncio.current_task()))
 
     def _conditions(self, spec: SandboxSpec) -> str:
         return key_of(spec.setup_timeout, spec.memory, spec.disk, self._settings.setup_env)

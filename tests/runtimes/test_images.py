@@ -166,6 +166,22 @@ async def test_a_killed_preparation_leaves_nothing(settings, sandboxes, engine, 
 
     await eventually(is_tidy)
     assert str(tmp_path) not in Path("/proc/mounts").read_text()
+    assert not build_containers(tmp_path)
+
+
+def build_containers(folder):
+    """Those in the store that buildah has in the cache."""
+    lists = folder.glob("cache/*/buildah/store/*-containers/containers.json")
+    return [container for path in lists for container in json.loads(path.read_text())]
+
+
+@on("bubblewrap")
+async def test_a_build_that_timed_out_leaves_nothing(sandboxes, tmp_path):
+    await sandboxes.prepare(dockerfile(tmp_path, "FROM base:1\n"))
+    (tmp_path / "Slow").write_text("FROM base:1\nRUN sleep 600\n")
+    with pytest.raises(PreparationFailed, match="took over 4 s"):
+        await sandboxes.prepare(SandboxSpec(dockerfile=tmp_path / "Slow", setup_timeout=4))
+    await eventually(lambda: not build_containers(tmp_path))
 
 
 @on(by_hand=["podman", "docker"])
