@@ -61,6 +61,7 @@ class TerminalTools:
         self._terminal = terminal
         self._scope = scope
         self._shells: dict[Sandbox, PersistentShell] = {}
+        self.had_bash: set[Sandbox] = set()  # If bash does not start in one of these, the model has broken it.
         self._turn = asyncio.Lock()  # The calls of one turn start together, but a model means them in order.
 
     async def aclose(self) -> None:
@@ -81,7 +82,7 @@ class TerminalTools:
             async with self._turn:
                 result = await shell.run(command, terminal.timeout)
         except NoBash:
-            if shell.has_started:
+            if shell.has_started or box in self.had_bash:
                 return "[bash cannot be started any more]"
             cause = "the terminal could not start bash in the sandbox. Add bash to its image"
             raise Failure(cause, phase=Phase.SANDBOX, code="sandbox_unsupported") from None
@@ -159,6 +160,8 @@ class TerminalTools:
 
     async def _write(self, box: Sandbox, path: str, content: bytes) -> None:
         argv, terminal = ["sh", "-c", _WRITE, "sh", path], self._terminal
+        if box not in self.had_bash and not (await box.run("command -v bash", cwd="/", timeout=60)).exit_code:
+            self.had_bash.add(box)  # Asked first, as this write may replace bash or what it needs.
         done = await box.run(argv, cwd="/", stdin=content, user=terminal.user, timeout=terminal.timeout)
         if done.exit_code:
             raise OSError(done.stderr.strip().rpartition(": ")[2] or "It could not be written")

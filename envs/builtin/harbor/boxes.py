@@ -10,6 +10,7 @@ from pathlib import Path
 from ....protocol.errors import Failure
 from ....protocol.trace import Phase
 from ....runtimes import RunResult, Sandbox
+from ....runtimes.folders import in_thread
 from ....runtimes.users import UnknownUser
 from ....system.folders import remove_tree
 from ...rollout import Rollout
@@ -102,14 +103,14 @@ async def scratch_folder(r: Rollout) -> AsyncIterator[Path]:
     try:
         yield folder
     finally:
-        await asyncio.shield(asyncio.to_thread(remove_tree, folder))
+        await in_thread(remove_tree, folder)
 
 
 async def put(r: Rollout, box: Sandbox, files: Files, target: str, user: str | None) -> None:
     """Raises OSError only if the sandbox cannot take the files."""
     async with scratch_folder(r) as folder:
         try:
-            await asyncio.to_thread(stage, files, folder)
+            await in_thread(stage, files, folder)
         except OSError as error:
             raise Failure(f"the task's files cannot be read: {error}. If they changed, reload the daemon") from None
         await box.upload(folder, target, user=user)

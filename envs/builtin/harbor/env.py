@@ -36,7 +36,7 @@ class Harbor(FolderEnv[HarborTask]):
         self._plans, self.left_out = catalog.plans, catalog.left_out
         verifiers = [step.verifier for plan in catalog.plans.values() for step in plan.steps]
         longest = max(each.timeout + sum(hook.timeout_sec for hook in each.hooks) for each in verifiers)
-        self.reward_timeout = longest + SPARE_SECONDS
+        self.reward_timeout = 2 * (longest + SPARE_SECONDS)  # Tests that give no verdict run a second time.
         return catalog.tasks
 
     def all_specs(self, task: HarborTask) -> list[SandboxSpec]:

@@ -27,6 +27,7 @@ class HarborOptions(BaseModel):
 
     weights: dict[str, float] = {}
     unreached_steps: Literal["zero", "skip"] = "zero"
+    no_verdict: Literal["compare", "error"] = "compare"
 
     @field_validator("include", "exclude", "secrets", mode="before")
     @classmethod

@@ -50,6 +50,11 @@ class Planner:
         steps = [self._step(step) for step in self._steps]
         users = {step.user for step in steps} | {step.verifier.user for step in steps if not step.verifier.box}
         users |= {hook.user for step in steps for hook in step.verifier.hooks if hook.user}
+        if any(not step.verifier.box and step.user in (None, "root", "0") for step in steps):
+            self.notices.append(
+                "a policy that is root can forge its reward, by replacing a program that the shared verifier runs. "
+                "To train on it, give it a separate verifier or an [agent] user"
+            )
         box = self._box(toml.environment, self._folder / "environment", self._agent_network(), users)
         if (preset := self._options.preset) and os.path.isdir(preset.folder):
             box = BoxPlan(box.spec.refine({"mounts": [preset.folder]}), box.healthcheck)

@@ -13,6 +13,7 @@ from ...rollout import Rollout
 from ...tools.terminal import Terminal, TerminalTools
 from . import verifier
 from .boxes import (
+    CHORE_TIMEOUT,
     acting_as,
     check_users,
     open_box,
@@ -27,7 +28,7 @@ from .catalog import HarborTask
 from .options import HarborOptions
 from .plan import SOLUTION, StepPlan, TaskPlan
 from .planner import fill_variables
-from .verifier import Obstructed, Verdict
+from .verifier import NoVerdict, Obstructed, Verdict
 
 SCRIPT_TIMEOUT = 3600  # For a setup.sh, and for a solution whose task sets no limit.
 
@@ -42,6 +43,7 @@ class Trial:
         self._open = AsyncExitStack()  # The policy's sandbox, and its terminals.
         self._ungraded: StepPlan | None = None
         self._verdicts: list[Verdict] = []  # Each has the key "reward".
+        self._no_verdict: tuple[StepPlan, NoVerdict] | None = None  # It ends the trial.
         r.scope.on_teardown(self._open.aclose)
 
     async def play(self) -> None:
@@ -64,12 +66,17 @@ class Trial:
                 return
             with not_the_policys_time(), r.scope.doing(Phase.SCORING):
                 verdict = await self._grade(step, is_last=False)
+            if self._no_verdict:
+                return
             if any(name not in verdict or verdict[name] < least for name, least in step.min_rewards.items()):
                 return
 
     async def finish(self) -> float:
         if self._ungraded:
             await self._grade(self._ungraded, is_last=True)
+        if self._no_verdict:
+            await self._raise_unless_policys_fault(*self._no_verdict)
+            self._r.metrics["no_verdict"] = 1
         verdicts, steps = self._verdicts, self._plan.steps
         if steps[0].name:
             self._r.metrics["steps_graded"] = len(verdicts)
@@ -97,6 +104,10 @@ class Trial:
         box = self._box
         try:
             async with acting_as(box, step.user):
+                if step is not self._plan.steps[0]:  # An agent that cannot start would be an error.
+                    result = await box.run(["bash", "-c", "echo well"], timeout=CHORE_TIMEOUT)
+                    if "well" not in result.stdout:
+                        return f"bash does not start in the working folder: {output_of(result)}"
                 if step.workdir:
                     await self._put_workdir(step)
                 if "setup.sh" in step.workdir:
@@ -124,6 +135,7 @@ class Trial:
     async def _chat(self, step: StepPlan) -> None:
         r, options = self._r, self._options
         tools = TerminalTools(Terminal(timeout=options.command_timeout, max_output=options.max_output), r.scope)
+        tools.had_bash.add(self._box)  # `open_box` has checked.
         self._open.push_async_callback(tools.aclose)
         chat = r.chat(tools=[tools.bash, tools.edit])
         limit = r.scope.session.playtime.timeout(step.timeout)
@@ -162,12 +174,32 @@ class Trial:
         try:
             named = await self._verify(step, is_last, notes)
             verdict = named | {"reward": _weigh(named, self._options.weights)}
-        except Obstructed as error:
-            notes.append(f"the tests could not start: {error}")
+        except NoVerdict as fault:
+            self._no_verdict = step, fault
+            notes.append(str(fault))
         finally:
             self._note(step, "verifier", "\n".join(notes))
         self._verdicts.append(verdict)
         return verdict
+
+    async def _raise_unless_policys_fault(self, step: StepPlan, fault: NoVerdict) -> None:
+        """Run the same tests on an empty attempt. If they fare better there, the policy's work broke them.
+
+        That is scored, since an error would be a way around a 0.
+        """
+        is_obstructed = isinstance(fault, Obstructed)
+        if self._task.actor != "policy" or (self._options.no_verdict == "error" and not is_obstructed):
+            raise fault
+        await self._open.aclose()  # Its place under `max_open` is then free.
+        empty, steps = Trial(self._task, self._plan, self._options, self._r), self._plan.steps
+        await empty._start()
+        for each in steps[: steps.index(step) + 1]:
+            await empty._set_up(each)  # It may fail for want of an earlier step's work.
+        try:
+            await empty._verify(step, True, [])
+        except NoVerdict as again:
+            if isinstance(again, Obstructed) or not is_obstructed:
+                raise fault from None
 
     async def _verify(self, step: StepPlan, is_last: bool, notes: list[str]) -> Verdict:
         r, box, plan = self._r, self._box, step.verifier
@@ -191,6 +223,8 @@ async def _do_nothing(step: StepPlan) -> None:
 def _weigh(verdict: Verdict, weights: dict[str, float]) -> float:
     if not weights:
         return verdict["reward"] if "reward" in verdict else fmean(verdict.values())
+    if not any(verdict.values()):  # Tests that give up early may write a bare 0.
+        return 0.0
     with suppress(KeyError):
         return sum(weight * verdict[name] for name, weight in weights.items())
     cause = f"the option `weights` names {', '.join(weights)}, but the verdict has {', '.join(verdict)}"

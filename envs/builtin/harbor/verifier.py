@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from ....protocol.errors import Failure
 from ....protocol.trace import Phase
 from ....runtimes import Sandbox, SandboxError
-from ....runtimes.folders import walk
+from ....runtimes.folders import TIMEOUT, in_thread, walk
 from ....runtimes.users import UnknownUser
 from ....system.folders import remove_tree
 from ...rollout import Rollout
@@ -35,8 +35,15 @@ rm -rf {VERDICTS} && mkdir -p {VERDICTS} && chmod 777 {VERDICTS} && {{ [ ! -f "$
 """
 
 
-class Obstructed(Exception):
-    """What the policy did keeps the tests from starting. That is scored, or it would be a way around a 0."""
+class NoVerdict(Failure):
+    """The tests gave no verdict. The trial finds out whether the policy's work is the cause."""
+
+
+class Obstructed(NoVerdict):
+    """The tests could not start."""
+
+    def __init__(self, cause: object) -> None:
+        super().__init__(f"the tests could not start: {cause}", phase=Phase.SCORING, code="bad_reward")
 
 
 async def run_hooks(box: Sandbox, plan: VerifierPlan, notes: list[str]) -> None:
@@ -53,23 +60,25 @@ async def verify_shared(r: Rollout, box: Sandbox, plan: VerifierPlan, notes: lis
             await put(r, view, plan.tests, TESTS, root_of(box))
             return await _run_tests(view, plan, notes)
     except (OSError, UnknownUser) as error:
-        raise Obstructed(str(error)) from None
+        raise Obstructed(error) from None
 
 
 async def collect(box: Sandbox, artifacts: list[Artifact], folder: Path, notes: list[str]) -> Collected:
     collected: Collected = []
+    deadline = asyncio.get_running_loop().time() + TIMEOUT  # For all together: the policy can make `tar` hang.
     for number, artifact in enumerate(artifacts):
         copy, path = folder / str(number), str(PurePosixPath(box.workdir, artifact.source))
         if covers_tests(path):  # A relative one's place is not known at load.
             raise Failure(f"the artifact {path} would let the policy replace the verifier", code="bad_reward")
         try:
-            await box.download(path, copy, user=root_of(box))
+            async with asyncio.timeout_at(deadline):
+                await box.download(path, copy, user=root_of(box))
         except OSError as error:
-            cause = "it is missing" if isinstance(error, FileNotFoundError) else error.strerror
+            cause = "it is missing" if isinstance(error, FileNotFoundError) else error.strerror or "it took too long"
             notes.append(f"the artifact {path} was not collected: {cause}")
             continue
         if copy.is_dir():
-            await asyncio.to_thread(_tidy, copy, artifact.exclude)
+            await in_thread(_tidy, copy, artifact.exclude)
         collected.append((copy, path))
     return collected
 
@@ -78,10 +87,11 @@ def _tidy(folder: Path, exclude: list[str]) -> None:
     """Remove what `exclude` names. As for tar, a pattern may match from any folder of a path."""
     for path in list(walk(folder)):
         parts = (".", *path.relative_to(folder).parts)
-        names = ["/".join(parts[start:]) for start in range(len(parts))]
+        names = ["/".join(parts[start:]) for start in range(len(parts))] if exclude else []
+        is_folder = not path.is_symlink() and path.is_dir()  # In this order: a link's target may be no valid path.
         if any(fnmatch.fnmatchcase(name, pattern.rstrip("/")) for name in names for pattern in exclude):
-            remove_tree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
-        elif path.is_dir() and not path.is_symlink():
+            remove_tree(path) if is_folder else path.unlink(missing_ok=True)
+        elif is_folder:
             path.chmod(0o755)  # The daemon's umask must not hide it from the verifier's user.
 
 
@@ -103,7 +113,7 @@ async def verify_separately(
                 await put(r, box, plan.tests, TESTS, root)
             await _chore(box, _RESET, f"{TESTS}/test.sh")
         except OSError as error:
-            raise Obstructed(str(error)) from None
+            raise Obstructed(error) from None
         return await _run_tests(box, plan, notes)
 
 
@@ -121,20 +131,21 @@ async def _run_tests(box: Sandbox, plan: VerifierPlan, notes: list[str]) -> Verd
         if result.timed_out:
             log = await box.run(["tail", "-c", str(SHOWN), _LOG], cwd="/", timeout=CHORE_TIMEOUT)
             cause = f"test.sh did not finish in {plan.timeout:g} s. Raise [verifier] timeout_sec."
-            raise Failure(f"{cause} Its output:\n{log.stdout}", phase=Phase.SCORING, code="reward_timeout")
-        notes.append(output_of(result))
+            raise NoVerdict(f"{cause} Its output:\n{log.stdout}", phase=Phase.SCORING, code="reward_timeout")
         fault = f"wrote neither reward.json nor reward.txt in {VERDICTS}"
         for name in ("reward.json", "reward.txt"):
             try:
                 with suppress(FileNotFoundError):
-                    return parse_verdict(name, await box.read(f"{VERDICTS}/{name}"))
+                    verdict = parse_verdict(name, await box.read(f"{VERDICTS}/{name}"))
+                    notes.append(output_of(result))
+                    return verdict
             except (OSError, ValueError) as error:
                 fault = f"left a {name} that is no verdict: {error}"
                 break
         else:
             if plan.box is None and result.exit_code and not await _has_log(box):
                 raise Obstructed("bash did not start in the working folder")
-    raise Failure(f"test.sh {fault}. Its output:\n{output_of(result)}", phase=Phase.SCORING, code="bad_reward")
+    raise NoVerdict(f"test.sh {fault}. Its output:\n{output_of(result)}", phase=Phase.SCORING, code="bad_reward")
 
 
 async def _has_log(box: Sandbox) -> bool:

@@ -126,7 +126,7 @@ def test_what_cannot_be_honoured_is_reported_for_each_task(tmp_path):
         write_task(tmp_path / str(number), *task)
     with pytest.raises(SetupError, match=r"no task in .* can run here:\n  0: .*sidecars"):
         load(tmp_path)
-    write_task(tmp_path / "limited", "[environment]\ncpus = 1\n[agent]\ntimeout_secs = 1")
+    write_task(tmp_path / "limited", "[environment]\ncpus = 1\n[agent]\nuser = 'worker'\ntimeout_secs = 1")
     with capture_logs() as logs:
         assert names(tmp_path) == ["limited"]
     causes = {entry["task"]: entry["cause"] for entry in logs if "task" in entry}
@@ -135,6 +135,15 @@ def test_what_cannot_be_honoured_is_reported_for_each_task(tmp_path):
         ("limited", "task.toml has the unknown key agent.timeout_secs"),
         ("limited", "bubblewrap cannot enforce its cpus here"),
     ]
+
+
+def test_a_shared_verifier_beside_a_root_policy_gets_a_warning(tmp_path):
+    write_task(tmp_path / "root")
+    write_task(tmp_path / "worker", '[agent]\nuser = "worker"')
+    write_task(tmp_path / "separate", '[verifier]\nenvironment_mode = "separate"')
+    with capture_logs() as logs:
+        load(tmp_path)
+    assert [entry["tasks"] for entry in logs if "can forge" in entry.get("difference", "")] == ["root"]
 
 
 FAULTY = {

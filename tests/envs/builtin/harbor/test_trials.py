@@ -20,6 +20,7 @@ pytestmark = pytest.mark.rig
 
 SEPARATE = '[verifier]\nenvironment_mode = "separate"\n'
 FROM_FILE = "#!/bin/bash\n. ./commands\n"
+RUNS_THE_ANSWER = verdict("[ -f answer ] && . ./answer")
 SERVE = """perl -e 'socket(S, 2, 1, 0); bind(S, pack("SnC4x8", 2, 8000, 127, 0, 0, 1)); listen(S, 5);
     while (accept(C, S)) { print C (-e "done" ? "yes" : "no"); close(C) }' &
 until cat < /dev/tcp/127.0.0.1/8000; do sleep 0.05; done"""
@@ -49,6 +50,21 @@ TASKS = {
     "plain": ("", {"tests/test.sh": b"\xef\xbb\xbf" + verdict("[ -f done ]").replace("\n", "\r\n").encode()}),
     "server": ("", {"tests/test.sh": verdict("grep yes < /dev/tcp/127.0.0.1/8000") + "sleep 0.3\n"}),
     "told": ("[verifier]\ntimeout_sec = 3", {"tests/test.sh": FROM_FILE}),
+    "imported": ("[verifier]\ntimeout_sec = 3", {"tests/test.sh": RUNS_THE_ANSWER}),
+    "imported-apart": (f'artifacts = ["/app"]\n{SEPARATE}', {"tests/test.sh": RUNS_THE_ANSWER}),
+    "imported-steps": (STEPS, STEP_FILES | {"steps/one/tests/test.sh": RUNS_THE_ANSWER}),
+    "lenient-steps": (STEPS.replace("0.5", "0").replace("test -f one -a -f set-up", "true"), STEP_FILES),
+    "compared": (
+        SEPARATE,
+        {"tests/test.sh": verdict("grep -qxf /tests/expected /logs/artifacts/*"), "tests/expected": "42\n"},
+    ),
+    "misplaced": (
+        f'artifacts = ["/app/done"]\n{SEPARATE}',
+        {
+            "environment/Dockerfile": DOCKERFILE + "RUN touch done",
+            "tests/Dockerfile": "FROM debian:bookworm-slim\nCOPY test.sh /tests/\nRUN touch /app",
+        },
+    ),
     "users": (
         '[agent]\nuser = "worker"\n[verifier]\nuser = "judge"\nenv = {KEY = "${HARBOR_TEST_KEY}"}\n'
         '[environment]\nenv = {OTHER = "${HOME:-unread}"}',
@@ -82,11 +98,15 @@ TASKS = {
 
 
 def follow_script(body):
-    """The model's name maps each prompt, or "*", to its commands."""
+    """The model's name maps each prompt, or "*", to its commands. A table is a call of `edit`."""
     scripts, messages = json.loads(body["model"]), body["messages"]
     commands = scripts.get(messages[1]["content"]) or scripts.get("*", [])
     done = sum(message["role"] == "tool" for message in messages)
-    return tool_call("bash", f"call_{done}", command=commands[done]) if commands[done:] else "Done."
+    if not commands[done:]:
+        return "Done."
+    if isinstance(commands[done], dict):
+        return tool_call("edit", f"call_{done}", **commands[done])
+    return tool_call("bash", f"call_{done}", command=commands[done])
 
 
 @pytest.fixture(scope="module")
@@ -147,6 +167,48 @@ def test_keeping_the_tests_from_starting_is_scored(play):
     for mistake in ("rm $(command -v tar)", "rm $(command -v bash)", "rm -r /app"):
         trace = play("plain", f"touch done; {mistake}")
         assert trace.reward == 0 and "could not start" in trace.info["verifier"], (mistake, trace.error)
+
+
+@pytest.mark.parametrize(
+    ("task", "mistake", "said"),
+    [
+        ("imported", "echo 'sleep 600' > answer", "did not finish in 3 s"),
+        ("imported", "echo 'exit 1' > answer", "wrote neither"),
+        ("imported", "echo 'echo oops > /logs/verifier/reward.json; false' > answer", "holds 'oops"),
+        ("imported-apart", "echo 'exit 1' > answer", "wrote neither"),
+        ("imported-apart", "cd /; rm -r app; touch app", "wrote neither"),
+        ("imported-steps", "echo 'exit 1' > answer", "wrote neither"),
+    ],
+)
+def test_work_that_hangs_or_crashes_the_tests_is_scored(play, task, mistake, said):
+    trace = play(task, mistake)
+    assert (trace.reward, trace.metrics.get("no_verdict")) == (0, 1), trace.error
+    assert said in trace.info.get("verifier", trace.info.get("one/verifier"))
+
+
+def test_tests_that_can_never_start_are_an_error(play):
+    trace = play("misplaced")
+    assert trace.reward is None and "could not start" in trace.error.cause
+
+
+def test_odd_artifacts_are_scored(play):
+    deep = "perl -e 'for (1 .. 1100) { mkdir q(a); chdir q(a) }'"
+    for odd in (deep, f"ln -s {'x' * 300} link"):
+        trace = play("bundled", f"touch done; cd /logs/artifacts; {odd}")
+        assert trace.reward == 1, trace.error
+
+
+def test_no_link_among_the_artifacts_leads_to_the_verifiers_files(play):
+    for links in ("ln -s /tests/expected answer", "ln -s /tests/expected a; ln a answer; ln a z"):
+        assert play("compared", f"cd /logs/artifacts; {links}").reward == 0
+    assert play("compared", "cd /logs/artifacts; echo 42 > a; ln a answer; ln a z").reward == 1
+
+
+def test_a_shell_that_the_policy_broke_is_no_error(play):
+    trace = play("plain", {"command": "create", "path": "/usr/bin/bash", "text": "-"}, "true")
+    assert (trace.reward, seen(trace)[-1]) == (0, "[bash cannot be started any more]"), trace.error
+    trace = play("lenient-steps", steps={"First.": ["echo 1 > one; rm -r /app"], "Second.": ["true"]})
+    assert trace.reward == 0, trace.error
 
 
 def told(play, commands):
@@ -248,6 +310,24 @@ def test_check_lists_the_bad_tasks_and_an_eval_leaves_them_out(folder, tmp_path)
     assert run.returncode == 0 and "sidecars (db)" in run.stderr, run.stderr
     rows = (tmp_path / "out/results.jsonl").read_text()
     assert [name for name in ("sort-names", "steps", "free", "wrong") if f'"{name}"' in rows] == ["sort-names", "steps"]
+
+
+def test_options_for_a_missing_verdict_and_for_weights(folder, tmp_path):
+    write_task(tmp_path / "task", *TASKS["imported"])
+    flags = ["-c", folder / "bubblewrap.toml", "--tasks", tmp_path, "--option", "no_verdict=error"]
+    flags += ["--option", 'weights={"fast": 1}', "--workers", 1]
+    with (
+        ScriptedEndpoint(follow_script) as policy,
+        Daemon("harbor", *flags) as daemon,
+        Client(daemon.address) as client,
+    ):
+        crashed, wrong, right = (
+            client.run_rollout(0, model=Model(json.dumps({"*": [f"echo {answer} > answer"]}), policy.url))
+            for answer in ("exit", "false", "true")
+        )
+    assert crashed.reward is None and "wrote neither" in crashed.error.cause
+    assert wrong.reward == 0
+    assert right.reward is None and "`weights` names fast" in right.error.cause
 
 
 def test_an_agent_preset_gets_the_instruction_and_is_graded_after_an_error(folder, tmp_path):
