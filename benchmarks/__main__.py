@@ -14,7 +14,7 @@ from pathlib import Path
 from tests.rigs import netns
 from tests.shared_data import ROOT
 
-from . import crowd, disks, growth, harbor, long_rollouts, relay, rollouts, scale, tokens, trainer
+from . import crowd, disks, growth, harbor, long_rollouts, relay, rollouts, scale, tokens, trainer, utilisation
 from .figures import TABLE_HEAD, Figure, WrongWork, table_row, times_less, within
 from .load import KEY, KEY_VARIABLE
 
@@ -50,6 +50,7 @@ ROWS = {
     "logprobs": engine_reply,
     "import": trainer.client_import,
     "crowd": crowd.many_in_flight,
+    "batches": utilisation.engine_busy,
     "flat": flatness,
     "idle": rollouts.idle,
     "harbor": harbor.trial_overhead,

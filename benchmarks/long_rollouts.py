@@ -61,7 +61,7 @@ def extended_rows(quick: bool) -> list[Figure]:
                 long = [cpu(ours, engine, work) for _ in range(rounds)]
                 measure = f"CPU for a token-in turn at {many} turns: {case}"
                 by_turn.append(Figure(measure, "ms", [each / many for each in long], within(2), f"at {few}", short))
-                # verifiers tokenizes every opening of the history at each turn of a Jinja template, which takes hours.
+                # verifiers tokenizes every opening of the history at each turn of a Jinja template: too slow to run.
                 for release, peer in peers.items() if renderer == "qwen3" else ():
                     warm(peer, engine, work)
                     measure, theirs = f"CPU for a rollout of {many} turns: {case}", [cpu(peer, engine, work)]

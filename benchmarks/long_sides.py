@@ -20,7 +20,7 @@ from tests.shared_data import ROOT
 from .figures import require
 from .load import KEY_VARIABLE, PATIENCE, PoolLoad
 from .programs.long_work import passage
-from .servers import PROGRAMS, Program, get, new_address, stock_server
+from .servers import PROGRAMS, Program, answers, get, new_address, stock_server
 
 
 @dataclass(frozen=True)
@@ -60,14 +60,8 @@ def long_engine() -> Iterator[LongEngine]:
     with tempfile.TemporaryDirectory(prefix="bench-", dir="/tmp") as folder:
         subprocess.run([sys.executable, "-m", "benchmarks.programs.long_work", folder], cwd=ROOT, check=True)
         engine = LongEngine(f"http://127.0.0.1:{(port := free_port())}", folder)
-
-        def answers() -> bool:
-            with contextlib.suppress(OSError):
-                return bool(engine.last())
-            return False
-
         with Program(sys.executable, PROGRAMS / "long_engine.py", port, folder):
-            until(answers)
+            until(lambda: answers(f"{engine.root}/last"))
             yield engine
 
 

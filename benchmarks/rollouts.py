@@ -48,7 +48,7 @@ def single_turn(quick: bool) -> list[Figure]:
     ours, of_classic, of_pool = map(list, zip(*rounds[1:], strict=True))
     measure = "CPU for a single-turn rollout, whole server"
     return [
-        Figure(measure, "ms", ours, times_less(10), f"verifiers {CLASSIC}, classic", of_classic),
+        Figure(measure, "ms", ours, times_less(15), f"verifiers {CLASSIC}, classic", of_classic),
         Figure(measure, "ms", ours, None, f"verifiers {POOL}, in-process harness", of_pool),
     ]
 

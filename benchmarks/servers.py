@@ -117,14 +117,15 @@ def model_endpoint() -> Iterator[Endpoint]:
     port = free_port()
     endpoint = Endpoint(f"http://127.0.0.1:{port}/v1")
 
-    def answers() -> bool:
-        with contextlib.suppress(OSError):
-            return endpoint.calls() == 0
-        return False
-
     with Program(sys.executable, PROGRAMS / "endpoint.py", port):
-        until(answers)
+        until(lambda: answers(endpoint.url))
         yield endpoint
+
+
+def answers(url: str) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(get(url))
+    return False
 
 
 def get(url: str) -> bytes:

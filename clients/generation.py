@@ -144,7 +144,8 @@ async def _call(generate: GenerateFunction, prompts: list[list[int]], sampling: 
 def _read(wanted: Generate, result: Any) -> Generated:
     call = wanted.call
     try:
-        token_ids, logprobs, reason, arrays = (*result, *[None] * min(4 - len(result), 2))
+        padded: list[Any] = [*result, *[None] * min(4 - len(result), 2)]
+        token_ids, logprobs, reason, arrays = padded
         ids, values = (each.tolist() if hasattr(each, "tolist") else each for each in (token_ids, logprobs))
         answer = Generated(call, pack_ids(ids), pack_logprobs(values), str(reason) if reason else None)
     except Exception as error:

@@ -52,7 +52,8 @@ class _DaemonLoop(AsyncRolloutLoop):
         self._client = AsyncClient(daemon["address"], key=daemon["key"])
         tokenizer = daemon["tokenizer"] or name_of(self.tokenizer)
         self._model = Model(tokenizer, renderer=daemon["renderer"], generate=self._generate)
-        self._options: RunOptions = {"policy_version": lambda: self.model_version, **daemon["options"]}
+        self._options: RunOptions = {"policy_version": lambda: self.model_version}
+        self._options.update(daemon["options"])
         sampling = {"max_tokens": self.config.max_completion_length, "stop_token_ids": list(self.eos_token_ids)}
         sampling["chat_template_kwargs"] = self.chat_template_kwargs or None
         self._options["sampling"] = {**sampling, **(self._options.get("sampling") or {})}

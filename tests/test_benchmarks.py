@@ -7,7 +7,7 @@ from tests.server.verifiers.rig import python_of
 from tests.shared_data import ROOT
 
 # The other rows start verifiers many times over, which takes minutes.
-FEW = ["rollout", "record", "broker", "logprobs", "flat", "idle", "disks"]
+FEW = ["rollout", "record", "broker", "logprobs", "batches", "flat", "idle", "disks"]
 
 
 @pytest.mark.rig

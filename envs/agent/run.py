@@ -111,7 +111,9 @@ def _showing(preset: AgentPreset | None) -> SandboxSpec | None:
     return SandboxSpec(mounts=[preset.folder]) if preset and os.path.isdir(preset.folder) else None
 
 
-def _as_text(prompt: str | list[Message], program: str) -> str:
+def _as_text(prompt: str | list[Message] | None, program: str) -> str:
+    if prompt is None:
+        raise ValueError(f"{program} needs a task to work on, and this task has no prompt. Pass prompt=TEXT.")
     if isinstance(prompt, str):
         return prompt
     if any(message.get("role") not in ("system", "developer", "user") or media_of(message) for message in prompt):

@@ -169,10 +169,14 @@ def _numbers_agree(gold: Any, given: Any, *_: int) -> bool:
     return _close(gold, given)
 
 
+def _difference(equation: Any) -> sympy.Expr:
+    return equation.lhs - equation.rhs
+
+
 def _solutions_agree(gold: Any, given: Any, *precision: int) -> bool:
     """math-verify's comparison of two relations by their solutions, but for equations that have none."""
     if isinstance(gold, sympy.Eq) and isinstance(given, sympy.Eq) and not sympy.solve(gold, gold.free_symbols):
-        factor = sympy.simplify(sympy.Add(gold.lhs, -gold.rhs) / sympy.Add(given.lhs, -given.rhs))
+        factor = sympy.simplify(_difference(gold) / _difference(given))
         return bool(gold.free_symbols and factor.is_number and factor.is_finite and factor != 0)
     return _solve_and_compare(gold, given, *precision)
 

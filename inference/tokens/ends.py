@@ -20,7 +20,7 @@ def end_ids(tokenizer: Any, offline: bool) -> list[int]:
 
 def _configured(name: str, offline: bool) -> list[int]:
     """The ids at which vLLM and SGLang stop, unasked."""
-    from transformers.utils import cached_file
+    from transformers.utils.hub import cached_file
 
     try:
         path = cached_file(name, "generation_config.json", local_files_only=offline)

@@ -48,7 +48,7 @@ class PromptBuilder:
             return bridged
         asked = messages[: earlier.depth - 1]
         window = _window(asked, new) if check.passed else None
-        quick = window and self._from_window(window, messages[earlier.depth - 1], new, tools, earlier)
+        quick = self._from_window(window, messages[earlier.depth - 1], new, tools, earlier) if window else None
         if quick and len(messages) < 2 * check.length:
             return quick
         whole = self._append(asked, new, tools, earlier, None)

@@ -137,7 +137,7 @@ def summary(traces: list[Record], errors: list[Record]) -> Trace:
     if policy := [stock for stock in traces if is_trainable(stock)] or traces:
         main = policy[-1]
         stop = STOPS.get(main.get("stop_condition")) or main["stop_condition"]
-        last = [call for call in main.get("calls", main.get("nodes")) if call.get("finish_reason")][-1:]
+        last = [call for call in main["calls" if "calls" in main else "nodes"] if call.get("finish_reason")][-1:]
         trace.truncated = stop.startswith(TRUNCATING) or any(call["finish_reason"] == "length" for call in last)
         if not errors:
             _average_rewards(trace, policy)
