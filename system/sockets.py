@@ -7,6 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from contextvars import copy_context
 from typing import Any
 
 import zmq
@@ -53,6 +54,7 @@ class Channel:
         self._routed = routed
         self._loop = asyncio.get_running_loop()
         self._will_read = False
+        self._context = copy_context()
         self._loop.add_reader(socket.fileno(), self.read)
         self._read_soon()
 
@@ -106,7 +108,8 @@ class Channel:
 
     def _read_soon(self) -> None:
         self._will_read = True
-        self._loop.call_soon(self.read)
+        # Not in the sender's context, or a request that arrives now would inherit that rollout's variables.
+        self._loop.call_soon(self.read, context=self._context)
 
 
 def keep_alive(socket: zmq.Socket) -> None:
