@@ -43,7 +43,7 @@ async def busy_shares(
         for version in range(WARM_STEPS + steps + 1):
             await client.resume(policy_version=version)
             traces = [trace for group in await anext(batches) for trace in group]
-            whole = sum(len(each.turns) == 3 and each.reward == each.usage.completion_tokens for each in traces)
+            whole = sum(len(each.turns) == 3 and each.reward == each.usage.output_tokens for each in traces)
             require(whole == GROUPS * N, "a batch must hold every rollout whole", whole)
             readings.append((time.monotonic(), json.loads(get(url))))
             await asyncio.sleep(step_seconds)

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 import tomllib
 from pathlib import Path
 
@@ -175,24 +176,26 @@ def test_commands_run(page, tmp_path):
         assert result.returncode == 0, f"{args}\n{result.stdout}{result.stderr}"
 
 
+def run_script(steps, folder):
+    """Runs shell lines with a loopback of their own, and stops what they leave in the background."""
+    script = f"set -e; trap 'kill $(jobs -p) 2>&- || true; wait' EXIT\n{steps}"
+    with tempfile.TemporaryDirectory(dir="/tmp") as state:  # pytest's folders are too long for sockets.
+        variables = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "ROLLOUTD_STATE_DIR": state}
+        return subprocess.run(
+            netns.command(["bash", "-c", script]),
+            cwd=folder,
+            env=netns.without_proxies(os.environ) | variables,
+            capture_output=True,
+            text=True,
+        )
+
+
 @pytest.mark.rig
 @pytest.mark.parametrize("name", FOLLOWED)
 def test_a_guide_prints_what_it_shows(name, tmp_path):
     page, (file, language, index) = GUIDES / name, FOLLOWED[name]
     (tmp_path / file).write_text(blocks(page, language)[index])
-    steps = "".join(filter(runs_here, blocks(page, "sh")))
-    script = f"set -e; trap 'kill $(jobs -p) 2>&- || true' EXIT\n{steps}wait"
-    variables = {
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-        "ROLLOUTD_STATE_DIR": str(tmp_path / "state"),
-    }
-    result = subprocess.run(
-        netns.command(["bash", "-c", script]),
-        cwd=tmp_path,
-        env=netns.without_proxies(os.environ) | variables,
-        capture_output=True,
-        text=True,
-    )
+    result = run_script("".join(filter(runs_here, blocks(page, "sh"))) + "wait", tmp_path)
     assert (result.returncode, not_printed(page, result.stdout)) == (0, []), result.stdout + result.stderr
 
 

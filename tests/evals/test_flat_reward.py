@@ -1,19 +1,13 @@
 """Follows docs/guides/bad-reward.md: runs its commands as they stand, and clicks where it says."""
 
 import json
-import os
 import re
-import shlex
-import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from tests.evals.browser import find, points, shows, values
 from tests.shared_data import ROOT
-from tests.test_docs import blocks
+from tests.test_docs import blocks, run_script
 
 GUIDE = ROOT / "docs/guides/bad-reward.md"
 
@@ -21,16 +15,9 @@ GUIDE = ROOT / "docs/guides/bad-reward.md"
 def run_commands(folder):
     """Returns what they printed."""
     (folder / "examples").symlink_to(ROOT / "examples")
-    (serve, *lines), printed = "".join(blocks(GUIDE, "sh")).splitlines(), ""
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    options = {"cwd": folder, "env": os.environ | {"PATH": path, "ROLLOUTD_STATE_DIR": str(folder / "state")}}
-    with subprocess.Popen(shlex.split(serve.removesuffix("&")), **options) as daemon:
-        try:
-            for line in lines:
-                printed += subprocess.check_output(shlex.split(line), text=True, **options)
-        finally:
-            daemon.send_signal(signal.SIGTERM)
-    return printed
+    result = run_script("".join(blocks(GUIDE, "sh")), folder)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
 def open_last(browser, env, measure):
