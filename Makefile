@@ -35,8 +35,9 @@ check-versions: .venv/.test
 
 bench: .venv/.test
 	tests/rigs/verifiers.sh
+	tests/rigs/release.sh
 	tests/rigs/harbor.sh
-	-$(BIN)/python -m compileall -qq -j0 .peers/verifiers-0.2.0/lib .peers/verifiers-0.4.0/lib
+	-$(BIN)/python -m compileall -qq -j0 .peers/verifiers-0.2.0/lib .peers/verifiers-0.4.*/lib
 	$(BIN)/python -m benchmarks
 
 $(BIN)/uv:

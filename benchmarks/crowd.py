@@ -72,6 +72,7 @@ def many_in_flight(quick: bool) -> list[Figure]:
     crowd = f"{in_flight:,} in flight, {delay:g} s model"
     return [
         Figure(f"{crowd}: share of the ideal rate", "%", shares, at_least(90)),
+        Figure(f"{crowd}: the same, for the first wave", "%", shares[:1], at_least(92)),
         Figure(f"{crowd}: health check at p99", "ms", health, at_most(50)),
         Figure("memory for a rollout that waits for the model", "KB", ours, times_less(2), f"verifiers {POOL}", theirs),
     ]

@@ -10,7 +10,7 @@ from tests.daemon import until
 
 from .figures import Figure, require, times_less
 from .load import Load, NativeLoad, PoolLoad
-from .servers import POOL, Daemon, Endpoint, Program, model_endpoint, stock_python, stock_server
+from .servers import NEWEST, POOL, Daemon, Endpoint, Program, model_endpoint, stock_python, stock_server
 
 SLOTS = 10  # Both pools grow when 9 slots for each worker are in use.
 ROLLOUTS = 100  # That a worker serves before its memory is read. A fork copies pages as it touches them.
@@ -49,11 +49,16 @@ def new_workers(quick: bool) -> list[Figure]:
         native = grow(Daemon(*flags), NativeLoad, endpoint, added, rollouts)
         hosting = Daemon(*flags, "--python", stock_python(POOL), env="verifiers:stock_taskset")
         hosted = grow(hosting, PoolLoad, endpoint, added, rollouts)
-        stock = grow(stock_server(POOL, "stock_taskset.py", added + 1, SLOTS), PoolLoad, endpoint, added, rollouts)
+        stock, newest = (
+            grow(stock_server(release, "stock_taskset.py", added + 1, SLOTS), PoolLoad, endpoint, added, rollouts)
+            for release in (POOL, NEWEST)
+        )
     peer, first, memory = f"verifiers {POOL}", "time to a new worker's first rollout", "memory for an added worker"
     return [
         Figure(first, "ms", native[0], times_less(100), peer, stock[0]),
+        Figure(first, "ms", native[0], None, f"verifiers {NEWEST}", newest[0]),
         Figure(f"{first}, hosting a verifiers environment", "ms", hosted[0], times_less(30), peer, stock[0]),
         Figure(memory, "MB", native[1], times_less(10), peer, stock[1]),
+        Figure(memory, "MB", native[1], None, f"verifiers {NEWEST}", newest[1]),
         Figure(f"{memory}, hosting a verifiers environment", "MB", hosted[1], times_less(4), peer, stock[1]),
     ]

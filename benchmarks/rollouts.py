@@ -10,7 +10,7 @@ from tests.daemon import until
 from .figures import Figure, at_most, require, times_less, within
 from .load import ClassicLoad, Load, NativeLoad, PoolLoad
 from .programs.endpoint import COMPLETION
-from .servers import CLASSIC, POOL, Daemon, Endpoint, model_endpoint, stock_server
+from .servers import CLASSIC, NEWEST, POOL, Daemon, Endpoint, model_endpoint, stock_server
 
 IN_FLIGHT = 128
 WORKERS = 2
@@ -29,7 +29,7 @@ def single_turn(quick: bool) -> list[Figure]:
         endpoint = stack.enter_context(model_endpoint())
         daemon = stack.enter_context(Daemon("--workers", WORKERS))
         classic = stack.enter_context(stock_server(CLASSIC, "stock_classic.py", WORKERS))
-        pool = stack.enter_context(stock_server(POOL, "stock_taskset.py", WORKERS))
+        pool, newest = (stack.enter_context(stock_server(each, "stock_taskset.py", WORKERS)) for each in (POOL, NEWEST))
         # A few seconds of work for each.
         sizes = {
             stack.enter_context(kind(server, endpoint.url)): 8 if quick else rollouts
@@ -37,19 +37,21 @@ def single_turn(quick: bool) -> list[Figure]:
                 (NativeLoad, daemon, 6000),
                 (ClassicLoad, classic, 1000),
                 (PoolLoad, pool, 500),
+                (PoolLoad, newest, 500),
             ]
         }
-        # In turn, so that a change in the machine's load touches all three. The first round warms them up.
+        # In turn, so that a change in the machine's load touches all. The first round warms them up.
         rounds = [
             [cpu_per_rollout(load, endpoint, size) for load, size in sizes.items()] for _ in range(2 if quick else 6)
         ]
         counted = sum(float(line.split()[-1]) for line in daemon.metrics().splitlines() if _counts_rollouts(line))
         require(counted == next(iter(sizes)).sent, "the metrics must count every rollout", counted)
-    ours, of_classic, of_pool = map(list, zip(*rounds[1:], strict=True))
+    ours, of_classic, of_pool, of_newest = map(list, zip(*rounds[1:], strict=True))
     measure = "CPU for a single-turn rollout, whole server"
     return [
         Figure(measure, "ms", ours, times_less(15), f"verifiers {CLASSIC}, classic", of_classic),
         Figure(measure, "ms", ours, None, f"verifiers {POOL}, in-process harness", of_pool),
+        Figure(measure, "ms", ours, None, f"verifiers {NEWEST}, likewise", of_newest),
     ]
 
 

@@ -15,7 +15,7 @@ from rolloutd.protocol.tokens import pack_ids, pack_logprobs
 from rolloutd.protocol.trace import Trace
 
 from .figures import Figure, require, times_less
-from .servers import POOL, PROGRAMS, stock_python
+from .servers import NEWEST, POOL, PROGRAMS, stock_python
 from .tokens import TOKENS
 
 _TIMED_IMPORT = """
@@ -63,7 +63,10 @@ def long_trace(quick: bool) -> list[Figure]:
     dice, repeats = random.Random(0), 3 if quick else 32
     ids = [dice.randrange(150_000) for _ in range(TOKENS)]
     logprobs = [-dice.expovariate(2) for _ in ids]
-    stock = _output(stock_python(POOL), "-P", PROGRAMS / "stock_trace.py", repeats, given=json.dumps([ids, logprobs]))
     ours = [_trace_cpu(ids, logprobs) for _ in range(repeats)]
-    measure = f"CPU for a {TOKENS:,}-token trace, from worker to arrays"
-    return [Figure(measure, "ms", ours[1:], times_less(6), f"verifiers {POOL}", json.loads(stock)[1:])]
+    measure, figures = f"CPU for a {TOKENS:,}-token trace, from worker to arrays", []
+    for release, goal in [(POOL, times_less(6)), (NEWEST, None)]:
+        program = stock_python(release), "-P", PROGRAMS / "stock_trace.py", repeats
+        theirs = json.loads(_output(*program, given=json.dumps([ids, logprobs])))
+        figures.append(Figure(measure, "ms", ours[1:], goal, f"verifiers {release}", theirs[1:]))
+    return figures

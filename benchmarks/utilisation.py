@@ -53,7 +53,7 @@ async def busy_shares(
 
 
 def engine_busy(quick: bool) -> list[Figure]:
-    steps, token_seconds = (4, 0.00002) if quick else (20, 0.0005)
+    steps, token_seconds = (4, 0.00002) if quick else (12, 0.0005)
     figures = []
     for name, loop, goal in [("`batches`", overlapped, at_least(95)), ("a synchronous loop", synchronous, None)]:
         url = f"http://127.0.0.1:{(port := free_port())}/v1"

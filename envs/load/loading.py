@@ -274,8 +274,10 @@ def _host_paths(value: Any) -> typing.Iterator[str]:
     """The files and folders of the host that the specs in a task build or copy from."""
     if isinstance(value, SandboxSpec):
         yield from filter(None, [value.dockerfile, value.context, *value.copies])
-    elif isinstance(value, BaseModel | dict):
-        yield from _host_paths(list(dict(value).values()))
+    elif isinstance(value, BaseModel):
+        yield from _host_paths([field for _, field in value])
+    elif isinstance(value, dict):
+        yield from _host_paths(list(value.values()))
     elif isinstance(value, list | tuple):
         for item in value:
             if not isinstance(item, str | int | float):
