@@ -2,9 +2,10 @@
 
 import os
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from statistics import median
 
 import psutil
@@ -70,14 +71,20 @@ def extended_rows(quick: bool) -> list[Figure]:
 
 
 def peak_bytes(side: Native, engine: LongEngine, work: Work, n: int) -> float:
-    """What a group adds to a new worker's resident memory, at the most."""
-    process = Path(f"/proc/{replace_worker(side)}")
+    """What a group adds to a new worker's private memory, at the most.
+
+    Not its resident size, which stands still while it fills the free room in pages that it has from the template.
+    """
+    worker = psutil.Process(replace_worker(side))
     side.run(replace(work, turns=2))
-    (process / "clear_refs").write_text("5")  # Resets the peak.
-    before = psutil.Process(int(process.name)).memory_info().rss
-    with engine.checking(work, n):
-        side.run(work, n)
-    return int((process / "status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 - before
+    sizes = [worker.memory_full_info().uss]
+    with engine.checking(work, n), ThreadPoolExecutor(1) as thread:
+        group = thread.submit(side.run, work, n)
+        while not group.done():
+            time.sleep(0.02)
+            sizes.append(worker.memory_full_info().uss)
+        group.result()
+    return max(sizes) - sizes[0]
 
 
 def broken_rows(quick: bool) -> list[Figure]:
