@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..protocol.errors import Failure
+from ..protocol.wording import describe
 from ..system.tasks import BackgroundTasks
 from .command import to_bytes
 from .errors import SandboxError, SandboxGone, SandboxUnsupported
@@ -42,7 +43,7 @@ class CallTracker:
         except Exception as error:
             if on_file and _is_about_a_file(error):
                 raise
-            cause = f"sandbox {self._sandbox} broke: {error!r}"
+            cause = f"sandbox {self._sandbox} broke: {describe(error)}"
             failure = error if isinstance(error, Failure) else SandboxError(cause)
             if not self.closed:  # Closing cuts off the calls that were left running.
                 self._note(failure)

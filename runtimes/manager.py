@@ -13,6 +13,7 @@ import structlog
 
 from ..protocol.errors import Failure, SetupError
 from ..protocol.link import Gate, Limited, no_limit
+from ..protocol.wording import describe
 from .disks.cache import Disk
 from .disks.images import map_image
 from .disks.preparer import Preparer
@@ -71,7 +72,7 @@ def _as_sandbox_errors() -> Iterator[None]:
     except Failure as error:
         raise SandboxStartError(str(error), retryable=error.retryable) from error
     except Exception as error:  # An OSError from here must not pass for one about the model's files.
-        raise SandboxStartError(f"the sandbox could not be made: {error!r}") from error
+        raise SandboxStartError(f"the sandbox could not be made: {describe(error)}") from error
 
 
 class Sandboxes:

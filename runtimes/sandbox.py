@@ -15,7 +15,7 @@ from ..protocol.errors import Failure
 from . import folders
 from .calls import CallTracker, TrackedProcess, TrackedStream, kills
 from .command import Argv, Command, CommandDefaults, SandboxPath, absolute, to_bytes
-from .errors import SandboxUnsupported
+from .errors import SandboxError, SandboxUnsupported
 from .process import Process, RunResult, StreamedProcess
 from .relayed import RelayedProcess
 from .spec import GIB, MIB
@@ -132,7 +132,11 @@ class Sandbox(ABC):
         folder = target if Path(source).is_dir() else posixpath.dirname(target)
         while True:
             with self._tracker.call():  # A fault in the host's files is not the model's doing.
-                archive = await asyncio.to_thread(next, archives, None)
+                try:
+                    archive = await asyncio.to_thread(next, archives, None)
+                except OSError as error:
+                    cause = f"upload cannot read the host's {error.filename or source}: {error.strerror}"
+                    raise SandboxError(f"{cause}. Check the path.", retryable=False) from None
             if archive is None:
                 return
             done = await self.run([*folders.UNPACK, folder], cwd="/", stdin=archive, user=user, timeout=folders.TIMEOUT)

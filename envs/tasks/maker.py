@@ -175,7 +175,7 @@ class TaskMaker:
         found = ", ".join(f"{column!r:.40}" for column in list(row)[:20]) or "none"
         return MissingColumn(
             f"no {' or '.join(map(repr, wanted))} among its columns ({found}). "
-            f"Name the column with --column {name}=COLUMN."
+            f"Name the column with --column {name}=COLUMN, or correct the row."
         )
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import aiohttp
 
 from ...protocol.errors import SetupError, missing_extra
+from ...protocol.wording import describe
 from ...system.tasks import run_blocking
 from ..errors import SandboxError
 
@@ -85,7 +86,7 @@ async def engine_call(what: str, timeout: float | None) -> AsyncIterator[None]:
     except DockerError as error:
         raise EngineError(f"the container engine could not {what}: {error.message}", error.status) from error
     except (aiohttp.ClientError, ConnectionError) as error:
-        raise EngineError(f"the container engine could not {what}: {error!r}") from error
+        raise EngineError(f"the container engine could not {what}: {describe(error)}") from error
 
 
 @functools.cache

@@ -343,7 +343,8 @@ def _require_operator(endpoint: Endpoint, message: ClientRequest, command: str |
     if endpoint.role_of(message.peer.user) is not Role.OPERATOR:
         method = command or message.header.method
         raise Forbidden(
-            f"{method} needs operator.key, or the local socket: run `rolloutd {method}` as the daemon's user"
+            f"{method} needs operator.key, or the local socket. As the daemon's user, give `rolloutd {method}` "
+            "no key, and --connect with the `control` address from `rolloutd status --json`."
         )
 
 

@@ -11,6 +11,7 @@ from .router import MESSAGE_OVERHEAD, Peer
 
 MAX_BYTES = 256 * 2**20
 WORTH_KEEPING = 0.5  # Seconds that a request took. A quicker one is cheap to run again.
+_RECEIVE_BUFFER = 8192  # libzmq's. A smaller frame would keep all of the buffer that it came in.
 
 
 class _Kept(NamedTuple):
@@ -35,6 +36,7 @@ class KeptReplies:
 
     def keep(self, peer: Peer, header: Header, payload: bytes, frames: Frames, now: float) -> None:
         key, size = (peer.route, peer.user, header.id), MESSAGE_OVERHEAD + sum(map(len, frames))
+        frames = [bytes(frame) if len(frame) < _RECEIVE_BUFFER else frame for frame in frames]
         if earlier := self._replies.pop(key, None):
             self._bytes -= earlier.size
         self._replies[key] = _Kept(lasting(header), hash(payload), frames, size, now + peer.grace)

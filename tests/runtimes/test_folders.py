@@ -1,6 +1,7 @@
-"""Unpacking an archive that a model may have made."""
+"""Copying folders: an archive that a model may have made, and a host's folder that is not there."""
 
 import asyncio
+import contextlib
 import io
 import os
 import tarfile
@@ -8,6 +9,8 @@ import threading
 
 import pytest
 
+from rolloutd.envs import Env, reward
+from rolloutd.envs.testing import run_rollout
 from rolloutd.runtimes.folders import in_thread, unpack, walk
 
 FOLDER, FILE, LINK, HARD = tarfile.DIRTYPE, tarfile.REGTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE
@@ -60,3 +63,19 @@ async def test_a_cancel_waits_for_the_thread():
     release.set()
     await asyncio.wait([task])
     assert not ended and task.cancelled()
+
+
+def test_an_upload_of_a_missing_folder_names_it_and_fails_the_rollout(tmp_path):
+    class Uploads(Env):
+        async def rollout(self, task, r):
+            async with r.sandbox() as box:
+                with contextlib.suppress(Exception):
+                    await box.upload(tmp_path / "hidden", "tests")
+
+        @reward
+        def one(self):
+            return 1
+
+    trace = run_rollout(Uploads, {"prompt": "Go."}, replies=[], runtime="subprocess", allow_errors=True)
+    assert trace.reward is None and not trace.error.retryable
+    assert f"the host's {tmp_path}/hidden: No such file" in trace.error.cause
