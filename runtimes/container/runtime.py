@@ -128,6 +128,11 @@ class ContainerRuntime(PreparingRuntime):
         if container := disk.data.get("container"):  # A dead worker's may still be in the middle of being saved.
             await _remove(docker, container, self.options.call_timeout)
         if "tag" in disk.data:
+            # Docker may not notice that a build's client has gone, and the step's container holds its image.
+            async with engine_call("list containers", self.options.call_timeout):
+                steps = await docker.containers.list(all=True, filters={"label": [f"{LABEL}={disk.data['tag']}"]})
+            for step in steps:
+                await _remove(docker, step.id, self.options.call_timeout)
             await images.remove(disk)
 
     async def destroy(self, name: str) -> None:

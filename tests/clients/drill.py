@@ -13,7 +13,6 @@ class Exercise(Task):
     turns: int = 1
     fresh: bool = False  # Each turn in a new conversation, which makes a new sequence.
     tools: bool = False
-    stop: str | None = None
     rewards: list[float] = []  # Dealt to rollouts in turn. A negative one fails its rollout.
 
 
@@ -33,11 +32,11 @@ class Drill(Env[Exercise]):
 
     async def rollout(self, task, r):
         r.info["dealt"] = task.rewards[next(_started) % len(task.rewards)] if task.rewards else None
-        settings = {"tools": [add] if task.tools else [], "sampling": {"stop": task.stop} if task.stop else None}
-        chat = r.chat(**settings)
+        tools = [add] if task.tools else []
+        chat = r.chat(tools=tools)
         await chat.send(task.prompt)
         for turn in range(1, task.turns):
-            await (r.chat(**settings) if task.fresh else chat).send(f"turn {turn}")
+            await (r.chat(tools=tools) if task.fresh else chat).send(f"turn {turn}")
 
     @reward
     def score(self, trace):

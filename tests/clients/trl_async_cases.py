@@ -94,7 +94,7 @@ def make(daemon, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(async_grpo_trainer, "_flash_attn", lambda: kernels)
 
     @contextmanager
-    def make(env, task=None, reward_funcs=None, **config):
+    def make(env, task=None, reward_funcs=None, sampling=None, **config):
         with Engine(tokenizer) as engine:
             config = {"num_generations": 4, "max_concurrent_rollouts": 4, "max_completion_length": 5} | config
             config |= {"vllm_server_base_url": engine.url.removesuffix("/v1"), "use_cpu": True, "bf16": False}
@@ -102,7 +102,7 @@ def make(daemon, tokenizer, tmp_path, monkeypatch):
                 tokenizer.name_or_path,
                 args=AsyncGRPOConfig(tmp_path, max_steps=2, save_strategy="no", report_to="none", **config),
                 address=daemon.address,
-                options={"env": env},
+                options={"env": env, "sampling": sampling},
                 train_dataset=task and Dataset.from_dict({"prompt": [task] * 8}),
                 reward_funcs=reward_funcs,
             )
@@ -158,8 +158,8 @@ def test_players_are_compared_seat_by_seat_and_a_failure_stays_out(make, tokeniz
 def test_a_group_is_scored_together_and_a_full_window_is_scored(make):
     with make("ranked", max_concurrent_rollouts=2) as (trainer, _):
         assert sorted(sample.metrics["reward_trained"] for sample in first_group(trainer, rows=4)) == [0, 1, 2, 3]
-    task = {"prompt": "z" * (WINDOW - 18), "turns": 3, "rewards": [1, 2], "stop": "never"}
-    with make("drill", task) as (trainer, engine):
+    task = {"prompt": "z" * (WINDOW - 18), "turns": 3, "rewards": [1, 2]}
+    with make("drill", task, sampling={"stop": ["never"]}) as (trainer, engine):
         assert all(len(sample.input_ids) <= WINDOW for sample in first_group(trainer, rows=4))
     bodies = [body for body in engine.requests if body and "prompt" in body]
     assert any(len(body["prompt"]) >= WINDOW for body in bodies) and bodies[0]["stop"] == ["never"]

@@ -140,7 +140,8 @@ async def test_turns_with_tools_reach_verl_as_they_were_sampled(generate, play, 
     assert "42" in tokenizer.decode(batch["responses"][~trained])
     assert batch["rm_scores"].sum() == len("hello")
     plain = {"temperature": 1, "top_p": 1, "top_k": -1, "repetition_penalty": 1, "logprobs": True}
-    assert sampling == plain | {"max_tokens": RESPONSE_LENGTH, "stop_token_ids": [tokenizer.eos_token_id]}
+    ends = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"])
+    assert sampling == plain | {"max_tokens": RESPONSE_LENGTH, "stop_token_ids": ends}
 
 
 async def test_routing_reaches_verl_at_its_tokens_positions(generate, play, server):

@@ -158,13 +158,15 @@ async def test_a_killed_preparation_leaves_nothing(settings, sandboxes, engine, 
             preparing.kill()
     if step == "dockerfile" and isinstance(engine, Podman):  # It lets the step that is running come to its end.
         waiting()[0].kill()
-    await eventually(lambda: not waiting(), 30)
+    if not (step == "dockerfile" and engine):  # Docker's step may last until the next tidying.
+        await eventually(lambda: not waiting(), 30)
 
     async def is_tidy():
         await sandboxes.preparer.tidy()
         return not [*tmp_path.glob("cache/*/*.draft"), *tmp_path.glob("cache/*/*.trash")]
 
     await eventually(is_tidy)
+    await eventually(lambda: not waiting(), 30)
     assert str(tmp_path) not in Path("/proc/mounts").read_text()
     assert not build_containers(tmp_path)
 

@@ -162,6 +162,8 @@ def _pytest_without_privileges(*tests, prefix=()):
     user = ["setpriv", "--reuid=54321", "--regid=54321", "--clear-groups", "--no-new-privs", "--bounding-set=-all"]
     with tempfile.TemporaryDirectory() as home:
         os.chown(home, 54321, 54321)
+        Path(home, "passwd").write_text(f"{Path('/etc/passwd').read_text()}user:x:54321:54321::{home}:/bin/sh\n")
+        view += ["--ro-bind", f"{home}/passwd", "/etc/passwd"]  # buildah refuses a user who has no name.
         pytest_ = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={home}/t", *tests]
         env = {"PATH": os.defpath, "HOME": home, "TMPDIR": home, "CI": "1"}
         done = subprocess.run([*prefix, *view, *user, *pytest_], cwd=ROOT, env=env, capture_output=True, text=True)
