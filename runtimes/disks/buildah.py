@@ -30,6 +30,10 @@ _LAYER = "layer-"
 _OCI_FOLDER = re.compile(r"(?:^\s*FROM\s+(?:--\S+\s+)*|from=)oci:(/[^\s,]+)", re.IGNORECASE | re.MULTILINE)
 # The daemon's other variables, with its secrets, stay out of a build.
 _PASSED = ("PATH", "HOME", "USER", "XDG_", "CONTAINERS_", "BUILDAH_", "REGISTRY_AUTH_FILE", "DOCKER_", "SSL_CERT_")
+_NO_ID_RANGES = (
+    ". Without root, `RUN` needs the package uidmap, and ranges for this user in /etc/subuid and /etc/subgid. "
+    "Or install runc, and set BUILDAH_ISOLATION=rootless"
+)
 
 
 def check_buildah() -> None:
@@ -50,8 +54,9 @@ async def build(
     (scratch / "ignored").write_text(source.ignored, "utf-8")
     env = _environ() | {"TMPDIR": str(scratch / "tmp")}
     store = await cache.obtain(_STORE, draft.held, _nothing)
-    # In namespaces of its own, a build's mounts and processes end with it. Without root, buildah makes them itself.
-    buildah = ["unshare", "--mount", "--pid", "--mount-proc", "--kill-child"] * (os.geteuid() == 0)
+    # In namespaces of its own, a build's mounts and processes end with it. Making them needs a root, real or mapped.
+    buildah = ["buildah", "unshare", "--", "setpriv", "--pdeathsig", "KILL"] * (os.geteuid() != 0)
+    buildah += ["unshare", "--mount", "--pid", "--mount-proc", "--kill-child"]
     buildah += ["buildah", "--root", str(store.folder / "store"), "--runroot", str(scratch / "run")]
     buildah += await asyncio.to_thread(_storage_options, tuple(_environ().items()))
     tag = f"localhost/rolloutd-build:{draft.key}"
@@ -142,7 +147,8 @@ async def _run(what: str, argv: list[str], env: dict[str, str], draft: Draft) ->
             kill_tree(process.pid)
             await process.wait()
     if process.returncode:
-        raise PreparationFailed(f"{what} ended with status {process.returncode}")
+        advice = _NO_ID_RANGES if b"error setting supplemental groups list" in said else ""
+        raise PreparationFailed(f"{what} ended with status {process.returncode}{advice}")
     return said
 
 

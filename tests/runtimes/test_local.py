@@ -131,7 +131,9 @@ def test_all_of_this_holds_for_a_user_without_privileges():
 def test_images_work_for_a_user_without_privileges():
     small_image()
     tests = ["tests/runtimes/test_images.py", "-m", "rig", "-k", "bubblewrap and (failed or count or killed or view)"]
-    _pytest_without_privileges(*tests, prefix=netns.command([]))
+    with pytest.raises(AssertionError, match="set BUILDAH_ISOLATION=rootless"):  # This user has no ranges of ids.
+        _pytest_without_privileges(*tests, "-x", prefix=netns.command([]))
+    _pytest_without_privileges(*tests, prefix=netns.command(["env", "BUILDAH_ISOLATION=rootless"]))
 
 
 @pytest.mark.rig
