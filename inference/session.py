@@ -126,8 +126,7 @@ class Session:
         `retry` is whether the caller repeats a call whose answer it did not get, or None if nobody knows. The
         recorded answer is then given again, and stays one turn.
         """
-        call = self._call(messages, tools, trained, counted, model, sampling, extra, caller)
-        call.chat = chat
+        call = self._call(messages, tools, trained, counted, model, sampling, extra, caller, chat)
         return await self._complete(call, retry)
 
     @asynccontextmanager
@@ -145,8 +144,7 @@ class Session:
     ) -> AsyncIterator[ChunkStream]:
         """Like `complete`, for the policy and in chunks. Entering waits for the first. Leaving closes the call."""
         stream = ChunkStream()
-        call = self._call(messages, tools, trained, counted, None, None, extra, caller)
-        call.chat = chat
+        call = self._call(messages, tools, trained, counted, None, None, extra, caller, chat)
         async with aclosing(self._chunks(call, retry, stream)) as stream._rest:
             stream._first = await anext(stream._rest)
             yield stream
@@ -216,6 +214,7 @@ class Session:
         sampling: Settings | None,
         extra: Settings | None,
         caller: Caller,
+        chat: str | None,
     ) -> ModelCall:
         if model is None or model is self.model:
             model = self.model
@@ -230,7 +229,8 @@ class Session:
             new, tools = conceal(new), conceal(tools)
         copies += new
         self._snapshots.keep(copies, copies)
-        return ModelCall(copies, tools, model, sampling, flatten(extra), trained, trained or bool(counted), caller)
+        counted = trained or bool(counted)
+        return ModelCall(copies, tools, model, sampling, flatten(extra), trained, counted, caller, chat)
 
     async def _complete(self, call: ModelCall, retry: bool | None) -> Completion:
         if ready := await self._answer_without_model(call, retry):

@@ -14,6 +14,7 @@ from ..protocol.errors import SetupError
 from .disks.cache import Disk, Draft
 from .disks.setup import add_venv
 from .errors import SandboxStartError
+from .folders import in_thread
 from .local import family
 from .local.confine import WORKDIR
 from .local.keeper import remove_folder
@@ -67,11 +68,7 @@ class SubprocessRuntime(LocalRuntime):
         sandbox = await self.create(name, spec, sockets)
         folder = self._made[name][0]
         if disk:
-            copying = asyncio.ensure_future(asyncio.to_thread(_restore, disk, folder))
-            try:
-                await asyncio.shield(copying)
-            finally:
-                await asyncio.wait([copying])  # Or it could write after the folder's removal.
+            await in_thread(_restore, disk, folder)
         elif spec.setup:
             await add_venv(sandbox, f"{folder}/venv")
         sandbox.command_defaults.env["PATH"] = f"{folder}/venv/bin:{_search_path()}"

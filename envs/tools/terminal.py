@@ -82,7 +82,7 @@ class TerminalTools:
             async with self._turn:
                 result = await shell.run(command, terminal.timeout)
         except NoBash:
-            if shell.has_started or box in self.had_bash:
+            if self._has_seen_bash(box):
                 return "[bash cannot be started any more]"
             cause = "the terminal could not start bash in the sandbox. Add bash to its image"
             raise Failure(cause, phase=Phase.SANDBOX, code="sandbox_unsupported") from None
@@ -158,9 +158,12 @@ class TerminalTools:
             raise OSError(done.stderr.strip().rpartition(": ")[2])
         return bytes(content)
 
+    def _has_seen_bash(self, box: Sandbox) -> bool:
+        return box in self.had_bash or (box in self._shells and self._shells[box].has_started)
+
     async def _write(self, box: Sandbox, path: str, content: bytes) -> None:
         argv, terminal = ["sh", "-c", _WRITE, "sh", path], self._terminal
-        if box not in self.had_bash and not (await box.run("command -v bash", cwd="/", timeout=60)).exit_code:
+        if not self._has_seen_bash(box) and not (await box.run("command -v bash", cwd="/", timeout=60)).exit_code:
             self.had_bash.add(box)  # Asked first, as this write may replace bash or what it needs.
         done = await box.run(argv, cwd="/", stdin=content, user=terminal.user, timeout=terminal.timeout)
         if done.exit_code:

@@ -129,10 +129,8 @@ class ContainerRuntime(PreparingRuntime):
             await _remove(docker, container, self.options.call_timeout)
         if "tag" in disk.data:
             # Docker may not notice that a build's client has gone, and the step's container holds its image.
-            async with engine_call("list containers", self.options.call_timeout):
-                steps = await docker.containers.list(all=True, filters={"label": [f"{LABEL}={disk.data['tag']}"]})
-            for step in steps:
-                await _remove(docker, step.id, self.options.call_timeout)
+            for step in await _labelled(docker, {LABEL: disk.data["tag"]}, self.options.call_timeout):
+                await _remove(docker, step, self.options.call_timeout)
             await images.remove(disk)
 
     async def destroy(self, name: str) -> None:
@@ -151,13 +149,8 @@ class ContainerRuntime(PreparingRuntime):
 
     @classmethod
     async def sweep(cls, owner: Owner, data: dict[str, Any]) -> int:
-        filters = json.dumps({"label": [f"{name}={value}" for name, value in owner.labels.items()]})
         async with connect(data["url"]) as docker:
-
-            async def find() -> list[str]:
-                async with engine_call("list containers", SWEEP_TIMEOUT):
-                    return [each.id for each in await docker.containers.list(all=True, filters=filters)]
-
+            find = functools.partial(_labelled, docker, owner.labels, SWEEP_TIMEOUT)
             return await remove_all(find, lambda container: _remove(docker, container, SWEEP_TIMEOUT))
 
     async def _connect(self) -> "tuple[Docker, Images]":
@@ -245,6 +238,13 @@ async def _apply_defaults(sandbox: Sandbox, spec: SandboxSpec, image: dict[str, 
     sandbox.command_defaults.entrypoint = tuple(own.get("Entrypoint") or ())
     for variable in image["Env"] or ():  # An image's own HOME wins over its user's.
         sandbox.command_defaults.env.pop(variable.partition("=")[0], None)
+
+
+async def _labelled(docker: "Docker", labels: Mapping[str, str], timeout: float) -> list[str]:
+    """The ids of the containers that have all of these labels, running or not."""
+    filters = json.dumps({"label": [f"{name}={value}" for name, value in labels.items()]})
+    async with engine_call("list containers", timeout):
+        return [each.id for each in await docker.containers.list(all=True, filters=filters)]
 
 
 async def _remove(docker: "Docker", container: str, timeout: float) -> None:

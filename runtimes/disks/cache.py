@@ -178,21 +178,16 @@ class DiskCache:
         """Remove leftovers, and then unused disks until the rest fit."""
         self.forget_failures(_FAILURES_KEPT)
         for folder in [*self.folder.glob("*.draft"), *self.folder.glob("*.trash")]:
-            if (lock := _lock(folder, fcntl.LOCK_EX)) is not None:
-                try:
+            with _unless_in_use(folder) as is_ours:
+                if is_ours:
                     await self._remove(folder)
-                finally:
-                    os.close(lock)
         for mark in self.folder.glob(f"*/{_UNFLUSHED}"):
             if not mark.parent.suffix and not _read(mark.parent):
                 await self.remove(mark.parent.name)
-        for mark in list(self.folder.glob("*/*.busy")):
-            if not mark.parent.suffix and (lock := _lock(mark.parent, fcntl.LOCK_EX)) is not None:
-                try:
-                    if mark.exists():
-                        await self._remove(mark.parent)
-                finally:
-                    os.close(lock)
+        for mark in [mark for mark in self.folder.glob("*/*.busy") if not mark.parent.suffix]:
+            with _unless_in_use(mark.parent) as is_ours:
+                if is_ours and mark.exists():
+                    await self._remove(mark.parent)
         limit = self._limit if limit is None else limit
         while True:
             disks = await asyncio.to_thread(self.disks)
@@ -210,15 +205,13 @@ class DiskCache:
 
     async def remove(self, key: str) -> bool:
         """False if the disk is in use, or another disk needs it."""
-        if (lock := _lock(self.folder / key, fcntl.LOCK_EX)) is None:
-            return False
-        try:
+        with _unless_in_use(self.folder / key) as is_ours:
+            if not is_ours:
+                return False
             if _read(self.folder / key) and any(key in disk.parents for disk in await asyncio.to_thread(self.disks)):
                 return False
             await self._remove(self.folder / key)
             return True
-        finally:
-            os.close(lock)
 
     async def _make(self, draft: Draft, lock: int, make: Callable[[Draft], Awaitable[None]]) -> Disk:
         with draft.held:
@@ -290,6 +283,17 @@ def _lock(path: Path, kind: int) -> int | None:
             return lock
     os.close(lock)
     return None
+
+
+@contextmanager
+def _unless_in_use(folder: Path) -> Iterator[bool]:
+    """An exclusive lock for the block. Gives False if the folder is missing, or someone holds it."""
+    lock = _lock(folder, fcntl.LOCK_EX)
+    try:
+        yield lock is not None
+    finally:
+        if lock is not None:
+            os.close(lock)
 
 
 def _is_at(descriptor: int, path: Path) -> bool:

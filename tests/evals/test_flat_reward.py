@@ -36,7 +36,7 @@ def replies_and_answer(browser):
 
 @pytest.mark.rig
 def test_the_guide_finds_a_broken_tool_a_length_limit_and_a_strict_grader(browser, tmp_path):
-    printed = run_commands(tmp_path)  # In the browser's network namespace, where the default port is free.
+    printed = run_commands(tmp_path)
     assert "step 19: reward 0.00" in printed and "step 0: reward 0.00" not in printed
     browser.get((tmp_path / "runs/flat/view.html").as_uri())
     guide = " ".join(GUIDE.read_text().split())
