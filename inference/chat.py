@@ -1,23 +1,24 @@
 """One try at a call on the chat route, whole or streamed. A refused request is repaired and sent again at once."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from itertools import count
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import aiohttp
 
-from ..protocol.codec import DecodeError, from_json
+from ..protocol.codec import DecodeError
 from ..protocol.redaction import reply_redacted
+from .assembler import Assembler
 from .call import ModelCall
-from .completion import Assembler, Chunk, Completion, chunks_of, read_completion
+from .completion import Completion, read_completion
 from .discovery import EngineInfo
-from .faults import ModelFailure, inline_fault, is_error, unreadable_reply
+from .faults import ModelFailure, unreadable_reply
 from .overflow import ContextOverflow
 from .repairs import MAX_REPAIRS, Body, length_limit, repaired, with_length_limit
 from .transport import NETWORK_FAULTS, ModelLink, encode
 
 T = TypeVar("T")
+Emit = Callable[[str, str], Awaitable[None]]  # Takes the next reasoning and text of a streamed answer.
 
 
 def chat_body(link: ModelLink, engine: EngineInfo, call: ModelCall) -> Body:
@@ -47,41 +48,21 @@ def _next_body(body: Body, fault: Exception, repairs: int) -> Body:
 class Upstream:
     """One try at a streamed call. The first chunk commits it."""
 
-    def __init__(self, link: ModelLink, body: dict[str, Any]) -> None:
+    def __init__(self, link: ModelLink, emit: Emit) -> None:
         self.assembler = Assembler()
         self._link = link
-        self._body = body
+        self._emit = emit
 
-    async def chunks(self) -> AsyncGenerator[Chunk]:
-        """Ends only if the answer is whole. Closing it closes the connection."""
-        for repairs in count():
+    async def send(self, body: Body) -> Completion:
+        """Returns only a whole answer. A cancel closes the connection."""
+        repairs = 0
+        while True:
             try:
-                async with aclosing(self._send()) as chunks:
-                    async for chunk in chunks:
-                        yield chunk
-                return
+                return await self._send(body)
             except (ContextOverflow, ModelFailure) as fault:
                 if self._link.committed:
                     raise
-                self._body = _next_body(self._body, fault, repairs)
-
-    async def _send(self) -> AsyncGenerator[Chunk]:
-        link = self._link
-        data = encode({**self._body, "stream": True, "stream_options": {"include_usage": True}})
-        response = await link.open(link.endpoint.chat_url, data)
-        try:
-            async with aclosing(self._read(response)) as chunks:
-                async for chunk in chunks:
-                    link.committed = True
-                    yield chunk
-        except (ModelFailure, *NETWORK_FAULTS) as error:
-            if not link.committed:
-                raise
-            if not self.assembler.finish_reason:  # Otherwise only the usage is lost.
-                fault = error if isinstance(error, ModelFailure) else link.network_fault(error)
-                raise ModelFailure(f"a stream was cut midway: {fault}", "model_stream_cut", retryable=True) from None
-        finally:
-            response.release()  # This closes the connection unless the body has ended.
+                body, repairs = _next_body(body, fault, repairs), repairs + 1
 
     def completion(self) -> Completion:
         """The answer so far."""
@@ -91,30 +72,41 @@ class Upstream:
             completion.message["content"] = whole.decode(errors="surrogatepass")
         return completion
 
-    async def _read(self, response: aiohttp.ClientResponse) -> AsyncGenerator[Chunk]:
+    async def _send(self, body: Body) -> Completion:
         link = self._link
+        streamed = {**body, "stream": True, "stream_options": {"include_usage": True}}
+        response = await link.open(link.endpoint.chat_url, encode(streamed))
         if response.content_type != "text/event-stream":  # The endpoint does not stream.
-            for chunk in chunks_of(await link.read(response, read_completion), self._body["model"]):
-                self.assembler.add(chunk)
-                yield chunk
-            return
-        async with aclosing(link.events(response)) as events:
-            async for event in events:
-                if event == b"[DONE]":
-                    break
-                if event:
-                    yield self._take(event)
+            return await link.read(response, read_completion)
+        try:
+            await self._read(response)
+        except (ModelFailure, *NETWORK_FAULTS) as error:
+            if not link.committed:
+                raise
+            if not self.assembler.finish_reason:  # Otherwise only the usage is lost.
+                fault = error if isinstance(error, ModelFailure) else link.network_fault(error)
+                raise ModelFailure(f"a stream was cut midway: {fault}", "model_stream_cut", retryable=True) from None
+        finally:
+            response.release()  # This closes the connection unless the body has ended.
+        return self.completion()
+
+    async def _read(self, response: aiohttp.ClientResponse) -> None:
+        async with aclosing(self._link.events(response)) as batches:
+            async for events in batches:
+                try:
+                    self._take(events)
+                finally:  # What came before a bad event has committed the try, so the reader gets that too.
+                    for reasoning, text in self.assembler.take_unread():
+                        await self._emit(reasoning, text)
         # [DONE] proves nothing: engines also send it after giving up.
         if self.assembler.finish_reason is None:
-            cause = f"{link.endpoint} ended its stream with no finish reason"
+            cause = f"{self._link.endpoint} ended its stream with no finish reason"
             raise ModelFailure(cause, "model_stream_cut", retryable=True)
 
-    def _take(self, event: bytes) -> Chunk:
-        try:
-            chunk = from_json(event)
-            if is_error(chunk):
-                raise inline_fault(self._link.endpoint, chunk)
-            self.assembler.add(chunk)
-        except DecodeError as error:
-            raise unreadable_reply(self._link.endpoint, event, error) from None
-        return chunk
+    def _take(self, events: list[bytes]) -> None:
+        for event in filter(None, events):
+            try:
+                self.assembler.add(event)
+            except DecodeError as error:
+                raise unreadable_reply(self._link.endpoint, event, error) from None
+            self._link.committed = True

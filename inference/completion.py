@@ -1,11 +1,9 @@
-"""A model's answer, and its two forms at a chat endpoint: one reply, or a stream of chunks."""
+"""A model's answer, and how a chat endpoint's reply is read into one."""
 
-import time
 from dataclasses import dataclass, field
 from secrets import token_hex
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from ..protocol.arrays import Arrays
@@ -14,8 +12,6 @@ from ..protocol.tokens import VersionSpan
 from ..protocol.trace import Message
 from .faults import ModelFailure
 from .messages import reasoning_of, text_of
-
-Chunk = dict[str, Any]
 
 ABORT = "abort"
 _ABORTS = (ABORT, "aborted")
@@ -185,90 +181,3 @@ def is_json_object(arguments: Any) -> bool:
         return isinstance(from_json(arguments) if isinstance(arguments, str) else arguments, dict)
     except DecodeError:
         return False
-
-
-def chunks_of(completion: Completion, model: str) -> list[Chunk]:
-    head = {"id": f"chatcmpl-{token_hex(8)}", "object": "chat.completion.chunk", "created": int(time.time())}
-    head["model"] = model
-    delta = dict(completion.message)
-    if calls := delta.get("tool_calls"):
-        delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(calls)]
-    return [
-        {**head, "choices": [{"index": 0, "delta": delta, "finish_reason": None}]},
-        {**head, "choices": [{"index": 0, "delta": {}, "finish_reason": completion.finish_reason or "stop"}]},
-        {**head, "choices": [], "usage": completion.usage},
-    ]
-
-
-@dataclass(slots=True)
-class _StreamedCall:
-    index: Any
-    id: Any = None
-    name: str = ""
-    arguments: list[str] = field(default_factory=list)
-    fields: dict[str, Any] = field(default_factory=dict)  # Such as Gemini's `extra_content`, which it wants back.
-
-
-class Assembler:
-    """Builds the completion that a stream spells out."""
-
-    def __init__(self) -> None:
-        self.finish_reason: str | None = None
-        self.pieces = 0  # Chunks that added to the answer. Engines send about one for each token.
-        self._texts: dict[str, list[str]] = {}
-        self._fields: dict[str, Any] = {}
-        self._calls: list[_StreamedCall] = []
-        self._usage: TokenCounts | None = None
-
-    def add(self, chunk: Chunk) -> None:
-        try:
-            if usage := chunk.get("usage"):
-                self._usage = msgspec.convert(usage, TokenCounts)
-            for choice in (chunk.get("choices") or ())[:1]:
-                self._add_delta(choice.get("delta") or {})
-                if reason := choice.get("finish_reason"):
-                    check_finished(reason, self.pieces)
-                    self.finish_reason = str(reason)
-        except (AttributeError, TypeError, KeyError, msgspec.ValidationError):
-            raise DecodeError("it is not a chat completion chunk") from None
-
-    def completion(self) -> Completion:
-        message = {**self._fields, **{name: "".join(parts) for name, parts in self._texts.items()}}
-        message["tool_calls"] = [
-            {**call.fields, "id": call.id, "function": {"name": call.name, "arguments": "".join(call.arguments)}}
-            for call in self._calls
-        ]
-        return completion_of(message, self.finish_reason, self._usage)
-
-    def _add_delta(self, delta: dict[str, Any]) -> None:
-        self.pieces += any(value for name, value in delta.items() if name != "role")
-        for name, value in delta.items():
-            if name == "tool_calls":
-                for part in value or ():
-                    self._add_call(part)
-            elif isinstance(value, str):
-                self._texts.setdefault(name, []).append(value)
-            elif isinstance(value, list):
-                self._fields.setdefault(name, []).extend(value)
-
-    def _add_call(self, part: dict[str, Any]) -> None:
-        function = part.get("function") or {}
-        if (call := self._call_continued(part.get("index"), part.get("id"), function)) is None:
-            self._calls.append(call := _StreamedCall(part.get("index")))
-        call.id = call.id or part.get("id")
-        if (name := function.get("name")) and name != call.name:
-            call.name += name
-        call.arguments.append(msgspec.convert(function.get("arguments") or "", str))
-        call.fields |= {key: value for key, value in part.items() if value and key not in ("id", "index", "function")}
-
-    def _call_continued(self, index: Any, call_id: Any, function: dict[str, Any]) -> _StreamedCall | None:
-        """The call that a part adds to, or None if it opens one. Some servers give all calls one index, or none."""
-        calls = [call for call in self._calls if index is None or call.index == index]
-        if not calls:
-            return None
-        call = next((call for call in reversed(calls) if call_id and call.id == call_id), calls[-1])
-        if not function.get("name"):  # Some servers make up a new id for every part.
-            return call
-        if call_id and call.id and call_id != call.id:
-            return None
-        return None if not call_id and function.get("arguments") and is_json_object("".join(call.arguments)) else call

@@ -1,8 +1,7 @@
 """One rollout's model calls. Environments and the agent proxy both go through here."""
 
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import Awaitable, Callable
 from time import monotonic
 
 from ..protocol.arrays import ARRAY_FLAGS
@@ -15,8 +14,8 @@ from ..protocol.redaction import conceal, declared
 from ..protocol.seeds import member_sampling
 from ..protocol.trace import Message, Phase, Trace
 from .call import BudgetLedger, Caller, ModelCall, Settings, Tools, flatten
-from .chat import Upstream, chat_body, send_chat
-from .completion import ABORT, Chunk, Completion, chunks_of, label_tokens, read_completion, refusal
+from .chat import Emit, Upstream, chat_body, send_chat
+from .completion import ABORT, Completion, label_tokens, read_completion, refusal
 from .discovery import NATIVE
 from .endpoint import ModelEndpoint
 from .faults import ModelFailure, no_prompt_fits
@@ -39,22 +38,6 @@ FindEndpoints = Callable[[ModelSpec], Awaitable[list[ModelEndpoint]]]
 
 class _OutOfTime(Exception):
     """The `max_seconds` budget ran out during a call."""
-
-
-class ChunkStream:
-    """A call's chunks. `completion` is set once they have ended, and from the start for a refused call."""
-
-    def __init__(self) -> None:
-        self.completion: Completion | None = None
-        self._first: Chunk | None = None
-        self._rest: AsyncGenerator[Chunk]
-
-    def __aiter__(self) -> "ChunkStream":
-        return self
-
-    async def __anext__(self) -> Chunk:
-        first, self._first = self._first, None
-        return await anext(self._rest) if first is None else first
 
 
 class Session:
@@ -117,6 +100,7 @@ class Session:
         retry: bool | None = False,
         caller: Caller = Caller.MAIN,
         chat: str | None = None,
+        emit: Emit | None = None,
     ) -> Completion:
         """Ask the model once. Raises Failure.
 
@@ -125,29 +109,25 @@ class Session:
         `extra` holds an agent's settings, which give way to the trainer's.
         `retry` is whether the caller repeats a call whose answer it did not get, or None if nobody knows. The
         recorded answer is then given again, and stays one turn.
+        `emit` is given the answer's reasoning and text as they come, or at the end if the call cannot be streamed.
         """
         call = self._call(messages, tools, trained, counted, model, sampling, extra, caller, chat)
-        return await self._complete(call, retry)
-
-    @asynccontextmanager
-    async def stream(
-        self,
-        messages: list[Message],
-        *,
-        tools: Tools = None,
-        trained: bool = True,
-        counted: bool | None = None,
-        extra: Settings | None = None,
-        retry: bool | None = False,
-        caller: Caller = Caller.MAIN,
-        chat: str | None = None,
-    ) -> AsyncIterator[ChunkStream]:
-        """Like `complete`, for the policy and in chunks. Entering waits for the first. Leaving closes the call."""
-        stream = ChunkStream()
-        call = self._call(messages, tools, trained, counted, None, None, extra, caller, chat)
-        async with aclosing(self._chunks(call, retry, stream)) as stream._rest:
-            stream._first = await anext(stream._rest)
-            yield stream
+        if not (answer := await self._answer_without_model(call, retry)):
+            with _Flight(self, call) as flight:
+                if not flight.replay():
+                    if emit and self._may_stream(call):
+                        asking = self._stream(call, flight, emit)
+                    else:
+                        asking = self._sample(call, flight)
+                    answer = await (self._in_time(asking) if self.ends_at and not self._scoring else asking)
+                    self._recorder.check(call, answer)
+                    flight.completion = answer
+            if flight.streamed:
+                return flight.completion
+            answer = flight.completion
+        if emit and (answer.reasoning or answer.text):
+            await emit(answer.reasoning, answer.text)
+        return answer
 
     def finish(self) -> None:
         """Write the calls so far to the trace. Later calls are taken to be a reward's."""
@@ -232,17 +212,6 @@ class Session:
         counted = trained or bool(counted)
         return ModelCall(copies, tools, model, sampling, flatten(extra), trained, counted, caller, chat)
 
-    async def _complete(self, call: ModelCall, retry: bool | None) -> Completion:
-        if ready := await self._answer_without_model(call, retry):
-            return ready
-        with _Flight(self, call) as flight:
-            if not flight.replay():
-                answer = self._sample(call, flight)
-                answer = await (self._in_time(answer) if self.ends_at and not self._scoring else answer)
-                self._recorder.check(call, answer)
-                flight.completion = answer
-        return flight.completion
-
     async def _sample(self, call: ModelCall, flight: "_Flight") -> Completion:
         tries, by_tokens = await flight.tries(), self._goes_by_tokens(call)
         if by_tokens and tokenizer_of(call.model):
@@ -269,42 +238,28 @@ class Session:
         except TimeoutError as error:
             raise _OutOfTime if limit.expired() else error from None
 
-    async def _chunks(self, call: ModelCall, retry: bool | None, stream: ChunkStream) -> AsyncGenerator[Chunk]:
-        # Engines lose or refuse token ids when they stream. And an answer that a reader has begun to see cannot start
-        # again, which it must after each weight update of a trainer that pauses, nor end at `max_seconds`.
-        if self._goes_by_tokens(call) or self._job.trainer.policy or self.ends_at:
-            ready = await self._complete(call, retry)
-        elif not (ready := await self._answer_without_model(call, retry)):
-            with _Flight(self, call) as flight:
-                if not flight.replay():
-                    async with aclosing(self._relay(call, flight, stream)) as chunks:
-                        async for chunk in chunks:
-                            yield chunk
-                    return
-            ready = flight.completion
-        stream.completion = ready
-        for chunk in chunks_of(ready, call.model.name):
-            yield chunk
-
-    async def _relay(self, call: ModelCall, flight: "_Flight", stream: ChunkStream) -> AsyncGenerator[Chunk]:
+    async def _stream(self, call: ModelCall, flight: "_Flight", emit: Emit) -> Completion:
         tries = await flight.tries()
         while True:
             async with tries as link:
                 engine = await self._sampler.engines.find(link, call.model)
-                upstream = Upstream(link, chat_body(link, engine, call))
+                upstream = Upstream(link, emit)
                 try:
-                    async with aclosing(upstream.chunks()) as chunks:
-                        async for chunk in chunks:
-                            yield chunk
-                    return
-                finally:
-                    # A reader that has the finish reason has the whole answer, and may leave before the usage.
-                    if upstream.assembler.finish_reason:
-                        answer = stream.completion = flight.completion = upstream.completion()
-                        answer.versions = label_tokens([], link.version, answer.output_tokens)
+                    answer = await upstream.send(chat_body(link, engine, call))
+                except BaseException:
+                    if upstream.assembler.finish_reason:  # The reader left when only the usage was missing.
+                        flight.completion = _labelled(upstream.completion(), link.version)
                     elif link.committed:
                         self._ledger.charge(call, upstream.completion())
                         flight.discard(upstream.assembler.pieces)
+                    raise
+                flight.streamed = link.committed
+                return _labelled(answer, link.version)
+
+    def _may_stream(self, call: ModelCall) -> bool:
+        # Engines lose or refuse token ids when they stream. And an answer that a reader has begun to see cannot start
+        # again, which it must after each weight update of a trainer that pauses, nor end at `max_seconds`.
+        return not (self._goes_by_tokens(call) or self._job.trainer.policy or self.ends_at)
 
     async def _answer_without_model(self, call: ModelCall, retry: bool | None) -> Completion | None:
         """A replay or a refusal. If there is neither, the call's turn is now reserved."""
@@ -327,7 +282,6 @@ class Session:
 class _Flight:
     """A call with a reserved turn. However it ends, the turn is either recorded or given back."""
 
-    __slots__ = ("_call", "_replayed", "_resolves", "_session", "_started", "_tries", "completion", "partial")
     completion: Completion
 
     def __init__(self, session: Session, call: ModelCall) -> None:
@@ -336,6 +290,7 @@ class _Flight:
         self._replayed = False
         self._tries: Tries | None = None
         self.partial: Completion | None = None
+        self.streamed = False  # Whether its reader was given the answer as it came.
 
     def __enter__(self) -> "_Flight":
         repeats = self._session._repeats
@@ -432,6 +387,11 @@ class _Flight:
         if isinstance(error, Failure):
             session._repeats.failed(call, error)
         return False
+
+
+def _labelled(answer: Completion, version: int | None) -> Completion:
+    answer.versions = label_tokens([], version, answer.output_tokens)
+    return answer
 
 
 def _wants_tokens(model: ModelSpec) -> bool:

@@ -23,6 +23,7 @@ T = TypeVar("T")
 NETWORK_FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 _ERROR_BYTES = 1 << 16
+_DONE = b"[DONE]"
 # uvicorn, which serves vLLM and SGLang, closes a connection after 5 idle seconds. Leaving first avoids the race.
 _KEEPALIVE = 4.0
 _ACCEPTED_AFTER = 0.5  # Seconds without a refusal, after which a call counts as accepted.
@@ -153,27 +154,33 @@ class ModelLink:
         except DecodeError as error:
             raise unreadable_reply(self.endpoint, body, error) from None
 
-    async def events(self, response: aiohttp.ClientResponse) -> AsyncGenerator[bytes]:
-        """The data of each server-sent event. Nothing is read ahead, so a slow reader slows the endpoint."""
+    async def events(self, response: aiohttp.ClientResponse) -> AsyncGenerator[list[bytes]]:
+        """The data of the server-sent events up to [DONE], with one list for all that came together.
+
+        Nothing is read ahead, so a slow reader slows the endpoint.
+        """
         size = 0
         partial: list[bytes] = []  # aiohttp's own line reader refuses long lines.
         data: list[bytes] = []
         while block := await response.content.readany():
             size += len(block)
             self._check_size(size)
-            *lines, rest = block.split(b"\n")
-            if lines:
-                lines[0] = b"".join([*partial, lines[0]])
-                partial.clear()
-            partial.append(rest)
-            for line in lines:
+            whole, newline, rest = block.rpartition(b"\n")
+            if not newline:
+                partial.append(rest)
+                continue
+            lines, partial = b"".join([*partial, whole]), [rest]
+            events = []
+            for line in reply_redacted(lines, self.endpoint.secrets).split(b"\n"):
                 if line.startswith(b"data:"):
                     data.append(line[5:].strip())
                 elif data and not line.strip():
-                    yield reply_redacted(b"\n".join(data), self.endpoint.secrets)
+                    events.append(b"\n".join(data))
                     data.clear()
-        if b"".join([*data, *partial]).strip().endswith(b"[DONE]"):  # Some servers leave out the last blank line.
-            yield b"[DONE]"
+            if _DONE in events:
+                yield events[: events.index(_DONE)]
+                return
+            yield events
 
     def network_fault(self, error: BaseException) -> ModelFailure:
         endpoint = self.endpoint

@@ -5,7 +5,7 @@ import time
 from aiohttp import web
 
 from ...protocol.trace import Message
-from ..completion import Completion, chunks_of
+from ..completion import Completion
 from ..messages import reasoning_of
 from .api import (
     AgentCall,
@@ -91,12 +91,24 @@ class ChatExchange(Exchange):
 
 def chat_response(completion: Completion, request: Json, **choice: object) -> web.Response:
     """A finished completion as an engine would answer `request`: streamed, or whole with `choice`'s extra fields."""
-    chunks = chunks_of(completion, str(request.get("model")))
+    chunks = _chunks_of(completion, str(request.get("model")))
     if request.get("stream"):
         events = b"".join(sse(chunk, named=False) for chunk in chunks)
         return web.Response(body=events + b"data: [DONE]\n\n", content_type="text/event-stream")
     choice |= {"index": 0, "message": completion.message, "finish_reason": completion.finish_reason or "stop"}
     return json_response({**chunks[-1], "object": "chat.completion", "choices": [choice]})
+
+
+def _chunks_of(completion: Completion, model: str) -> list[Json]:
+    head = {"id": new_id("chatcmpl-"), "object": "chat.completion.chunk", "created": int(time.time()), "model": model}
+    delta = dict(completion.message)
+    if calls := delta.get("tool_calls"):
+        delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(calls)]
+    return [
+        {**head, "choices": [{"index": 0, "delta": delta, "finish_reason": None}]},
+        {**head, "choices": [{"index": 0, "delta": {}, "finish_reason": completion.finish_reason or "stop"}]},
+        {**head, "choices": [], "usage": completion.usage},
+    ]
 
 
 def chat_refusal(message: str) -> web.Response:

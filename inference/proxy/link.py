@@ -10,17 +10,18 @@ from aiohttp import web
 
 from ...protocol.errors import Failure
 from ...protocol.trace import Phase
+from ...protocol.wording import describe
 from ...system.http import Handler
 from ..call import Caller
+from ..chat import Emit
 from ..completion import Completion
-from ..messages import media_of, reasoning_of, text_of
+from ..messages import media_of
 from ..repeats import CALLERS_FAULTS
 from ..session import Session
 from .api import AgentCall, Rejected
 from .callers import Callers
 from .history import Echoes, without_media
 from .responses import Stored
-from .streaming import Emit
 
 MAX_OPEN_REQUESTS = 256
 MAX_OPEN_BYTES = 1 << 30  # Of their bodies together, unless one body may be larger.
@@ -133,7 +134,8 @@ class Link:
             await asyncio.wait(list(self._requests))
 
     def break_down(self, error: Exception) -> None:
-        self.fault = self.fault or Failure(f"the model proxy failed: {error!r}", phase=Phase.AGENT, code="exception")
+        cause = f"the model proxy failed: {describe(error)}"
+        self.fault = self.fault or Failure(cause, phase=Phase.AGENT, code="exception")
         self.stop.set()
 
     def reject_call(self) -> None:
@@ -200,16 +202,7 @@ class Link:
             call.extra.pop("parallel_tool_calls", None)
         options = {"tools": call.tools, "trained": not hidden, "counted": True, "extra": call.extra, "retry": retry}
         options["chat"] = None if hidden else self._chat
-        if emit is None:
-            return await self._session.complete(messages, caller=caller, **options)
-        async with self._session.stream(messages, caller=caller, **options) as stream:
-            async for chunk in stream:
-                delta = (chunk.get("choices") or [{}])[0].get("delta") or {}
-                reasoning, text = reasoning_of(delta), text_of(delta)
-                if reasoning or text:
-                    await emit(reasoning, text)
-        assert stream.completion is not None
-        return stream.completion
+        return await self._session.complete(messages, caller=caller, emit=emit, **options)
 
     def _tally(self) -> float:
         """Bring `_waited` up to now, which is returned. Done before `_calls` changes."""

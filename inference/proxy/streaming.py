@@ -1,22 +1,20 @@
-"""A reply on its way to the agent, streamed through a bounded buffer or whole, and kept alive while it is silent."""
+"""A reply on its way to the agent, streamed or whole, and kept alive while it is silent."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from functools import partial
 
 from aiohttp import web
 
 from ...protocol.codec import to_json
-from ...system.tasks import run_all
+from ..chat import Emit
 from ..completion import Completion
 from .api import Exchange, Rejected, json_response
 
-BUFFER_CHUNKS = 16
 KEEPALIVE_SECONDS = 3.0
 PAD_AFTER_SECONDS = 50.0  # Late, because a padded reply can no longer have an error's status.
-
-Emit = Callable[[str, str], Awaitable[None]]  # Takes a chunk's reasoning and text.
 
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
@@ -51,50 +49,51 @@ async def whole_reply(request: web.Request, exchange: Exchange, answer: Awaitabl
 
 
 class AgentStream:
+    """A streamed reply. A write waits while the connection's buffer is full, so a slow agent slows the engine."""
+
     def __init__(self, request: web.Request, exchange: Exchange) -> None:
         self._request = request
         self._exchange = exchange
         self._response = web.StreamResponse(headers=_HEADERS)
-        self._buffer: asyncio.Queue[tuple[str, str] | Completion | Exception] = asyncio.Queue(BUFFER_CHUNKS)
+        self._silent_since = time.monotonic()
         self.midway = False  # The agent has some of the reply, and no word of how it ended.
 
-    async def relay(self, source: Callable[[Emit], Coroutine[Any, Any, Completion]]) -> web.StreamResponse:
+    async def relay(self, source: Callable[[Emit], Awaitable[Completion]]) -> web.StreamResponse:
         """Raises Rejected if the call fails while an HTTP status can still say so."""
-        await run_all(self._fill(source), self._drain())  # If the agent has gone, this closes the engine's call.
+        exchange, keepalives = self._exchange, asyncio.create_task(self._keep_alive())
+        try:
+            ending = partial(exchange.end, await source(self._emit))
+        except Rejected as error:
+            if not self._response.prepared:
+                raise
+            ending = partial(exchange.abort, error)
+        finally:
+            keepalives.cancel()
+        self.midway = False
+        with suppress(ConnectionError):
+            await self._response.write_eof(await self._opening() + ending())
         return self._response
 
-    async def _fill(self, source: Callable[[Emit], Coroutine[Any, Any, Completion]]) -> None:
-        try:
-            last = await source(lambda reasoning, text: self._buffer.put((reasoning, text)))
-        except Exception as error:
-            last = error
-        await self._buffer.put(last)
+    async def _emit(self, reasoning: str, text: str) -> None:
+        self.midway, self._silent_since = True, time.monotonic()
+        # If the agent has gone, the request's task is cancelled. This error would pass for a fault of the engine.
+        with suppress(ConnectionError):
+            await self._response.write(await self._opening() + self._exchange.delta(reasoning, text))
 
-    async def _drain(self) -> None:
-        exchange, ended = self._exchange, False
-        while not ended:
-            events = []
-            for item in await self._take():
-                if isinstance(item, Exception) and not (isinstance(item, Rejected) and self._response.prepared):
-                    raise item
-                if not self._response.prepared:
-                    await self._response.prepare(self._request)
-                    events.append(exchange.begin())
-                if item is None:
-                    events.append(b": keepalive\n\n" + exchange.keepalive())
-                elif isinstance(item, tuple):
-                    self.midway = True
-                    events.append(exchange.delta(*item))
-                else:
-                    self.midway, ended = False, True
-                    events.append(exchange.end(item) if isinstance(item, Completion) else exchange.abort(item))
-            await self._response.write(b"".join(events))
+    async def _keep_alive(self) -> None:
+        with suppress(ConnectionError):
+            while transport := self._request.transport:
+                if (wait := self._silent_since + KEEPALIVE_SECONDS - time.monotonic()) > 0:
+                    await asyncio.sleep(wait)
+                    continue
+                self._silent_since = time.monotonic()
+                # Never wait behind a full buffer: in aiohttp, a cancel of that wait also cancels the next write.
+                if not transport.get_write_buffer_size():
+                    await self._response.write(await self._opening() + b": keepalive\n\n" + self._exchange.keepalive())
 
-    async def _take(self) -> list[tuple[str, str] | Completion | Exception | None]:
-        """All that is in the buffer, for one write. None stands for a silence."""
-        try:
-            async with asyncio.timeout(KEEPALIVE_SECONDS):
-                first = await self._buffer.get()
-        except TimeoutError:
-            return [None]
-        return [first, *(self._buffer.get_nowait() for _ in range(self._buffer.qsize()))]
+    async def _opening(self) -> bytes:
+        """Send the headers and give the stream's first events, unless that has been done."""
+        if self._response.prepared:
+            return b""
+        await self._response.prepare(self._request)
+        return self._exchange.begin()

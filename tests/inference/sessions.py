@@ -44,5 +44,11 @@ async def rollout(model, *, settings=None, **options):
 
 
 async def drain(session, messages, **options):
-    async with session.stream(messages, **options) as stream:
-        return [chunk async for chunk in stream]
+    """Make a streamed call. Gives each pair of reasoning and text that its reader got."""
+    pieces = []
+
+    async def emit(reasoning, text):
+        pieces.append((reasoning, text))
+
+    await session.complete(messages, emit=emit, **options)
+    return pieces

@@ -6,17 +6,14 @@ import json
 import socket
 import time
 from contextlib import asynccontextmanager
-from types import SimpleNamespace
 
 import aiohttp
 import openai
 import pytest
 from aiohttp import web
 
-from rolloutd.inference.completion import Completion
 from rolloutd.inference.proxy import link as link_module
 from rolloutd.inference.proxy import streaming
-from rolloutd.inference.proxy.chat import ChatExchange
 from rolloutd.inference.proxy.link import Link
 from rolloutd.protocol.messages import Budgets, ModelSpec
 from tests.daemon import eventually
@@ -151,26 +148,6 @@ async def test_open_requests_share_one_bound_on_their_bodies(monkeypatch):
         await eventually(lambda: rig.endpoint.disconnects)
         rig.endpoint.reply = script("room again")
         assert (await ChatAgent(rig, False).say("b" * 600)).text == "room again"
-
-
-async def test_the_buffer_holds_sixteen_chunks():
-    taken = 0
-
-    async def source(emit):
-        nonlocal taken
-        for _ in range(100):
-            await emit("", "x")
-            taken += 1
-        return Completion({})
-
-    stream = streaming.AgentStream(None, ChatExchange({"messages": []}))
-    stream._response = SimpleNamespace(prepared=True, write=never)
-    relay = asyncio.create_task(stream.relay(source))
-    for _ in range(1000):
-        await asyncio.sleep(0)
-    relay.cancel()
-    await asyncio.wait([relay])
-    assert taken == 16 + 16  # One buffer's worth is being written.
 
 
 async def test_a_slow_reader_slows_the_engine():

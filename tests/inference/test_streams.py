@@ -3,7 +3,6 @@ import json
 
 import pytest
 from aiohttp import web
-from openai.types.chat import ChatCompletionChunk
 
 from rolloutd.protocol.errors import Failure
 from rolloutd.protocol.messages import Budgets
@@ -21,6 +20,15 @@ async def deltas(*items):
         if isinstance(item, Exception):
             raise item
         yield await item() if callable(item) else item
+
+
+async def leave_at_first_text(session):
+    async def leave(reasoning, text):
+        call.cancel()
+
+    call = asyncio.create_task(session.complete([user("hi")], emit=leave))
+    await asyncio.wait([call])
+    assert call.cancelled()
 
 
 async def test_a_stream_is_recorded_as_the_plain_call_would_be():
@@ -62,18 +70,16 @@ async def test_a_fault_before_the_first_chunk_is_retried_unseen():
 async def test_an_overflow_reported_inside_a_stream_is_a_refusal():
     error = event(error={"message": "The input is longer than the model's context length", "code": 400})
     with ScriptedEndpoint(lambda body: deltas(error)) as endpoint:
-        async with rollout(endpoint) as (session, trace), session.stream([user("hi")]) as stream:
-            assert stream.completion.refused == "context_overflow"
-            first, last, _ = [ChatCompletionChunk.model_validate(chunk) async for chunk in stream]
-    assert (first.choices[0].delta.content, last.choices[0].finish_reason) == ("", "stop")
+        async with rollout(endpoint) as (session, trace):
+            assert await drain(session, [user("hi")]) == []
+    assert session.stop_condition == "context_overflow"
     assert (session.failure.code, trace.turns) == ("prompt_too_long", [])
 
 
 async def test_leaving_early_closes_the_connection_and_still_costs_tokens():
     with ScriptedEndpoint(lambda body: deltas({"content": "word " * 50}, asyncio.Event().wait)) as endpoint:
         async with rollout(endpoint, budgets=Budgets(max_turns=1, max_output_tokens=20)) as (session, trace):
-            async with session.stream([user("hi")]) as stream:
-                await anext(stream)
+            await leave_at_first_text(session)
             await eventually(lambda: endpoint.disconnects == 1)
             assert (await session.complete([user("hi")])).refused == "max_output_tokens"
     assert (session.failure, trace.turns) == (None, [])
@@ -82,8 +88,8 @@ async def test_leaving_early_closes_the_connection_and_still_costs_tokens():
 async def test_a_reader_that_leaves_at_the_finish_reason_has_had_its_turn():
     last = {"content": "all", "finish_reason": "length"}
     with ScriptedEndpoint(lambda body: deltas(last, asyncio.Event().wait)) as endpoint:
-        async with rollout(endpoint) as (session, trace), session.stream([user("hi")]) as stream:
-            await anext(stream)
+        async with rollout(endpoint) as (session, trace):
+            await leave_at_first_text(session)
     assert (trace.completion, trace.truncated) == ("all", True)
 
 
@@ -106,5 +112,31 @@ async def test_an_endpoint_that_does_not_stream_still_gives_chunks():
     reply = {"choices": [{"message": assistant("plain")}]}
     with ScriptedEndpoint(lambda body: web.json_response(reply)) as endpoint:
         async with rollout(endpoint) as (session, trace):
-            chunks = await drain(session, [user("hi")])
-    assert chunks[0]["choices"][0]["delta"]["content"] == trace.completion == "plain"
+            assert await drain(session, [user("hi")]) == [("", "plain")]
+    assert trace.completion == "plain"
+
+
+def in_one_write(*parts):
+    return b"".join(event(choices=[{"delta": part}]) for part in parts)
+
+
+async def test_chunks_that_come_together_are_joined_in_their_order():
+    parts = [{"reasoning": "a"}, {"reasoning": "b", "content": "c"}, {"content": "d"}, {"reasoning": "e"}]
+    reply = [in_one_write(*parts, {"content": "f"}), {"finish_reason": "stop"}]
+    with ScriptedEndpoint(lambda body: deltas(*reply)) as endpoint:
+        async with rollout(endpoint) as (session, trace):
+            assert await drain(session, [user("hi")]) == [("ab", "cd"), ("e", "f")]
+    assert trace.messages[-1] == assistant("cdf") | {"reasoning": "abe"}
+
+
+async def test_the_reader_gets_the_text_that_came_together_with_a_bad_event():
+    seen = []
+
+    async def emit(reasoning, text):
+        seen.append(text)
+
+    with ScriptedEndpoint(lambda body: deltas(in_one_write({"content": "ha"}) + b"data: [1]\n\n")) as endpoint:
+        async with rollout(endpoint) as (session, _):
+            with pytest.raises(Failure, match="cut midway"):
+                await session.complete([user("hi")], emit=emit)
+    assert (seen, len(endpoint.requests)) == (["ha"], 1)
