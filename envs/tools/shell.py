@@ -25,6 +25,7 @@ done 2> /dev/null
 # One line, so that bash numbers a command's lines from 1. It reads commands that end in NUL, and reports after each.
 # The loop's condition does the reporting, so that a stray `continue` cannot skip it. `set -m` gives each job a process
 # group. The last field of /proc/loadavg is the newest pid, which tells a later command's jobs from an earlier one's.
+# A shell whose supervisor has died, or has SIGKILL pending, is about to be killed too, and must take no next command.
 _SHELL = " ".join(
     line.strip()
     for line in r"""
@@ -35,7 +36,10 @@ _SHELL = " ".join(
             *RANDOM|SECONDS|SHELLOPTS|UID) ;;
             *) builtin declare -p "$__name";; esac; done;
         builtin printf 'cd %q\n' "$PWD"; } >| "$__state" || :; } 2> /dev/null;
+    __orphaned() { local facts=; builtin read -r -d '' facts < /proc/$__parent/status;
+        [[ $facts == *ShdPnd:??????????????[13579bdf]* ]] || ! builtin kill -0 $__parent; };
     __next() { local IFS=$' \t\n' newest; builtin read -r _ _ _ _ newest < /proc/loadavg || :;
+        ! __orphaned || builtin exit;
         builtin printf '%s %s %s %s %s\n' "$__mark" $__event $__status $$ "${newest:-0}" >&62; __event=done; __save;
         IFS= builtin read -r -d '' -u 61 __command || builtin kill -KILL $__parent $$; return 0; };
     __set_status() { return $__status; };

@@ -76,6 +76,13 @@ def test_nothing_that_a_command_does_to_its_shell_breaks_the_next():
     assert dict(zip(harms, said[1::2], strict=True)) == dict.fromkeys(harms, "well")
 
 
+def test_a_shell_whose_supervisor_was_killed_takes_no_next_command():
+    need_bubblewrap()
+    said = answers("bubblewrap", ["kill -9 $PPID", "echo well", "kill -9 -1", "echo well"] * 10, timeout=20)
+    assert set(said[1::2]) == {"well"}
+    assert set(said[::2]) == {"[the shell exited with status 137, and was started again]"}
+
+
 def test_a_loop_in_the_shell_itself_and_a_flood_time_out():
     need_bubblewrap()
     steps = ["kept=1", "while :; do :; done", "yes", "set -n", "echo $kept"]
