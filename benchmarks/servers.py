@@ -76,7 +76,11 @@ class Program:
 
     def cpu(self) -> float:
         """User and system seconds, of every thread in the tree."""
-        return sum(cpu_seconds(process.pid) for process in self.tree())
+        seconds = 0.0
+        for process in self.tree():
+            with contextlib.suppress(OSError):  # A sandbox's process may have ended since.
+                seconds += cpu_seconds(process.pid)
+        return seconds
 
     def memory(self) -> int:
         """The tree's PSS, in which a shared page counts once."""

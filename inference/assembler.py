@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from ..protocol.codec import DecodeError, from_json
+from ..protocol.trace import Message
 from .completion import Completion, TokenCounts, check_finished, completion_of, is_json_object
-from .messages import reasoning_of, text_of
 
 
 class _Choice(Struct):
@@ -37,60 +38,55 @@ class Assembler:
     def __init__(self) -> None:
         self.finish_reason: str | None = None
         self.pieces = 0  # Chunks that added to the answer. Engines send about one for each token.
-        self._texts: dict[str, list[str]] = defaultdict(list)
-        self._fields: dict[str, list[Any]] = defaultdict(list)
+        self._values: dict[str, list[Any]] = defaultdict(list)  # Of each field of the deltas: texts, or lists.
+        self._read: dict[str, int] = {}  # How many of each `take_unread` has given.
         self._calls: list[_StreamedCall] = []
         self._usage: TokenCounts | None = None
-        self._unread: list[tuple[list[str], list[str]]] = []  # Runs of reasoning, each with the text after it.
 
     def add(self, data: bytes) -> None:
         """Take the JSON of one chunk. Raises DecodeError for anything else, such as an engine's error."""
         chunk = from_json(data, _Chunk)
         if chunk.error or chunk.object == "error":
             raise DecodeError("it is an error")
-        self._usage = chunk.usage or self._usage
+        if chunk.usage:
+            self._usage = chunk.usage
         if not chunk.choices:
             return
         choice = chunk.choices[0]
-        try:
-            self._add_delta(choice.delta or {})
-        except (AttributeError, TypeError, msgspec.ValidationError):
-            raise DecodeError("it is not a chat completion chunk") from None
+        if delta := choice.delta:
+            delta.pop("role", None)
+            self.pieces += any(delta.values())
+            for name, value in delta.items():
+                if name == "tool_calls":
+                    self._add_calls(value or ())
+                elif value and isinstance(value, (str, list)):
+                    self._values[name].append(value)
         if choice.finish_reason:
             check_finished(choice.finish_reason, self.pieces)
             self.finish_reason = str(choice.finish_reason)
 
-    def take_unread(self) -> list[tuple[str, str]]:
-        """The reasoning and text that came since the last call, in order, in as few pairs as can be."""
-        unread, self._unread = self._unread, []
-        return [("".join(reasoning), "".join(text)) for reasoning, text in unread]
+    def take_unread(self) -> Message:
+        """One delta for all that came since the last call, without the tool calls."""
+        unread = {}
+        for name, values in self._values.items():
+            unread[name] = _joined(values[self._read.get(name, 0) :])
+            self._read[name] = len(values)
+        return unread
 
     def completion(self) -> Completion:
-        message = {**self._fields, **{name: "".join(parts) for name, parts in self._texts.items()}}
+        message: Message = {name: _joined(values) for name, values in self._values.items()}
         message["tool_calls"] = [
             {**call.fields, "id": call.id, "function": {"name": call.name, "arguments": "".join(call.arguments)}}
             for call in self._calls
         ]
         return completion_of(message, self.finish_reason, self._usage)
 
-    def _add_delta(self, delta: dict[str, Any]) -> None:
-        delta.pop("role", None)
-        self.pieces += any(delta.values())
-        for name, value in delta.items():
-            if name == "tool_calls":
-                for part in value or ():
-                    self._add_call(part)
-            elif isinstance(value, str):
-                self._texts[name].append(value)
-            elif isinstance(value, list):
-                self._fields[name] += value
-        reasoning, text, unread = reasoning_of(delta), text_of(delta), self._unread
-        if (text and not unread) or (reasoning and (not unread or unread[-1][1])):
-            unread.append(([], []))
-        if reasoning:
-            unread[-1][0].append(reasoning)
-        if text:
-            unread[-1][1].append(text)
+    def _add_calls(self, parts: Any) -> None:
+        try:
+            for part in parts:
+                self._add_call(part)
+        except (AttributeError, TypeError, msgspec.ValidationError):
+            raise DecodeError("it is not a chat completion chunk") from None
 
     def _add_call(self, part: dict[str, Any]) -> None:
         function = part.get("function") or {}
@@ -113,3 +109,11 @@ class Assembler:
         if call_id and call.id and call_id != call.id:
             return None
         return None if not call_id and function.get("arguments") and is_json_object("".join(call.arguments)) else call
+
+
+def _joined(values: list[Any]) -> str | list[Any]:
+    """Texts as one text. If any value is a list, all become one list of content parts."""
+    if list not in map(type, values):
+        return "".join(values)
+    lists = (value if isinstance(value, list) else [{"type": "text", "text": value}] for value in values)
+    return list(chain.from_iterable(lists))

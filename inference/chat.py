@@ -8,11 +8,13 @@ import aiohttp
 
 from ..protocol.codec import DecodeError
 from ..protocol.redaction import reply_redacted
+from ..protocol.trace import Message
 from .assembler import Assembler
 from .call import ModelCall
 from .completion import Completion, read_completion
 from .discovery import EngineInfo
 from .faults import ModelFailure, unreadable_reply
+from .messages import reasoning_of, text_of
 from .overflow import ContextOverflow
 from .repairs import MAX_REPAIRS, Body, length_limit, repaired, with_length_limit
 from .transport import NETWORK_FAULTS, ModelLink, encode
@@ -43,6 +45,13 @@ def _next_body(body: Body, fault: Exception, repairs: int) -> Body:
     if repairs >= MAX_REPAIRS or (other := repaired(body, fault)) is None:
         raise fault
     return other
+
+
+async def emit_any(emit: Emit, message: Message) -> None:
+    """Pass on the reasoning and text of a message or a delta, if it has any."""
+    reasoning, text = reasoning_of(message), text_of(message)
+    if reasoning or text:
+        await emit(reasoning, text)
 
 
 class Upstream:
@@ -96,8 +105,7 @@ class Upstream:
                 try:
                     self._take(events)
                 finally:  # What came before a bad event has committed the try, so the reader gets that too.
-                    for reasoning, text in self.assembler.take_unread():
-                        await self._emit(reasoning, text)
+                    await emit_any(self._emit, self.assembler.take_unread())
         # [DONE] proves nothing: engines also send it after giving up.
         if self.assembler.finish_reason is None:
             cause = f"{self._link.endpoint} ended its stream with no finish reason"

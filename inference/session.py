@@ -14,7 +14,7 @@ from ..protocol.redaction import conceal, declared
 from ..protocol.seeds import member_sampling
 from ..protocol.trace import Message, Phase, Trace
 from .call import BudgetLedger, Caller, ModelCall, Settings, Tools, flatten
-from .chat import Emit, Upstream, chat_body, send_chat
+from .chat import Emit, Upstream, chat_body, emit_any, send_chat
 from .completion import ABORT, Completion, label_tokens, read_completion, refusal
 from .discovery import NATIVE
 from .endpoint import ModelEndpoint
@@ -125,8 +125,8 @@ class Session:
             if flight.streamed:
                 return flight.completion
             answer = flight.completion
-        if emit and (answer.reasoning or answer.text):
-            await emit(answer.reasoning, answer.text)
+        if emit:
+            await emit_any(emit, answer.message)
         return answer
 
     def finish(self) -> None:

@@ -7,6 +7,7 @@ from aiohttp import web
 from ...protocol.trace import Message
 from ..completion import Completion
 from ..messages import reasoning_of
+from ..prefixes import PrefixCache
 from .api import (
     AgentCall,
     Exchange,
@@ -22,6 +23,8 @@ from .api import (
     text_part,
     tool_call,
 )
+
+KnownMessages = PrefixCache[tuple[Json, Message]]  # Each as the agent sent it, and as the model sees it.
 
 # Engines take many more, and some pick another adapter, template or prompt. Those are the trainer's to send.
 _PASSED_ON = (
@@ -42,7 +45,7 @@ _PASSED_ON = (
 
 
 class ChatExchange(Exchange):
-    def __init__(self, body: Json) -> None:
+    def __init__(self, body: Json, known: KnownMessages) -> None:
         super().__init__(body)
         if get(body, "n", int, 1) != 1:
             raise Rejected("`n` must be 1, since a turn has one reply. Make one call for each reply.")
@@ -50,7 +53,7 @@ class ChatExchange(Exchange):
             raise Rejected("`functions` is not supported. Send `tools`.")
         extra = present(**{name: body.get(name) for name in _PASSED_ON})
         extra |= present(**{(limit := _limit_name(body)): get(body, limit, int, None)})
-        messages = [_message(message) for message in get(body, "messages", list)]
+        messages = _messages(get(body, "messages", list), known)
         self.call = AgentCall(messages, [_tool(tool) for tool in get(body, "tools", list, [])], extra)
         self._wants_usage = get(get(body, "stream_options", dict, {}), "include_usage", bool, False)
         self._head = {"id": new_id("chatcmpl-"), "created": int(time.time()), "model": self.model}
@@ -114,6 +117,14 @@ def _chunks_of(completion: Completion, model: str) -> list[Json]:
 def chat_refusal(message: str) -> web.Response:
     """An error with status 400, which no SDK retries."""
     return json_response(openai_error(Rejected(message)), 400)
+
+
+def _messages(sources: list[Json], known: KnownMessages) -> list[Message]:
+    """Only what an earlier request did not have is checked and converted. The caller may edit what it gets."""
+    pairs = known.find(sources)
+    pairs += [(source, _message(source)) for source in sources[len(pairs) :]]
+    known.keep([source for source, _ in pairs], pairs)  # The older copies, whose texts the rollout already holds.
+    return [message.copy() for _, message in pairs]
 
 
 def _message(source: Json) -> Message:

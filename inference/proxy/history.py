@@ -97,17 +97,19 @@ class Echoes:
     def restore(self, messages: list[Message]) -> None:
         for index, message in enumerate(messages):
             if calls := message.get("tool_calls"):
-                message["tool_calls"] = [self._sampled(call, _place(messages, index)) for call in calls]
+                message["tool_calls"] = [self._sampled(call, messages, index) for call in calls]
 
-    def _sampled(self, echo: Json, place: _Place) -> Json:
+    def _sampled(self, echo: Json, messages: list[Message], index: int) -> Json:
         if not (known := self._by_id.get(echo["id"])):
             # The agent wrote this call itself, as an example, and an engine may yet use its id.
-            self._by_id[echo["id"]] = [_KnownCall(place, echo, echo)]
+            self._by_id[echo["id"]] = [_KnownCall(_place(messages, index), echo, echo)]
             return echo
         if len(known) > 1:  # Some engines number the calls of each reply from 0.
+            place = _place(messages, index)
             known = [each for each in known if each.place == place]
-        if match := next((each for each in known if each.echo == echo), None):
-            return match.sampled
+        for each in known:
+            if each.echo == echo:
+                return each.sampled
         known = [each for each in known if each.echo is None]
         if len(known) > 1:
             known = [each for each in known if meaning_of(each.sampled) == meaning_of(echo)]

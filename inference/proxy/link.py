@@ -20,6 +20,7 @@ from ..repeats import CALLERS_FAULTS
 from ..session import Session
 from .api import AgentCall, Rejected
 from .callers import Callers
+from .chat import KnownMessages
 from .history import Echoes, without_media
 from .responses import Stored
 
@@ -63,6 +64,7 @@ class Link:
         self.media_urls = media_urls
         self.mcp: Handler | None = None
         self.stored = Stored()
+        self.known_messages = KnownMessages()
         self.stop = asyncio.Event()  # Set when the agent should be stopped.
         self.revoked = False
         self.answered = False  # At least one trained call was.

@@ -98,8 +98,10 @@ def _read(path: str, data: bytes, link: Link) -> Exchange:
         raise Rejected(f"the body is not a JSON object: {error}") from None
     if path.startswith("/responses"):
         exchange = ResponsesExchange(body, link.stored)
+    elif path.startswith("/messages"):
+        exchange = AnthropicExchange(body)
     else:
-        exchange = AnthropicExchange(body) if path.startswith("/messages") else ChatExchange(body)
+        exchange = ChatExchange(body, link.known_messages)
     exchange.call.messages = with_one_system_message(exchange.call.messages)
     if not exchange.call.messages:
         raise Rejected("the call has no messages")

@@ -120,13 +120,23 @@ def in_one_write(*parts):
     return b"".join(event(choices=[{"delta": part}]) for part in parts)
 
 
-async def test_chunks_that_come_together_are_joined_in_their_order():
+async def test_chunks_that_come_together_are_joined():
     parts = [{"reasoning": "a"}, {"reasoning": "b", "content": "c"}, {"content": "d"}, {"reasoning": "e"}]
     reply = [in_one_write(*parts, {"content": "f"}), {"finish_reason": "stop"}]
     with ScriptedEndpoint(lambda body: deltas(*reply)) as endpoint:
         async with rollout(endpoint) as (session, trace):
-            assert await drain(session, [user("hi")]) == [("ab", "cd"), ("e", "f")]
+            assert await drain(session, [user("hi")]) == [("abe", "cdf")]
     assert trace.messages[-1] == assistant("cdf") | {"reasoning": "abe"}
+
+
+async def test_content_that_comes_as_parts_and_as_text_is_all_kept():
+    thinking, a, b = {"type": "thinking", "thinking": "hm"}, *({"type": "text", "text": text} for text in "ab")
+    reply = [{"content": ""}, {"content": [thinking, a]}, {"content": "b", "finish_reason": "stop"}]
+    with ScriptedEndpoint(lambda body: deltas(*reply)) as endpoint:
+        async with rollout(endpoint) as (session, trace):
+            pieces = await drain(session, [user("hi")])
+    assert "".join(text for _, text in pieces) == trace.completion == "ab"
+    assert trace.messages[-1]["content"] == [thinking, a, b]
 
 
 async def test_the_reader_gets_the_text_that_came_together_with_a_bad_event():
