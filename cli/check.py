@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..envs.folder_env import FolderEnv
-from ..envs.load.loading import LoadedEnv, load_env
+from ..envs.load.loaded import LoadedEnv
+from ..envs.load.loading import load_env
 from ..envs.run.local import local_runner
 from ..envs.run.runner import Runner
 from ..envs.testing import ScriptedModel

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..envs.load.loading import LoadedEnv
+from ..envs.load.loaded import LoadedEnv
 from ..envs.run.runner import Runner
 from ..envs.testing import Reply, ScriptedModel
 from ..protocol.job import Job

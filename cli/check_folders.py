@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from ..envs.env import Task
 from ..envs.folder_env import FolderEnv
-from ..envs.load.loading import LoadedEnv
+from ..envs.load.loaded import LoadedEnv
 from ..envs.run.runner import Runner
 from ..inference.engine import TOY
 from ..protocol.errors import SetupError

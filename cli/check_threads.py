@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from ..envs.load.loading import LoadedEnv
+from ..envs.load.loaded import LoadedEnv
 from .eval_report import note
 
 DEBUG_NOTICE = (

@@ -26,7 +26,8 @@ from ..system.http import LoopbackServer
 from ..system.tasks import run_blocking
 from .env import Env, Task
 from .load.finding import find_env
-from .load.loading import LoadedEnv, load_class
+from .load.loaded import LoadedEnv
+from .load.loading import load_class
 from .load.settings import EnvSettings
 from .run.local import local_runner
 

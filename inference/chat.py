@@ -77,7 +77,7 @@ class Upstream:
         """The answer so far."""
         completion = self.assembler.completion()
         if isinstance(text := completion.message["content"], str):  # A key may have been split between chunks.
-            whole = reply_redacted(text.encode(errors="surrogatepass"), self._link.endpoint.secrets)
+            whole = reply_redacted(text.encode(errors="surrogatepass"), self._link.endpoint.reply_secrets)
             completion.message["content"] = whole.decode(errors="surrogatepass")
         return completion
 

@@ -67,7 +67,7 @@ class EngineDirectory:
     """A worker's knowledge of its endpoints."""
 
     def __init__(self) -> None:
-        self._probes = Once[EngineInfo](_ENGINES_KEPT, _PROBE_SECONDS, 0)
+        self._probes: Once[EngineInfo] = Once(_ENGINES_KEPT, _PROBE_SECONDS, 0)
         self._last_good: dict[Hashable, EngineInfo] = {}
 
     async def find(self, link: ModelLink, model: ModelSpec, *, required: bool = False) -> EngineInfo:

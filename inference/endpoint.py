@@ -8,6 +8,7 @@ from urllib.parse import parse_qsl, unquote
 from yarl import URL
 
 from ..protocol.messages import ModelSpec
+from ..protocol.redaction import sought_in_replies
 
 MAX_ENGINES = 256
 
@@ -38,6 +39,7 @@ class ModelEndpoint:
             if not _HEADER_NAME.fullmatch(name) or not _HEADER_VALUE.fullmatch(value):
                 raise ValueError("the model's api_key and headers must be printable ASCII on one line")
         self.secrets = {api_key, *_secret_values([*self.headers.items(), *self.url.query.items()])}
+        self.reply_secrets = sought_in_replies(self.secrets)
 
     def __str__(self) -> str:
         return self.name

@@ -114,6 +114,7 @@ class Recorder:
         """The end of the longest known path that the call's messages open with. Among equals, the newest."""
         if call.chat not in self._roots:
             self._roots[call.chat] = MessageNode({}, 0, None)
+            return self._roots[call.chat]
         cache = self._matches[call.chat]
         matches = cache.find(call.messages)  # For each message, the nodes that end a matching path.
         reached = matches[-1] if matches else [self._roots[call.chat]]

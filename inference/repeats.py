@@ -1,7 +1,6 @@
 """Calls that are asked again: after a fault, or because an agent never got the recorded answer."""
 
 import asyncio
-from collections import deque
 from dataclasses import dataclass
 
 from ..protocol.errors import Failure
@@ -28,7 +27,7 @@ class Repeats:
     def __init__(self) -> None:
         self._flying: dict[ModelCall, asyncio.Event | None] = {}  # An event is made only if someone waits.
         self._failed: list[tuple[ModelCall, Failure]] = []
-        self._answered: deque[_Answered] = deque(maxlen=_REMEMBERED)
+        self._answered: list[_Answered] = []
 
     @property
     def failure(self) -> Failure | None:
@@ -59,6 +58,7 @@ class Repeats:
 
     def answered(self, call: ModelCall, answer: RecordedTurn) -> None:
         self._answered.append(_Answered(call, answer))
+        del self._answered[:-_REMEMBERED]
 
     async def replay(self, call: ModelCall, *, certain: bool) -> Completion | None:
         """The recorded answer, if this call repeats one that was answered."""

@@ -150,7 +150,7 @@ class ModelLink:
         body = await _read_at_most(response, self.pool.settings.max_reply_bytes)
         self._check_size(len(body))
         try:
-            return parse(reply_redacted(body, self.endpoint.secrets))
+            return parse(reply_redacted(body, self.endpoint.reply_secrets))
         except DecodeError as error:
             raise unreadable_reply(self.endpoint, body, error) from None
 
@@ -171,7 +171,7 @@ class ModelLink:
                 continue
             lines, partial = b"".join([*partial, whole]), [rest]
             events = []
-            for line in reply_redacted(lines, self.endpoint.secrets).split(b"\n"):
+            for line in reply_redacted(lines, self.endpoint.reply_secrets).split(b"\n"):
                 if line.startswith(b"data:"):
                     data.append(line[5:].strip())
                 elif data and not line.strip():

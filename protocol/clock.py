@@ -52,7 +52,7 @@ class Clock:
         left = when - self.now()
         if left <= 0.001:  # Event loops round their timers to milliseconds.
             return 0.0
-        return max(left, _RECHECK[0]) if self._stands_still() else left
+        return _RECHECK[0] if left < _RECHECK[0] and self._stands_still() else left
 
     def timeout(self, seconds: float | None) -> "ClockTimeout":
         return ClockTimeout(self, None if seconds is None else self.now() + seconds)

@@ -66,6 +66,11 @@ def _json_decoder(kind: Any) -> msgspec.json.Decoder:
     return msgspec.json.Decoder(kind)
 
 
+def prepare_unpack(kind: Any) -> None:
+    """Build the decoder for `kind` now, so that processes that are forked later share it."""
+    _msgpack_decoder(kind)
+
+
 def pack(value: Any) -> bytes:
     try:
         try:

@@ -128,9 +128,14 @@ def redacted(text: str, secrets: Iterable[str] = _remembered) -> str:
     return conceal(text)
 
 
-def reply_redacted(data: bytes, secrets: Iterable[str]) -> bytes:
-    for secret in _longest_first(secrets, SHORTEST_IN_REPLY):
-        data = data.replace(secret.encode(), REDACTED.encode())
+def sought_in_replies(secrets: Iterable[str]) -> list[bytes]:
+    return [secret.encode() for secret in _longest_first(secrets, SHORTEST_IN_REPLY)]
+
+
+def reply_redacted(data: bytes, secrets: list[bytes]) -> bytes:
+    """`secrets` comes from `sought_in_replies`."""
+    for secret in secrets:
+        data = data.replace(secret, REDACTED.encode())
     return data
 
 

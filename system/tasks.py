@@ -56,6 +56,38 @@ class BackgroundTasks:
             task.exception()
 
 
+class TaskWatch:
+    """Counts tasks as they end. `asyncio.wait` would cost every request more CPU and memory."""
+
+    def __init__(self, tasks: list[asyncio.Task[Any]]) -> None:
+        self.running = len(tasks)
+        self.error: BaseException | None = None  # The first that a task raised.
+        self._woken: asyncio.Future[None] | None = None
+        for task in tasks:
+            task.add_done_callback(self._on_end)
+
+    async def next_end(self, timeout: float | None) -> None:
+        """Wait until a task ends, for at most `timeout` seconds."""
+        loop = asyncio.get_running_loop()
+        self._woken = loop.create_future()
+        timer = None if timeout is None else loop.call_later(timeout, self._wake)
+        try:
+            await self._woken
+        finally:
+            if timer:
+                timer.cancel()
+
+    def _on_end(self, task: asyncio.Task[Any]) -> None:
+        self.running -= 1
+        if not task.cancelled() and (error := task.exception()):
+            self.error = self.error or error
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._woken and not self._woken.done():
+            self._woken.set_result(None)
+
+
 def run_blocking(work: Coroutine[Any, Any, T]) -> T:
     """Like `asyncio.run`, but it also works below a running loop, as in an async test or a notebook."""
     if asyncio._get_running_loop() is None:

@@ -3,14 +3,13 @@
 import difflib
 import inspect
 import typing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import structlog
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from ...protocol.errors import BadRequest, SetupError
+from ...protocol.errors import SetupError
 from ...protocol.messages import Budgets, EnvInfo
 from ...protocol.wording import explain, suggest
 from ...runtimes import SandboxSpec
@@ -26,68 +25,11 @@ from ..tools.functions import signature_of
 from ..tools.tool import Tool, Toolset
 from . import fingerprints
 from .finding import find_env
+from .loaded import LoadedEnv
 from .secrets import require_secrets
 from .settings import BUDGET_NAMES, EnvSettings
 
 log = structlog.get_logger()
-
-
-@dataclass(slots=True)
-class LoadedEnv:
-    env: Env[Any]
-    info: EnvInfo
-    settings: EnvSettings
-    tasks: list[Task]
-    maker: TaskMaker
-    scorers: list[Scorer]
-    modules: frozenset[str]  # The names of those that hold the environment's own code.
-    reward_timeout: float
-    default_budgets: Budgets
-    _copied_from: set[str] | None = None
-
-    def task(self, idx: int | None, fields: dict[str, Any] | None = None) -> Task:
-        """The task that a request names by index, or gives in full."""
-        if idx is not None:
-            if 0 <= idx < len(self.tasks):
-                return self.tasks[idx]
-            fix = (
-                f"Use 0 to {len(self.tasks) - 1}." if self.tasks else "Start it with --tasks, or send a task's fields."
-            )
-            raise BadRequest(f"there is no task {idx}: {self.info.name} has {len(self.tasks)} tasks. {fix}")
-        if fields is None:
-            raise BadRequest("the request has neither a task's index nor its fields")
-        try:
-            task = self.maker.make(fields, mapped=False)
-        except BadRow as error:
-            raise BadRequest(f"the task does not fit {self.info.name}: {error}") from None
-        if (named := set(_host_paths(task))) and (foreign := named - self._own_host_paths()):
-            raise BadRequest(
-                f"a task in a request cannot copy or build from the daemon's {min(foreign)!r:.200}. "
-                "Put the task in the daemon's --tasks."
-            )
-        return task
-
-    def _own_host_paths(self) -> set[str]:
-        if self._copied_from is None:
-            self._copied_from = set(_host_paths(self.tasks))
-        return self._copied_from
-
-    def task_fields(self, idx: int) -> dict[str, Any]:
-        task = self.task(idx)
-        try:
-            return task.model_dump(mode="json", by_alias=True)
-        except ValueError:  # Lone surrogates and raw bytes, which the wire can carry.
-            return task.model_dump(by_alias=True)
-
-    def budgets(self, requested: Budgets | None) -> Budgets:
-        """A request overrides the environment's values, but cannot exceed the operator's."""
-        if requested is None:
-            return self.default_budgets
-        limits = {}
-        for name in BUDGET_NAMES:
-            asked, cap = getattr(requested, name), getattr(self.settings, name)
-            limits[name] = getattr(self.default_budgets, name) if asked is None else min(asked, cap or asked)
-        return Budgets(**limits)
 
 
 def load_env(name: str, settings: EnvSettings, runtime: RuntimeSettings) -> LoadedEnv:
@@ -268,17 +210,3 @@ def sandbox_specs(env: Env[Any], tasks: list[Task]) -> list[tuple[int | None, Sa
 def _check_sandboxes(env: Env[Any], tasks: list[Task], runtime: RuntimeSettings) -> None:
     for _, spec in sandbox_specs(env, tasks):
         check_spec(runtime, spec)
-
-
-def _host_paths(value: Any) -> typing.Iterator[str]:
-    """The files and folders of the host that the specs in a task build or copy from."""
-    if isinstance(value, SandboxSpec):
-        yield from filter(None, [value.dockerfile, value.context, *value.copies])
-    elif isinstance(value, BaseModel):
-        yield from _host_paths([field for _, field in value])
-    elif isinstance(value, dict):
-        yield from _host_paths(list(value.values()))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            if not isinstance(item, str | int | float):
-                yield from _host_paths(item)

@@ -16,7 +16,7 @@ from ...runtimes.owner import Owner
 from ...runtimes.settings import RuntimeSettings
 from ...runtimes.sweep import sweep
 from ...system.folders import make_locked, remove_tree, taking_over
-from ..load.loading import LoadedEnv
+from ..load.loaded import LoadedEnv
 from .runner import Runner
 
 log = structlog.get_logger()

@@ -16,8 +16,9 @@ from ...protocol.trace import Phase, Timings, Trace
 from ...protocol.wording import leaves
 from ...runtimes.manager import Sandboxes
 from ...runtimes.owner import Owner
+from ...system.tasks import TaskWatch
 from ..chat import Chat
-from ..load.loading import LoadedEnv
+from ..load.loaded import LoadedEnv
 from ..rollout import Rollout
 from ..scope.faults import BudgetSpent
 from ..scope.ownership import install_adoption
@@ -235,12 +236,12 @@ async def _supervise(
     tasks: list[asyncio.Task[None]], job: Job, deadline: float | None, enough: Callable[[], bool] | None = None
 ) -> None:
     """Wait until the tasks have ended, or `enough` of them, or the deadline. Raises what one of them raises."""
-    until, waiting = asyncio.FIRST_COMPLETED if enough else asyncio.FIRST_EXCEPTION, set(tasks)
-    while waiting and not (enough and enough()):
+    watch = TaskWatch(tasks)
+    while watch.running and not (enough and enough()):
         timeout = None if deadline is None else job.trainer.clock.wait_for(deadline)
-        done, waiting = await asyncio.wait(waiting, timeout=timeout, return_when=until)
-        if errors := [error for task in done if not task.cancelled() and (error := task.exception())]:
-            raise errors[0]
+        await watch.next_end(timeout)
+        if watch.error:
+            raise watch.error
         if timeout == 0:
             return
 

@@ -77,8 +77,9 @@ class Threads:
         call = _ThreadCall(function, label)
         self._awaited[call] = owner
         with self._lock:
+            if not self._queue:  # Later, so that one wake-up serves all the calls from this turn of the loop.
+                call.future.get_loop().call_soon(self._summon_if_needed)
             self._queue.append(call)
-            self._summon()
         try:
             await call.future
         except asyncio.CancelledError as cancelled:
@@ -113,6 +114,11 @@ class Threads:
         # A timer can fire a little early, and a call starts a little after its timer does.
         before = time.monotonic() - seconds * 0.9
         return next((call.label for call in self._abandoned if call.started <= before), None)
+
+    def _summon_if_needed(self) -> None:
+        with self._lock:
+            if self._queue:
+                self._summon()
 
     def _summon(self) -> None:
         if self._summoned:

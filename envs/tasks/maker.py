@@ -15,6 +15,7 @@ from .messages import parse_literal, read_prompt, without_final_reply
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
+_GAPS = re.compile(r"[\s_-]+")
 SYNONYMS = {"prompt": ("question", "problem")}
 CONVERSATIONS = ("messages", "conversations", "conversation")  # Columns that hold a prompt, often with its solution.
 
@@ -39,7 +40,7 @@ class MissingColumn(BadRow):
 
 def plain_name(column: object) -> str:
     """So that a header typed as ` Test Cases` finds the field `test_cases`."""
-    return re.sub(r"[\s_-]+", "_", str(column).strip().strip("\ufeff").casefold())
+    return _GAPS.sub("_", str(column).strip().strip("\ufeff").casefold())
 
 
 class TaskMaker:

@@ -57,7 +57,7 @@ class Sampler:
 
     def __init__(self, preloader: Preloader) -> None:
         self._preloader = preloader
-        self._templates = Once[ChatTemplate](8, float("inf"), _FAULT_SECONDS)
+        self._templates: Once[ChatTemplate] = Once(8, float("inf"), _FAULT_SECONDS)
         self.engines = EngineDirectory()
         # Off the loop, since a long prompt takes a while. One thread, since a tokenizer cannot be shared by several.
         self._thread = ThreadPoolExecutor(1, "tokenizer")

@@ -38,6 +38,7 @@ class _Stderr:
 
 
 _STDERR = _Stderr()
+_context: dict[str, Any] = {}
 
 
 class _FromLibraries(logging.Handler):
@@ -50,8 +51,13 @@ def _escape_controls(_: Any, __: str, event: Any) -> Any:
     return {name: printable(value) if isinstance(value, str) else value for name, value in event.items()}
 
 
+def add_log_context(**context: Any) -> None:
+    """Put these fields on every line of this process."""
+    _context.update(context)
+
+
 def configure_logs(level: str = "info", style: str = "auto", **context: Any) -> None:
-    """`context` goes on every line of this process."""
+    add_log_context(**context)
     terminal = sys.stderr.isatty()
     console = style == "console" or (style == "auto" and terminal)
     renderers: list[Any] = [structlog.processors.JSONRenderer(json.dumps)]
@@ -61,7 +67,7 @@ def configure_logs(level: str = "info", style: str = "auto", **context: Any) -> 
     structlog.configure(
         processors=[
             structlog.contextvars.merge_contextvars,
-            lambda _, __, event: context | dict(event),
+            lambda _, __, event: _context | dict(event),
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="%H:%M:%S" if console else "iso", utc=not console),
             structlog.processors.format_exc_info,  # Never rich's, which prints local variables, and so keys.

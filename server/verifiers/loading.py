@@ -27,6 +27,7 @@ from ...protocol.errors import SetupError
 from ...protocol.wording import explain
 from ..config_sources import merge_setting
 from .stock import StockEnv
+from .warming import warm_up
 from .wire import V02, V03, V04, Record
 
 log = structlog.get_logger()
@@ -34,8 +35,6 @@ log = structlog.get_logger()
 TESTED = ("0.1.12", "0.2.0", "0.3.0", "0.3.1", "0.4.0", "0.4.1.dev86")
 OLDEST = 0, 1, 12  # Before it, a classic environment took its client in another way.
 NAMES = ("id", "type", "name")  # Fields that are text in every config. Read as JSON, the harness "null" would be none.
-# verifiers' HTTP clients import these at their first call. Each worker would wait for them, and hold its own copy.
-LATE_IMPORTS = ("httpcore", "anyio._backends._asyncio")
 # OpenAI's SDK, with which verifiers calls the URL that a request names, would send these along.
 SDK_HEADER_VARIABLES = ("OPENAI_CUSTOM_HEADERS", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID")
 
@@ -194,9 +193,7 @@ def _forkable() -> Iterator[None]:
         importlib.import_module("tqdm.std").tqdm.monitor_interval = 0  # A progress bar would leave a thread behind.
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     yield
-    for name in LATE_IMPORTS:
-        with suppress(ImportError):
-            importlib.import_module(name)
+    warm_up()
     for number, handler in handlers.items():  # A classic environment takes these over as it is built.
         if signal.getsignal(number) != handler:
             signal.signal(number, handler)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import os
 import socket
@@ -21,7 +22,7 @@ from ...protocol.errors import Refused, SetupError
 from ...protocol.keys import ClientKey
 from ...protocol.messages import Failed, Generated, PolicyState
 from ...protocol.redaction import conceal
-from ...protocol.trace import TOOL_ERRORS, Phase, Trace, TraceError
+from ...protocol.trace import Phase, Trace, TraceError
 from ...protocol.trainer import TrainerState
 from ...protocol.wording import format_traceback
 from ...runtimes.owner import Owner
@@ -33,7 +34,7 @@ from ..config import WorkerSpec
 from ..dialect import dialect_named
 from ..host import Host
 from ..observe.logs import Throttle
-from ..observe.totals import Outcome, sum_outcomes
+from ..observe.totals import Tally
 from ..recording.recording import encode_failure
 from .attempt import RunningAttempt
 from .inspection import describe_attempt
@@ -47,7 +48,9 @@ log = structlog.get_logger()
 
 TEARDOWN_TIMEOUT = 60.0  # After a cancel or the deadline.
 OLDEST_SHOWN = 20
-_TIMINGS = ("model", "tools", "sandbox", "scoring", "total")
+# Python collects garbage after every 700 new objects, and so walks those of waiting rollouts again and again.
+# Each holds nearly 200. With a threshold that grows with the requests, a burst of them sets off no collection.
+GC_THRESHOLD, GC_THRESHOLD_PER_REQUEST = 10_000, 250
 
 
 class WorkerLoop:
@@ -60,13 +63,11 @@ class WorkerLoop:
         self._confirmations = BackgroundTasks()
         self._outage_log = OutageLog()
         self._encoder = TraceEncoder(host.task_fields)
-        self._finished: list[tuple[float, ...]] = []  # Usage and timings since the last beat.
-        self._outcomes: list[Outcome] = []  # Likewise.
+        self._tally = Tally()
         self._tainted: str | None = None
         self._lag = 0.0
         self._lease = Lease(spec, worker) if spec.remote else None
         self._throttle = Throttle(lines=20)
-        self._tool_errors = 0.0  # Since the last beat.
 
     async def serve(self, preloader: Preloader) -> None:
         spec, lease = self._spec, self._lease
@@ -115,6 +116,8 @@ class WorkerLoop:
                 # A task that is cancelled before its first step runs none of its code.
                 task.add_done_callback(lambda _: self._end(order.attempt))
                 self._attempts[order.attempt] = attempt, task
+                # The older generations come round sooner, or a large threshold would keep their garbage for hours.
+                gc.set_threshold(GC_THRESHOLD + GC_THRESHOLD_PER_REQUEST * len(self._attempts), 1, 1)
             case link.Abort() if order.attempt in self._attempts:
                 attempt, task = self._attempts[order.attempt]
                 attempt.owed, attempt.aborted_at = 0, self._loop.time()
@@ -177,12 +180,7 @@ class WorkerLoop:
         return link.AttemptState()
 
     def _account(self, trace: Trace) -> None:
-        t, usage = trace.timings, trace.usage
-        self._finished.append(
-            (usage.input_tokens, usage.output_tokens, t.model, t.tools, t.sandbox, t.scoring, t.total)
-        )
-        self._outcomes.append((t, trace.reward, trace.rewards, trace.truncated))
-        self._tool_errors += max(0.0, trace.metrics.get(TOOL_ERRORS) or 0.0)
+        self._tally.add(trace)
         if error := trace.error:
             self._throttle.warning("a rollout failed", task=trace.task_idx, phase=error.phase, cause=error.cause[:500])
 
@@ -223,8 +221,7 @@ class WorkerLoop:
             for phase in attempt.phases.values():
                 phases[phase] += 1
         oldest = itertools.islice(self._attempts.items(), OLDEST_SHOWN)
-        finished, outcomes, self._finished, self._outcomes = self._finished, self._outcomes, [], []
-        input_tokens, output_tokens, *seconds = map(sum, zip((0,) * 7, *finished, strict=True))
+        tally, self._tally = self._tally, Tally()
         outages, counts, self._pool.counts = self._pool.review_outages(), self._pool.counts, Counter()
         self._outage_log.review(outages, counts["retries"])
         beat = link.Beat(
@@ -234,15 +231,15 @@ class WorkerLoop:
             tainted=self._tainted or self._host.tainted or (self._lease.leaving if self._lease else None),
             oldest=[link.Running(number, _summarize(attempt.phases)) for number, (attempt, _) in oldest],
             phases=phases,
-            seconds=dict(zip(_TIMINGS, seconds, strict=True)),
-            input_tokens=int(input_tokens),
-            output_tokens=int(output_tokens),
+            seconds=tally.seconds(),
+            input_tokens=tally.input_tokens,
+            output_tokens=tally.output_tokens,
             sent_at=time.monotonic(),
             model_counts=counts,
             outages=outages,
-            totals=sum_outcomes(outcomes) if outcomes else None,
+            tool_errors=tally.tool_errors,
+            totals=tally.totals(),
         )
-        beat.tool_errors, self._tool_errors = self._tool_errors, 0.0
         self._send(beat)
 
 

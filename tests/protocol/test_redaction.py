@@ -1,11 +1,19 @@
 from rolloutd.protocol import redaction
-from rolloutd.protocol.redaction import errors_redacted, redacted, remember, reply_redacted, withhold, withhold_text
+from rolloutd.protocol.redaction import (
+    errors_redacted,
+    redacted,
+    remember,
+    reply_redacted,
+    sought_in_replies,
+    withhold,
+    withhold_text,
+)
 
 
 def test_a_short_key_leaves_errors_but_stays_in_replies_and_settings():
     assert redacted("bad key EMPTY", ["EMPTY"]) == "bad key [redacted]"
     assert withhold_text("bad key EMPTY", "EMPTY") == "bad key <withheld>"
-    assert reply_redacted(b"EMPTY not-needed", ["EMPTY", "not-needed"]) == b"EMPTY not-needed"
+    assert reply_redacted(b"EMPTY not-needed", sought_in_replies(["EMPTY", "not-needed"])) == b"EMPTY not-needed"
     assert withhold({"stop": "EMPTY"}, "EMPTY") == {"stop": "EMPTY"}
     assert withhold({"note": "12345678"}, "12345678") == {"note": "<withheld>"}
 

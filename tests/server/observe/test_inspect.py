@@ -16,9 +16,9 @@ from rolloutd.clients import AsyncClient, BadRequest, Forbidden, Model
 from rolloutd.protocol.codec import pack
 from rolloutd.protocol.inspection import InspectRequest
 from rolloutd.protocol.link import Totals
-from rolloutd.protocol.trace import Timings
+from rolloutd.protocol.trace import Timings, Trace
 from rolloutd.server.access.keys import make_keys
-from rolloutd.server.observe.totals import MAX_LABELS, add_totals, sum_outcomes
+from rolloutd.server.observe.totals import MAX_LABELS, Tally, add_totals
 from tests.daemon import Daemon, eventually, free_port, rolloutd
 from tests.endpoint import ScriptedEndpoint, tool_call
 from tests.server.cluster.test_joined import HOLDERS, Machine, broker
@@ -255,8 +255,10 @@ def test_labels_are_bounded_and_printable_and_no_time_is_lost():
     totals = Totals()
     for beat in range(3):
         names = [f"\ud800{beat}-{number}" + "x" * 500 for number in range(100)]
-        outcomes = [(Timings(by_tool={name: 1.0}), 1.0, {name: 0.5, "odd": "text"}, False) for name in names]
-        add_totals(totals, sum_outcomes(outcomes))
+        tally = Tally()
+        for name in names:
+            tally.add(Trace(timings=Timings(by_tool={name: 1.0}), reward=1.0, rewards={name: 0.5, "odd": "text"}))
+        add_totals(totals, tally.totals())
     for sums, total in ((totals.tool_seconds, 300), (totals.reward_sums, 150), (totals.reward_counts, 300)):
         assert len(sums) == MAX_LABELS + 1 and sum(sums.values()) == total
         assert max(len(name.encode()) for name in sums) == 64
