@@ -17,7 +17,7 @@ from .faults import ModelFailure, unreadable_reply
 from .messages import reasoning_of, text_of
 from .overflow import ContextOverflow
 from .repairs import MAX_REPAIRS, Body, length_limit, repaired, with_length_limit
-from .transport import NETWORK_FAULTS, ModelLink, encode
+from .transport import NETWORK_FAULTS, ModelLink
 
 T = TypeVar("T")
 Emit = Callable[[str, str], Awaitable[None]]  # Takes the next reasoning and text of a streamed answer.
@@ -84,7 +84,7 @@ class Upstream:
     async def _send(self, body: Body) -> Completion:
         link = self._link
         streamed = {**body, "stream": True, "stream_options": {"include_usage": True}}
-        response = await link.open(link.endpoint.chat_url, encode(streamed))
+        response = await link.open(link.endpoint.chat_url, streamed)
         if response.content_type != "text/event-stream":  # The endpoint does not stream.
             return await link.read(response, read_completion)
         try:

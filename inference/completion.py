@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from secrets import token_hex
+from types import NoneType
 from typing import Any
 
 from msgspec import Struct
@@ -128,7 +129,7 @@ def completion_of(message: Message, finish_reason: str | None, usage: TokenCount
         if not isinstance(calls, list):
             raise DecodeError("its tool calls are not a list")
         tidy["tool_calls"] = [_tidy_call(call) for call in calls]
-    if not isinstance(tidy.setdefault("content", None if calls else ""), str | list | None):
+    if not isinstance(tidy.setdefault("content", None if calls else ""), (str, list, NoneType)):
         raise DecodeError("its content is not text")
     if usage is None:
         return Completion(tidy, finish_reason)

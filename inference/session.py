@@ -66,7 +66,7 @@ class Session:
         self._snapshots: PrefixCache[Message] = PrefixCache()
         self._prompts: dict[str | None, PromptCache] = defaultdict(PromptCache)  # By chat.
         self._recorder = Recorder(trace, None if _wants_tokens(policy) else "not asked for with tokens=True")
-        self._flights: set[_Flight] = set()
+        self._flights: list[_Flight] = []  # Oldest first.
         self._seconds = 0.0
         self._unanswered: ModelCall | None = None  # The first trained call that failed or was cancelled.
         self._scoring = bool(trace.turns)
@@ -157,7 +157,7 @@ class Session:
     def describe(self, rollout: RunningRollout) -> None:
         """Add the conversations so far, and the calls in flight. It changes nothing here."""
         chats, main, rollout.turns = self._recorder.newest()
-        for flight in sorted(self._flights.copy(), key=lambda flight: flight._started):
+        for flight in self._flights.copy():
             call, held_by = flight._call, flight._tries and flight._tries.held_by()
             chats[label := chat_label(call.chat, call.trained)] = call.messages
             main = label if call.trained else main
@@ -297,7 +297,7 @@ class _Flight:
         self._started = monotonic()
         self._resolves = repeats.unresolved_failures(self._call)
         repeats.began(self._call)
-        self._session._flights.add(self)
+        self._session._flights.append(self)
         return self
 
     def replay(self) -> bool:

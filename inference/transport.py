@@ -7,6 +7,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 import aiohttp
+from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
 from ..protocol.codec import DecodeError, EncodeError, to_json
@@ -130,18 +131,19 @@ class ModelLink:
 
     async def fetch(self, url: URL, body: dict[str, Any] | None, parse: Callable[[bytes], T]) -> T:
         """POST the body, or GET without one, and parse the reply. `parse` raises DecodeError at a bad one."""
-        return await self.read(await self.open(url, None if body is None else encode(body)), parse)
+        return await self.read(await self.open(url, body), parse)
 
-    async def open(self, url: URL, data: bytes | None) -> aiohttp.ClientResponse:
+    async def open(self, url: URL, body: dict[str, Any] | None) -> aiohttp.ClientResponse:
         """Send once, and return a successful response whose body the caller must read or close."""
-        method, pool, endpoint = "GET" if data is None else "POST", self.pool, self.endpoint
+        pool, endpoint = self.pool, self.endpoint
+        method, data = ("GET", None) if body is None else ("POST", _JsonBody(body))
         proxy = endpoint.proxy if pool.settings.use_proxy else None
         response = await pool.http.request(
             method, url, data=data, headers=self.headers, allow_redirects=False, proxy=proxy
         )
         if response.status >= 300:
-            body = await _read_at_most(response, _ERROR_BYTES)
-            raise status_fault(endpoint, response.status, body, response.headers.get("retry-after"))
+            said = await _read_at_most(response, _ERROR_BYTES)
+            raise status_fault(endpoint, response.status, said, response.headers.get("retry-after"))
         if data is not None and endpoint.name not in pool.answered:
             pool.note_first_answer(endpoint.name)
         return response
@@ -222,11 +224,30 @@ class ModelLink:
             )
 
 
-def encode(body: dict[str, Any]) -> bytes:
-    try:
-        return to_json(body)
-    except EncodeError as error:
-        raise ModelFailure(f"the messages or settings are not JSON: {error}", "model_rejected") from None
+class _JsonBody(aiohttp.Payload):
+    """A request's body, which is freed once it is sent. aiohttp would keep a copy of the prompt until the reply."""
+
+    def __init__(self, body: dict[str, Any]) -> None:
+        super().__init__(None, content_type="application/json")
+        try:
+            self._data = to_json(body)
+        except EncodeError as error:
+            raise ModelFailure(f"the messages or settings are not JSON: {error}", "model_rejected") from None
+
+    @property
+    def size(self) -> int:
+        return len(self._data)
+
+    @property
+    def consumed(self) -> bool:
+        return not self._data
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return self._data.decode(encoding, errors)
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        data, self._data = self._data, b""
+        await writer.write(data)
 
 
 async def _read_at_most(response: aiohttp.ClientResponse, limit: int) -> bytes:

@@ -107,7 +107,7 @@ def check_nesting(value: Any, name: str) -> None:
         level = [
             child
             for parent in level
-            if isinstance(parent, dict | list | tuple)
+            if isinstance(parent, (dict, list, tuple))
             for child in (parent.values() if isinstance(parent, dict) else parent)
         ]
         if not level:

@@ -14,7 +14,7 @@ import zmq
 
 from ..pool import events as e
 from ..protocol.errors import NotReady, SetupError
-from ..system.linux import keep_freed_memory, set_title
+from ..system.linux import keep_freed_memory, set_title, starting_patient_threads
 from ..system.tasks import BackgroundTasks, run_all
 from .access.zap import Access
 from .broker.broker import Broker
@@ -57,6 +57,8 @@ async def _run(config: Config, on_private_ready: OnReady | None) -> None:
         stack.push_async_callback(run_dir.close)
         context = zmq.Context()
         stack.callback(context.destroy)
+        with starting_patient_threads():  # On busy cores, libzmq's thread then moves many messages at each wake-up.
+            context.socket(zmq.PAIR).close()  # The first socket starts it.
         if on_private_ready:
             private = {"bind": run_dir.address("clients"), "http": None, "keys": None, "allow": [], "launcher": "local"}
             config = config.model_copy(update=private | {"record": None})

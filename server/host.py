@@ -68,6 +68,7 @@ class Host(Protocol):
 def parse_run_request(attempt: Attempt) -> RunRequest:
     header = attempt.header
     request: RunRequest = parse_payload(attempt.payload, RunRequest)
+    attempt.payload = b""  # Or the task would be held twice for as long as it runs.
     if request.sampling:
         check_nesting(request.sampling, "sampling")
     if request.task:

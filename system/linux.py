@@ -12,8 +12,8 @@ import re
 import resource
 import signal
 import stat
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 _RLIMIT_LOCKS = 10
 _PR_SET_PDEATHSIG = 1
@@ -129,6 +129,17 @@ def keep_freed_memory() -> None:
     if mallopt := getattr(_libc, "mallopt", None):
         mallopt(_M_TRIM_THRESHOLD, 32 * 2**20)
         mallopt(_M_MMAP_THRESHOLD, 4 * 2**20)
+
+
+@contextmanager
+def starting_patient_threads() -> Iterator[None]:
+    """A thread that starts in this block waits for a busy core when it is woken, and does not preempt (SCHED_BATCH)."""
+    with ExitStack() as undo:
+        with suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def set_title(role: str) -> None:

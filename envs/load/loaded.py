@@ -83,6 +83,6 @@ def _host_paths(tasks: list[Task]) -> set[str]:
             paths.update(filter(None, [value.dockerfile, value.context, *value.copies]))
         elif isinstance(value, BaseModel):
             values += [*vars(value).values(), value.model_extra]
-        elif isinstance(value, dict | list | tuple):
+        elif isinstance(value, (dict, list, tuple)):
             values += value.values() if isinstance(value, dict) else value
     return paths

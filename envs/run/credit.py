@@ -18,7 +18,7 @@ def finite(value: Any) -> float:
     """Takes whatever converts itself to a float: bools, Decimals, numpy scalars, tensors. Text is no number."""
     if type(value) is not float:
         try:
-            if isinstance(value, str | bytes) or not hasattr(value, "__float__") or getattr(value, "ndim", 0):
+            if isinstance(value, (str, bytes)) or not hasattr(value, "__float__") or getattr(value, "ndim", 0):
                 raise TypeError
             value = complex(value)
             if value.imag:

@@ -367,7 +367,7 @@ class Activity:
         _current_activity.reset(self._token)
         scope._activities.remove(self)
         scope._publish()
-        if isinstance(error, TimeoutError | asyncio.CancelledError):
+        if isinstance(error, (TimeoutError, asyncio.CancelledError)):
             scope._kill_processes(self)
 
     def move_on(self, name: str | None) -> None:

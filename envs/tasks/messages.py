@@ -38,7 +38,7 @@ def read_prompt(value: Any) -> Any:
     stored = _decoded(value)
     if isinstance(stored, Mapping) and len(stored) == 1:
         stored = stored.get("messages") or stored.get("conversations")
-    items: list[Any] = [_decoded(item) for item in stored] if isinstance(stored, list | tuple) else [stored]
+    items: list[Any] = [_decoded(item) for item in stored] if isinstance(stored, (list, tuple)) else [stored]
     if items and all(map(_is_message, items)):
         return [_standard(item) for item in items]
     if isinstance(value, list):

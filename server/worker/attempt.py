@@ -3,7 +3,6 @@
 import asyncio
 import os
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import msgspec
 
@@ -36,7 +35,7 @@ class RunningAttempt:
         send: SendReport,
         permits: WorkerPermits,
         account: Callable[[Trace], None],
-        encoder: TraceEncoder,
+        recorder: TraceEncoder,
     ) -> None:
         self.order = order
         self.header = header = order.header
@@ -57,7 +56,8 @@ class RunningAttempt:
         self._room = MAX_REPLY_BYTES
         self._send = send
         self._account = account
-        self._encoder = encoder
+        self._recorder = recorder
+        self._encode: Encode = pack
         self._job: Job | None = None
         self._questions: dict[str, tuple[list[bytes], asyncio.Future[Generated]]] = {}  # Open `generate` messages.
 
@@ -66,7 +66,7 @@ class RunningAttempt:
         return bool(self.order.recorded)
 
     def start_job(self, request: RunRequest, encode: Encode = pack) -> Job:
-        header, self.model = self.header, request.model
+        header, self.model, self._encode = self.header, request.model, encode
         if self.order.finished:
             self._report_slots()
         self._job = Job(
@@ -82,7 +82,7 @@ class RunningAttempt:
             tags=header.tags,
             generate=self._generate,
             phases=self.phases,
-            on_progress=partial(self._on_progress, encode),
+            on_progress=self._on_progress,
             spare=header.spare,
             trainer=self.trainer,
             choose_engine=self._choose_engine,
@@ -137,12 +137,12 @@ class RunningAttempt:
         for frames, _ in self._questions.values():
             self.emit(frames)
 
-    def _on_progress(self, encode: Encode, member: int, trace: Trace | None) -> None:
+    def _on_progress(self, member: int, trace: Trace | None) -> None:
         if trace is None or not self.owed:
             self._report_slots()
             return
         self.owed -= 1
-        trace, part = encode_within(trace, encode, self._room - 1024 * (self.owed + 1))
+        trace, part = encode_within(trace, self._encode, self._room - 1024 * (self.owed + 1))
         self._room -= len(part)
         self._account(trace)
         error = trace.error and trace.error.code
@@ -159,7 +159,7 @@ class RunningAttempt:
 
     def _record(self, trace: Trace) -> bytes:
         assert self._job is not None
-        return self._encoder.encode(trace, self._job, self.order.recorded)
+        return self._recorder.encode(trace, self._job, self.order.recorded)
 
     def _report_slots(self) -> None:
         # While a reply is owed the attempt keeps a slot, as 0 tells the broker that it is over.
