@@ -16,7 +16,7 @@ from ..envs.load.settings import BUDGET_NAMES
 from ..evals.plan import Count, Plan, Positive
 from ..protocol.errors import SetupError
 from ..protocol.messages import EnvInfo
-from ..protocol.redaction import withheld
+from ..protocol.withholding import withheld
 from ..server.config import Config
 from ..server.config_sources import env_name
 from ..server.private import private_daemon

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ..evals.plan import DEFAULT_CONCURRENCY, Plan, PlannedEnv, PlannedModel, Shuffle
 from ..inference.endpoint import parse_url
 from ..protocol.errors import SetupError
-from ..protocol.redaction import WITHHELD, withheld
+from ..protocol.withholding import WITHHELD, withheld
 from .eval_daemon import EvalDaemon
 
 

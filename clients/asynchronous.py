@@ -4,22 +4,21 @@ import asyncio
 import operator
 import os
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Self, SupportsIndex, TypedDict, Unpack
+from typing import Any, Self, SupportsIndex, Unpack
 
 import msgspec
 
 from ..protocol.addresses import normal_address
 from ..protocol.codec import DecodeError, EncodeError, pack, unpack
 from ..protocol.errors import BadRequest, Cancelled, NotReady, SetupError, Unreachable
-from ..protocol.frames import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, MAX_GROUP, Header
+from ..protocol.frames import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Header
 from ..protocol.inspection import Inspection, InspectRequest
 from ..protocol.job import failed_traces
 from ..protocol.keys import ClientKey, parse_client_key
 from ..protocol.messages import (
-    Budgets,
     CancelRequest,
     EnvInfo,
     Failed,
@@ -38,21 +37,10 @@ from .batches.settings import BatchOptions, BatchSettings
 from .connection import Connection
 from .generation import Batcher
 from .model import Model
+from .options import RunOptions, TaskRef, check_arguments, header_of, index_or_fields, read_budgets, read_tags
 from .streaming import Cancels, stream_groups
 
-TaskRef = SupportsIndex | Mapping[str, Any]  # An index, or a task's fields.
 _Traces = list[Trace]
-
-
-class RunOptions(TypedDict, total=False):
-    sampling: Mapping[str, Any] | None  # Passed to the engine as it is.
-    env: str | None  # Needed when the daemon has several.
-    timeout: float | None  # One deadline for queueing, retries, rollout and scoring. An hour by default.
-    priority: int  # Higher goes first, from -1000 to 1000.
-    tags: Iterable[str]
-    policy_version: int | Callable[[], int] | None  # A function is asked as each request is sent.
-    budgets: Budgets | Mapping[str, float] | None
-    spare: int  # For a group: start this many more members, and keep the first `n` that finish.
 
 
 class BatchesOptions(BatchOptions, RunOptions, total=False):
@@ -170,7 +158,7 @@ class AsyncClient:
     ) -> AsyncGenerator[list[Trace], None]:
         """Groups as they finish, with up to `max_slots` rollouts in flight. Leaving the loop cancels the rest."""
         if "tags" in options:
-            options["tags"] = _tags(options["tags"])
+            options["tags"] = read_tags(options["tags"])
         run = partial(self.run_group, n=n, model=model, **options)
         self._streams.add(cancels := Cancels())
         limit = max(1, max_slots // max(1, n + options.get("spare", 0)))
@@ -190,7 +178,7 @@ class AsyncClient:
         weights = read_mix(given.pop("env", None) if mix is None else mix)
         if "env" in given:
             raise BadRequest("give either a mix or env, not both")
-        _check_arguments("batches", model, given, BatchesOptions)
+        check_arguments("batches", model, given, BatchesOptions)
         return feed_batches(_BatchRequests(self, settings.n, model, given), weights, settings)
 
     async def cancel(self, *, tag: str | None = None, older_than: int | None = None) -> int:
@@ -272,13 +260,13 @@ class AsyncClient:
         traces: list[Trace] | None = None,
         grouped: bool = False,
     ) -> list[Trace]:
-        _check_arguments(method, model, options, RunOptions)
+        check_arguments(method, model, options, RunOptions)
         connection, batcher = self._connect()
-        index, fields = _index_or_fields(task)
-        header = _header(connection.new_id(), method, index, n, grouped, options)
+        index, fields = index_or_fields(task)
+        header = header_of(connection.new_id(), method, index, n, grouped, options)
         try:
             request = RunRequest(
-                model._spec, dict(options.get("sampling") or {}), fields, _budgets(options), traces or []
+                model._spec, dict(options.get("sampling") or {}), fields, read_budgets(options), traces or []
             )
             payload = pack(request)
         except EncodeError as error:
@@ -319,11 +307,11 @@ class _BatchRequests:
 
     def __init__(self, client: AsyncClient, n: int, model: Model, options: dict[str, Any]) -> None:
         self._client, self._n, self._model, self._options = client, n, model, options
-        self._tags = _tags(options.pop("tags", ()))
+        self._tags = read_tags(options.pop("tags", ()))
         self.cancels = Cancels()
         client._streams.add(self.cancels)
         self.wants_tokens = model._spec.tokens
-        self.slots_per_group = n + _header("", "run_group", None, n, True, RunOptions(**options)).spare
+        self.slots_per_group = n + header_of("", "run_group", None, n, True, RunOptions(**options)).spare
 
     async def info(self, env: str | None) -> EnvInfo:
         await self._client.wait_ready(env=env)
@@ -353,14 +341,6 @@ class _BatchRequests:
         return "paused" if connection.policy and connection.policy.paused else None
 
 
-def _check_arguments(method: str, model: Model, options: Mapping[str, Any], allowed: Any) -> None:
-    if unknown := options.keys() - allowed.__optional_keys__:
-        known = ", ".join(allowed.__annotations__)
-        raise TypeError(f"{method} has no option {unknown.pop()!r}. It takes {known}; the engine's go in sampling.")
-    if not isinstance(model, Model):
-        raise TypeError('model must be a Model, such as Model("my-policy", base_url="http://127.0.0.1:8000/v1")')
-
-
 def read_key(path: str | os.PathLike[str]) -> ClientKey:
     file = os.path.join(path, "client.key") if os.path.isdir(path) else path
     try:
@@ -368,53 +348,6 @@ def read_key(path: str | os.PathLike[str]) -> ClientKey:
             return parse_client_key(opened.read(2**16), file)
     except OSError as error:
         raise SetupError(f"cannot read the key {file}: {error.strerror}. `rolloutd keygen` makes keys.") from None
-
-
-def _index_or_fields(task: Any) -> tuple[int | None, Any]:
-    if isinstance(task, SupportsIndex) and not isinstance(task, bool):
-        if (index := operator.index(task)) < 0:
-            raise BadRequest(f"task {index} is out of range: tasks are counted from 0")
-        return index, None
-    if isinstance(task, Mapping):
-        return None, dict(task)
-    if hasattr(task, "model_dump"):
-        return None, task
-    raise BadRequest(f'a task is an index or a dict of fields, such as {{"prompt": ...}}, not a {type(task).__name__}')
-
-
-def _header(request_id: str, method: str, index: int | None, n: int, grouped: bool, options: RunOptions) -> Header:
-    timeout, version = options.get("timeout"), options.get("policy_version")
-    if timeout is not None and not timeout > 0:
-        raise BadRequest(f"timeout is {timeout}; it must be a number of seconds above 0")
-    if not isinstance(n, int | SupportsIndex) or not 1 <= operator.index(n) <= MAX_GROUP:
-        raise BadRequest(f"n is {n!r}; a group has from 1 to {MAX_GROUP:,} rollouts")
-    spare = options.get("spare", 0)
-    if not isinstance(spare, SupportsIndex) or not 0 <= operator.index(spare) <= MAX_GROUP:
-        raise BadRequest(f"spare is {spare!r}; it must be a whole number from 0 to {MAX_GROUP:,}")
-    return Header(
-        request_id,
-        method,
-        options.get("env"),
-        index,
-        n,
-        options.get("priority", 0),
-        DEFAULT_TIMEOUT if timeout is None else min(float(timeout), 1e9),
-        _tags(options.get("tags", ())),
-        version() if callable(version) else version,
-        grouped,
-        spare=spare,
-    )
-
-
-def _tags(tags: Iterable[str] | None) -> tuple[str, ...]:
-    if isinstance(tags, Mapping):
-        raise BadRequest('tags are a list of strings, such as ["eval", "step-12"]')
-    return (tags,) if isinstance(tags, str) else tuple(tags or ())
-
-
-def _budgets(options: RunOptions) -> Budgets | None:
-    budgets = options.get("budgets")
-    return Budgets(**dict[str, Any](budgets)) if isinstance(budgets, Mapping) else budgets
 
 
 class _Origin(msgspec.Struct):

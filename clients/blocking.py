@@ -14,9 +14,10 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 from ..protocol.errors import Cancelled
 from ..protocol.frames import DEFAULT_ADDRESS
 from ..protocol.trace import Trace
-from .asynchronous import AsyncClient, BatchesOptions, Mix, RunOptions, TaskRef
+from .asynchronous import AsyncClient, BatchesOptions, Mix
 from .batches.batch import Batch
 from .model import Model
+from .options import RunOptions, TaskRef
 
 P = ParamSpec("P")
 T = TypeVar("T")

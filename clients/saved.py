@@ -7,9 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ..protocol.codec import DecodeError, from_json
 from ..protocol.errors import SetupError
-from ..protocol.recording import FORMAT, MANIFEST, SEGMENT, decode_trace, encode_trace, group_lines
+from ..protocol.recording import MANIFEST, SEGMENT, check_manifest, decode_trace, encode_trace, group_lines
 from ..protocol.trace import Trace
 from ..system.files import BUFFER, replacing
 
@@ -52,7 +51,7 @@ def trace_files(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
     if (path / MANIFEST).is_file():
-        _check_format(path / MANIFEST)
+        check_manifest((path / MANIFEST).read_bytes(), path / MANIFEST)
         numbered = [(int(found[1]), path / name) for name in os.listdir(path) if (found := SEGMENT.fullmatch(name))]
         return [file for _, file in sorted(numbered)]
     if (path / "config.toml").is_file():
@@ -100,12 +99,3 @@ def read_traces(path: Path) -> Iterator[Trace]:
         import warnings
 
         warnings.warn(f"skipped {damaged:,} damaged lines in {path} ({first_fault})", stacklevel=3)
-
-
-def _check_format(manifest: Path) -> None:
-    try:
-        found = from_json(manifest.read_bytes().removeprefix(codecs.BOM_UTF8), dict).get("format")
-    except DecodeError:
-        raise SetupError(f'{manifest} is damaged. It should hold {{"format": {FORMAT}}}.') from None
-    if found != FORMAT:
-        raise SetupError(f"{manifest} has format {found!r}, and this release reads {FORMAT}. Upgrade rolloutd.")

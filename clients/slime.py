@@ -10,22 +10,20 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
-import structlog
-
 from ..protocol.arrays import COUNTS, ROUTED_EXPERTS, SAMPLING_MASK
-from ..protocol.errors import RolloutdError, SetupError
+from ..protocol.errors import SetupError
 from ..protocol.frames import DEFAULT_ADDRESS
+from ..protocol.overflow import is_overflow
 from ..protocol.trace import Trace
 from .asynchronous import AsyncClient
 from .model import Model
+from .options import task_in
 from .training import (
-    MAX_FAILED_BATCHES,
+    FailureStreak,
     SharedGroups,
     TrainingRow,
-    is_overflow,
     metrics_of,
     rows_of_all_chats,
-    task_in,
     why_no_rows,
 )
 
@@ -40,8 +38,6 @@ except ImportError as error:
 
 __all__ = ["generate", "has_signal", "post_process_rewards"]
 
-log = structlog.get_logger()
-
 _SETTINGS = ("address", "key", "tokenizer", "renderer", "options")
 _POLL_SECONDS = 0.25  # slime has a flag, and no event, for the end of a batch.
 _CENTRED = ("grpo", "gspo", "cispo", "reinforce_plus_plus_baseline")  # Advantage estimators.
@@ -54,7 +50,7 @@ class _Daemon:
     def __init__(self, address: str, key: str | None) -> None:
         self.client = AsyncClient(address, key=key)
         self.groups = SharedGroups()
-        self.failures = 0  # In a row.
+        self.failures = FailureStreak()
 
 
 _daemon = functools.cache(_Daemon)
@@ -110,11 +106,7 @@ async def generate(args: Any, sample: Any, sampling_params: dict[str, Any], eval
         return sample
     trace = run.result()
     rows = rows_of_all_chats(trace)
-    daemon.failures = 0 if rows else daemon.failures + 1
-    if not rows:
-        if daemon.failures >= MAX_FAILED_BATCHES * args.rollout_batch_size * args.n_samples_per_prompt:
-            raise RolloutdError(f"the last {daemon.failures} rollouts all failed. One: {why_no_rows(trace)}")
-        log.warning("a rollout failed, and stays out of the baseline", cause=why_no_rows(trace)[-1000:])
+    daemon.failures.count(trace, not rows, args.rollout_batch_size * args.n_samples_per_prompt)
     samples = [_sample(sample, trace, row, engine.versions) for row in rows] or [_failed(args, sample, trace)]
     if evaluation:  # slime averages over samples, so a rollout must be one.
         samples[-1].reward = trace.reward if rows else math.nan

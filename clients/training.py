@@ -6,8 +6,13 @@ from collections.abc import Callable, Coroutine, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..protocol.errors import SetupError
+import structlog
+
+from ..protocol.errors import RolloutdError, SetupError
 from ..protocol.trace import Trace, has_several_rewards
+from .options import task_in
+
+log = structlog.get_logger()
 
 MAX_FAILED_BATCHES = 3  # In a row, with no rollout to train on.
 
@@ -78,9 +83,19 @@ class SharedGroups:
             raise
 
 
-def is_overflow(refusal: str) -> bool:
-    """Whether vLLM or SGLang refused a prompt for its length, which their error types do not tell."""
-    return "maximum context length" in refusal or "max_tokens must be at least 1" in refusal
+class FailureStreak:
+    """The rollouts that have failed in a row, for a trainer that gets them one by one."""
+
+    def __init__(self) -> None:
+        self._length = 0
+
+    def count(self, trace: Trace, failed: bool, batch_size: int) -> None:
+        """Raises once the streak is as long as several batches."""
+        self._length = self._length + 1 if failed else 0
+        if self._length >= MAX_FAILED_BATCHES * batch_size:
+            raise RolloutdError(f"the last {self._length} rollouts all failed. One: {why_no_rows(trace)}")
+        if failed:
+            log.warning("a rollout failed, and stays out of the baseline", cause=why_no_rows(trace)[-1000:])
 
 
 def why_no_rows(trace: Trace) -> str:
@@ -99,11 +114,6 @@ def metrics_of(trace: Trace) -> dict[str, float]:
 def task_in_prompt(prompt: Any) -> Any:
     """The task in a cell of TRL's column `prompt`."""
     return {"prompt": prompt} if isinstance(prompt, str | list) else task_in(prompt)
-
-
-def task_in(cell: Any) -> Any:
-    """In a dataset, a task's fields hold None for each one that only other rows give."""
-    return {name: value for name, value in cell.items() if value is not None} if isinstance(cell, Mapping) else cell
 
 
 def name_of(tokenizer: Any) -> str:

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import os
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar, Unpack
 
@@ -14,8 +13,10 @@ from ..protocol.errors import RolloutdError, SetupError, missing_extra
 from ..protocol.frames import DEFAULT_ADDRESS
 from ..protocol.messages import EnvInfo
 from ..protocol.trace import Trace
-from .asynchronous import AsyncClient, RunOptions, TaskRef
+from ..system.tasks import run_blocking
+from .asynchronous import AsyncClient
 from .model import Model
+from .options import RunOptions, TaskRef
 from .training import MAX_FAILED_BATCHES, TrainingRow, metrics_of, name_of, rows_of, task_in_prompt, why_no_rows
 
 __all__ = ["Rollouts"]
@@ -135,10 +136,7 @@ class Rollouts:
             async with self._client:
                 return await work()
 
-        if not _in_event_loop():
-            return asyncio.run(run())
-        with ThreadPoolExecutor(1) as thread:  # A notebook's own loop has this thread.
-            return thread.submit(asyncio.run, run()).result()
+        return run_blocking(run())
 
     def _report(self, traces: list[Trace], found: list[list[TrainingRow]]) -> None:
         causes = [why_no_rows(trace) for trace, rows in zip(traces, found, strict=True) if not rows]
@@ -150,14 +148,6 @@ class Rollouts:
         if not self._warned_of_breaks and any(len(rows) > 1 for rows in found):
             self._warned_of_breaks = True
             log.warning("TRL trains only the last of a rollout's sequences. Watch rolloutd/untrained_tokens")
-
-
-def _in_event_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
 
 
 def _sampling(args: Any) -> dict[str, Any]:

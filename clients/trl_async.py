@@ -8,16 +8,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import aiohttp
-import structlog
 
 from ..protocol.arrays import COUNTS, SAMPLING_MASK
-from ..protocol.errors import RolloutdError, SetupError, missing_extra
+from ..protocol.errors import SetupError, missing_extra
 from ..protocol.frames import DEFAULT_ADDRESS
+from ..protocol.overflow import is_overflow
 from ..protocol.tokens import Sequence
 from ..protocol.trace import TOOL_ERRORS, Trace
-from .asynchronous import AsyncClient, RunOptions
+from .asynchronous import AsyncClient
 from .model import Model
-from .training import MAX_FAILED_BATCHES, SharedGroups, is_overflow, metrics_of, name_of, task_in_prompt, why_no_rows
+from .options import RunOptions
+from .training import FailureStreak, SharedGroups, metrics_of, name_of, task_in_prompt
 from .trl import Rollouts
 
 try:
@@ -28,8 +29,6 @@ except ImportError as error:
     raise missing_extra("The asynchronous trainer, of TRL 1.20 or later,", "trl") from error
 
 __all__ = ["RolloutdAsyncGRPOTrainer"]
-
-log = structlog.get_logger()
 
 _TOP_IDS, _TOP_LOGPROBS = "top_ids", "top_logprobs"  # Arrays of each token's likeliest rivals, for score centering.
 _WHERE_TO_STOP = ("max_tokens", "stop", "stop_token_ids")  # All other sampling settings are TRL's.
@@ -60,7 +59,7 @@ class _DaemonLoop(AsyncRolloutLoop):
         self._groups = SharedGroups()
         self._scored_together = False
         self._seats: dict[str, dict[str | None, Any]] = {}  # By rollout, until it is scored: a Rollout for each chat.
-        self._failures = 0  # In a row.
+        self._failures = FailureStreak()
 
     async def setup(self) -> None:
         await self._client.wait_ready(env=self._options.get("env"))
@@ -98,11 +97,7 @@ class _DaemonLoop(AsyncRolloutLoop):
         for name, value in {"failed": float(failed), **({} if failed else metrics_of(trace))}.items():
             rate = self._rates[f"rolloutd/{name}"]
             rate[0], rate[1] = rate[0] + value, rate[1] + 1
-        self._failures = self._failures + 1 if failed else 0
-        if self._failures >= MAX_FAILED_BATCHES * max(self.config.max_concurrent_rollouts, self.config.num_generations):
-            raise RolloutdError(f"the last {self._failures} rollouts all failed. One: {why_no_rows(trace)}")
-        if failed:
-            log.warning("a rollout failed, and stays out of the baseline", cause=why_no_rows(trace)[-1000:])
+        self._failures.count(trace, failed, max(self.config.max_concurrent_rollouts, self.config.num_generations))
 
     async def _score_group(self, group: Any) -> list[Any]:
         """TRL scores each seat as a group of its own. A failed rollout has no seat, so no reward function sees it."""

@@ -12,9 +12,10 @@ from ..protocol.arrays import ARRAY_FLAGS, ROUTED_EXPERTS
 from ..protocol.errors import RolloutdError, SetupError, missing_extra
 from ..protocol.frames import DEFAULT_ADDRESS
 from ..protocol.trace import Trace
-from .asynchronous import AsyncClient, RunOptions, TaskRef
+from .asynchronous import AsyncClient
 from .model import Model
-from .training import TrainingRow, name_of, rows_of, task_in, why_no_rows
+from .options import RunOptions, TaskRef, task_in
+from .training import TrainingRow, name_of, rows_of, why_no_rows
 
 try:
     from omegaconf import OmegaConf

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from ..protocol.codec import from_json, to_json
-from ..protocol.redaction import withhold
 from ..protocol.trace import TOOL_ERRORS
+from ..protocol.withholding import withhold
 from ..system.files import replacing
 from .folder import Folder
 from .page_parts import data_element, page_frame, prompt_preview, trace_data

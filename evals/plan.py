@@ -12,8 +12,8 @@ from msgspec import Meta, Struct
 
 from ..protocol.errors import SetupError
 from ..protocol.messages import EnvInfo
-from ..protocol.redaction import WITHHELD, withhold
 from ..protocol.text import parse_toml
+from ..protocol.withholding import WITHHELD, withhold
 
 FORMAT = 1
 MAX_ROLLOUTS = 50_000_000  # A resume and a summary each hold 8 bytes for every rollout.

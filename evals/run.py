@@ -8,9 +8,10 @@ from typing import Any, NoReturn, TypeVar
 
 from ..clients import AsyncClient, Model
 from ..protocol.errors import Refused, SetupError, Unreachable
-from ..protocol.redaction import SHORTEST_IN_ERROR, SHORTEST_IN_SETTING, WITHHELD, withhold_text
+from ..protocol.redaction import SHORTEST_IN_ERROR, SHORTEST_IN_SETTING
 from ..protocol.seeds import member_sampling
 from ..protocol.trace import Trace
+from ..protocol.withholding import WITHHELD, withhold_text
 from ..system.tasks import run_all
 from .breaker import Breaker, Stopped
 from .folder import Appender, Folder

@@ -7,6 +7,7 @@ from typing import TypeVar
 import aiohttp
 
 from ..protocol.codec import DecodeError
+from ..protocol.overflow import ContextOverflow
 from ..protocol.redaction import reply_redacted
 from ..protocol.trace import Message
 from .assembler import Assembler
@@ -15,7 +16,6 @@ from .completion import Completion, read_completion
 from .discovery import EngineInfo
 from .faults import ModelFailure, unreadable_reply
 from .messages import reasoning_of, text_of
-from .overflow import ContextOverflow
 from .repairs import MAX_REPAIRS, Body, length_limit, repaired, with_length_limit
 from .transport import NETWORK_FAULTS, ModelLink
 

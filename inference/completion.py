@@ -40,10 +40,6 @@ class Completion:
     tokens: Sampled | str | None = None  # Or why the engine gave none.
     versions: list[VersionSpan] = field(default_factory=list)  # Over the sampled tokens, where known.
 
-    def with_message(self, message: Message) -> "Completion":
-        counts = self.input_tokens, self.output_tokens
-        return Completion(message, self.finish_reason, *counts, self.refused, self.tokens, self.versions)
-
     @property
     def text(self) -> str:
         return text_of(self.message)

@@ -7,10 +7,10 @@ from typing import Any
 
 from ..protocol.codec import DecodeError, from_json
 from ..protocol.errors import Failure
+from ..protocol.overflow import ContextOverflow, is_overflow
 from ..protocol.redaction import redacted
 from ..protocol.trace import Phase
 from .endpoint import ModelEndpoint
-from .overflow import ContextOverflow, is_overflow
 
 _UNKNOWN_MODEL = re.compile(
     r"model_not_found|\b(unknown|invalid|no such) model\b|\bmodel\b.{0,200}(does not exist|not found)", re.IGNORECASE

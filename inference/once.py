@@ -19,8 +19,7 @@ class Once(Generic[T]):
         self._tasks: dict[Hashable, tuple[asyncio.Future[T], float]] = {}
 
     async def get(self, key: Hashable, make: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        task = self.start(key, make)
-        return task.result() if task.done() else await asyncio.shield(task)
+        return await asyncio.shield(self.start(key, make))
 
     def start(self, key: Hashable, make: Callable[[], Coroutine[Any, Any, T]]) -> asyncio.Future[T]:
         task, started = self._tasks.pop(key, (None, 0.0))

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from ..protocol.overflow import ContextOverflow
 from ..protocol.trace import Message
 from .call import LENGTH_LIMITS
 from .completion import is_json_object
 from .faults import ModelFailure
-from .overflow import ContextOverflow
 
 MAX_REPAIRS = 6  # Of one request.
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from time import monotonic
 
 from ..protocol.arrays import ARRAY_FLAGS
@@ -10,6 +11,7 @@ from ..protocol.errors import Failure
 from ..protocol.inspection import RunningRollout, Wait
 from ..protocol.job import Job
 from ..protocol.messages import Budgets, ModelSpec
+from ..protocol.overflow import ContextOverflow
 from ..protocol.redaction import conceal, declared
 from ..protocol.seeds import member_sampling
 from ..protocol.trace import Message, Phase, Trace
@@ -20,7 +22,6 @@ from .discovery import NATIVE
 from .endpoint import ModelEndpoint
 from .faults import ModelFailure, no_prompt_fits
 from .messages import snapshot
-from .overflow import ContextOverflow
 from .prefixes import PrefixCache
 from .recorder import Recorder, chat_label
 from .repeats import Repeats
@@ -364,7 +365,7 @@ class _Flight:
             session._ledger.charge(call, self.completion)
             session._repeats.answered(call, turn := session._recorder.add(call, self.completion))
             if not self._replayed:
-                self._write_log(self.completion.with_message(turn.node.message))  # The caller may edit its own.
+                self._write_log(replace(self.completion, message=turn.node.message))  # The caller may edit its own.
             session._repeats.resolve(self._resolves)
             return False
         session._ledger.release(call)

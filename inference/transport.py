@@ -14,6 +14,7 @@ from ..protocol.codec import DecodeError, EncodeError, to_json
 from ..protocol.link import MAX_KNOWN_ENDPOINTS, Gate, no_limit
 from ..protocol.redaction import redacted, reply_redacted
 from ..protocol.status import OutageStatus
+from ..system.sockets import TCP_KEEPALIVE
 from .endpoint import ModelEndpoint
 from .faults import ModelFailure, status_fault, unreadable_reply
 from .outage import Outage
@@ -93,7 +94,9 @@ def _watched_socket(address: Any) -> socket.socket:
     """A socket on which TCP finds a dead machine within a minute. A long generation is just as silent."""
     watched = socket.socket(*address[:3])
     watched.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in ((socket.TCP_KEEPIDLE, 30), (socket.TCP_KEEPINTVL, 10), (socket.TCP_KEEPCNT, 3)):
+    for option, value in zip(
+        (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT), TCP_KEEPALIVE, strict=True
+    ):
         watched.setsockopt(socket.IPPROTO_TCP, option, value)
     return watched
 

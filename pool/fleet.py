@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from .blame import Blame
 from .events import PoolCommand, Spawn
 from .isolation import EXTRA_WORKERS, Isolation
-from .placement import Placement
+from .placement import Placement, SecondsLeft
 from .scaling import HOLD_SECONDS, STABLE_SECONDS, Crashes, WorkerTarget
 from .state import Limits, Worker, WorkerState
 
@@ -13,10 +13,17 @@ STARTING, READY = WorkerState.STARTING, WorkerState.READY
 
 
 class Fleet:
-    def __init__(self, env: str, limits: Limits, attempts: Iterator[int], worker_numbers: Iterator[int]) -> None:
+    def __init__(
+        self,
+        env: str,
+        limits: Limits,
+        attempts: Iterator[int],
+        worker_numbers: Iterator[int],
+        seconds_left: SecondsLeft,
+    ) -> None:
         self.env = env
         self.limits = limits
-        self.placement = Placement(limits, attempts)
+        self.placement = Placement(limits, attempts, seconds_left)
         self.workers = self.placement.workers
         self.blame = Blame()
         self.isolation = Isolation(self.placement)

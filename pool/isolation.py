@@ -26,7 +26,8 @@ class Isolation:
     def add(self, suspects: list[Request], now: float) -> None:
         for request in suspects:
             lane = next(self._search_lanes) if len(suspects) > 1 else None
-            self._placement.add_suspect(request, lane, now + min(MAX_WAIT, (request.deadline - now) / 4))
+            wait = min(MAX_WAIT, self._placement.seconds_left(request, now) / 4)
+            self._placement.add_suspect(request, lane, now + wait)
 
     def reconcile(
         self, generation: int, spawn: Callable[[], Worker | None], now: float, out: list[PoolCommand]

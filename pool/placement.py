@@ -5,12 +5,14 @@ and wait outside the queue as batches: a group larger than `max_slots`, and susp
 A busy worker is reserved for each waiting batch, so that batches and shared work do not starve each other.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from .events import Dispatch, PoolCommand, Retire
 from .queue import FairQueue
 from .scaling import HOLD_SECONDS
 from .state import Limits, Request, Worker, WorkerState
+
+SecondsLeft = Callable[[Request, float], float]  # Until a request's deadline, at a given time.
 
 
 class _ByLoad:
@@ -46,8 +48,9 @@ class _ByLoad:
 
 
 class Placement:
-    def __init__(self, limits: Limits, attempts: Iterator[int]) -> None:
+    def __init__(self, limits: Limits, attempts: Iterator[int], seconds_left: SecondsLeft) -> None:
         self.limits = limits
+        self.seconds_left = seconds_left
         self.workers: dict[str, Worker] = {}
         self.queue = FairQueue()
         self.batches: list[list[Request]] = []
@@ -118,7 +121,7 @@ class Placement:
             if worker is None or worker.load + request.slots > self.limits.max_slots:
                 return
             # Hold back enough slots to bring the awaited workers level with this worker, unless a deadline is near.
-            if self.queue.slots <= self.awaited * worker.load and request.deadline - now > 2 * HOLD_SECONDS:
+            if self.queue.slots <= self.awaited * worker.load and self.seconds_left(request, now) > 2 * HOLD_SECONDS:
                 return
             self.queue.pop(request, now)
             self.dispatch(request, worker, out)

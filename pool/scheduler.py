@@ -42,7 +42,9 @@ class _ByDeadline:
 class Scheduler:
     def __init__(self, limits: Mapping[str, Limits]) -> None:
         attempts, worker_numbers = itertools.count(1), itertools.count(1)
-        self.fleets = {env: Fleet(env, each, attempts, worker_numbers) for env, each in limits.items()}
+        self.fleets = {
+            env: Fleet(env, each, attempts, worker_numbers, self.seconds_left) for env, each in limits.items()
+        }
         self.requests: dict[Hashable, dict[str, Request]] = {}  # Accepted and not ended, by client and id.
         self._deadlines = _ByDeadline()
         self._stalled: set[Hashable] = set()
@@ -78,6 +80,10 @@ class Scheduler:
             if worker := fleet.workers.get(worker_id):
                 return worker
         return None
+
+    def seconds_left(self, request: Request, now: float) -> float:
+        """The time to a request's deadline, which stands still while its client is paused."""
+        return request.deadline - self.paused_since.get(request.client, now)
 
     def handle(self, event: Event, now: float) -> list[PoolCommand]:
         out: list[PoolCommand] = []
@@ -118,7 +124,7 @@ class Scheduler:
         if request.cannot_retry:
             return None
         if request.client in self._stalled:
-            return Overloaded("this client has too many unread replies. Read them, then send again.", 1.0)
+            return unread_replies()
         if fleet.crashes.count >= GIVE_UP_AFTER and not fleet.ready_workers():
             return NotReady(fleet.problem(now) or "", max(0.0, fleet.crashes.retry_at - now))
         return None
@@ -354,6 +360,10 @@ class Scheduler:
         del requests[request.id]
         if not requests:
             del self.requests[request.client]
+
+
+def unread_replies() -> Overloaded:
+    return Overloaded("this client has too many unread replies. Read them, then send again.", 1.0)
 
 
 def _phase(request: Request) -> str:

@@ -61,12 +61,18 @@ def clip(pieces: list[TokenArray], start: int, end: int) -> list[TokenArray]:
     return [piece.clipped(start, end) for piece in pieces if max(start, piece.start) < min(end, piece.end)]
 
 
-def expand_arrays(arrays: Arrays, length: int, parent: dict[str, Any], shared: int) -> dict[str, Any]:
-    """The numpy arrays of a row of `length` tokens. The first `shared` are those of a row whose arrays are `parent`."""
+def numpy_for(use: str) -> Any:
+    """The module, which the core install leaves out."""
     try:
         import numpy
     except ImportError:
-        raise SetupError(f"these rows have {' and '.join(arrays)}, which needs numpy. Run: pip install numpy") from None
+        raise SetupError(f"{use} needs numpy. Run: pip install numpy") from None
+    return numpy
+
+
+def expand_arrays(arrays: Arrays, length: int, parent: dict[str, Any], shared: int) -> dict[str, Any]:
+    """The numpy arrays of a row of `length` tokens. The first `shared` are those of a row whose arrays are `parent`."""
+    numpy = numpy_for(f"these rows have {' and '.join(arrays)}, which")
 
     def entries(piece: TokenArray) -> Any:
         return numpy.frombuffer(piece.data, "u1" if piece.narrow else piece.dtype).reshape(-1, *piece.shape)

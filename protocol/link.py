@@ -17,6 +17,7 @@ from .recording import Recorded
 from .status import OutageStatus
 
 LINK = b"rolloutd-worker/2"
+OLDEST_SHOWN = 20  # Requests that a beat names, and a status.
 MAX_KNOWN_ENDPOINTS = 4096
 
 

@@ -1,21 +1,22 @@
 """The format of a recording, and of saved traces: JSON Lines with a trace on each. docs/recording.md specifies it."""
 
+import codecs
 import re
 from enum import IntEnum
 from typing import Any
 
 import msgspec
 
-from .codec import from_json, to_json
+from .codec import DecodeError, from_json, to_json
+from .errors import SetupError
 from .redaction import conceal
 from .trace import Trace
 
 FORMAT = 1
 MANIFEST = "recording.json"
 SEGMENT = re.compile(r"traces-(\d+)\.jsonl")
-MAX_FIELD = (
-    65_536  # Bytes of one field of a task. Hidden tests can take megabytes, and every rollout would repeat them.
-)
+# Bytes of one field of a task. Hidden tests can take megabytes, and every rollout would repeat them.
+MAX_FIELD = 65_536
 
 
 class Recorded(IntEnum):
@@ -24,6 +25,16 @@ class Recorded(IntEnum):
     NOTHING = 0
     TEXT = 1
     TOKENS = 2
+
+
+def check_manifest(data: bytes, path: object) -> None:
+    """Raises SetupError unless this release can read the recording that it describes."""
+    try:
+        found = from_json(data.removeprefix(codecs.BOM_UTF8), dict).get("format")
+    except DecodeError:
+        raise SetupError(f'{path} is damaged. It should hold {{"format": {FORMAT}}}.') from None
+    if found != FORMAT:
+        raise SetupError(f"{path} has format {found!r}, and this release reads {FORMAT}. Upgrade rolloutd.")
 
 
 def segment_name(number: int) -> str:

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from .arrays import Arrays, expand_arrays
-from .errors import SetupError
+from .arrays import Arrays, expand_arrays, numpy_for
 
 VersionSpan = tuple[int, int, int]  # Tokens [start:end], and the policy version that sampled them.
 
@@ -50,8 +49,10 @@ class Sequence(Struct):
 
     def __eq__(self, other: object) -> bool:
         """Rows are equal if their tokens are."""
-        arrays = operator.attrgetter("token_ids", "mask", "logprobs", "versions")
-        return arrays(self) == arrays(other) if isinstance(other, Sequence) else NotImplemented
+        if not isinstance(other, Sequence):
+            return NotImplemented
+        columns = operator.attrgetter("token_ids", "mask", "logprobs", "versions")
+        return all(list(ours) == list(theirs) for ours, theirs in zip(columns(self), columns(other), strict=True))
 
     def __post_init__(self) -> None:
         if self.versions is None:
@@ -97,9 +98,6 @@ def _as_lists(row: TokenRow) -> Sequence:
 
 
 def _as_arrays(row: TokenRow) -> Sequence:
-    try:
-        from numpy import frombuffer, full
-    except ImportError:
-        raise SetupError("sequences(arrays=True) needs numpy. Run: pip install numpy") from None
-    ids, mask, logprobs = frombuffer(row.token_ids, "<u4"), frombuffer(row.mask, "u1"), frombuffer(row.logprobs, "<f4")
-    return Sequence(ids, mask, logprobs, full(len(mask), -1, "i8"))
+    numpy = numpy_for("sequences(arrays=True)")
+    ids, mask, logprobs = map(numpy.frombuffer, (row.token_ids, row.mask, row.logprobs), ("<u4", "u1", "<f4"))
+    return Sequence(ids, mask, logprobs, numpy.full(len(mask), -1, "i8"))

@@ -10,33 +10,27 @@ import itertools
 import os
 import re
 import secrets
-import signal
-import socket
 import stat
 import tempfile
 from pathlib import Path
-from urllib.parse import quote
 
 import structlog
 from msgspec import Struct
 
-from ..pool.events import Evidence
 from ..protocol.errors import RolloutdError, SetupError
-from ..protocol.wording import MAX_TRACEBACK
+from ..protocol.wording import describe
 from ..runtimes.owner import find_notes
 from ..runtimes.sweep import sweep
 from ..system import linux
 from ..system.folders import make_locked, remove_tree, taking_over
 from ..system.helper import Helper, connect_to_parent, module_command
-from ..system.marker import read_marker
+from ..system.sockets import is_listening, is_socket
 from ..system.tasks import BackgroundTasks
+from .worker_files import crash_file, lease_file, marker_file, threads_file
 
 log = structlog.get_logger()
 
-DUMP_STACKS = signal.SIGUSR1  # Makes a worker write its stack to its crash file.
-DUMP_THREADS = signal.SIGRTMAX - 2  # Makes it write all its threads' stacks to its threads file, and go on.
 SWEEP_TIMEOUT = 120.0
-_CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP)
 _MAX_PATH = 70  # Leaves room below it for the paths of Unix sockets.
 
 
@@ -99,10 +93,8 @@ class RunDir:
                 if worker in self._unswept:  # One process for all that wait, as loading an SDK takes a second.
                     workers, self._unswept = sorted(self._unswept), set()
                     await _sweep_sandboxes(self.path, workers)
-        crash_file(self.path, worker).unlink(missing_ok=True)
-        lease_file(self.path, worker).unlink(missing_ok=True)
-        threads_file(self.path, worker).unlink(missing_ok=True)
-        marker_file(self.path, worker).unlink(missing_ok=True)
+        for file in (crash_file, lease_file, threads_file, marker_file):
+            file(self.path, worker).unlink(missing_ok=True)
         if (self.path / worker).exists():
             await asyncio.to_thread(remove_tree, self.path / worker)
 
@@ -133,7 +125,7 @@ async def _sweep_sandboxes(folder: Path, workers: list[str]) -> bool:
         finally:
             await sweeper.stop()
     except (OSError, EOFError) as error:
-        swept = Swept(0, [f"the sweeper did not answer: {error!r}"])
+        swept = Swept(0, [f"the sweeper did not answer: {describe(error)}"])
     about = {"daemon": folder.name, "worker": " ".join(workers) or None}
     if swept.faults:
         log.warning("a sweep of sandboxes failed", **about, cause="\n".join(swept.faults)[-2000:])
@@ -150,79 +142,6 @@ async def _sweep_as_ordered(order: SweepOrder) -> Swept:
         except RolloutdError as error:
             swept.faults.append(str(error))
     return swept
-
-
-def crash_file(run_dir: Path, worker: str) -> Path:
-    """The file in which a worker leaves its last traceback."""
-    return run_dir / "private" / f"{worker}.crash"
-
-
-def lease_file(run_dir: Path, worker: str) -> Path:
-    """The file in which a worker leaves its stacks, if its lease runs out."""
-    return run_dir / "private" / f"{worker}.lease"
-
-
-def threads_file(run_dir: Path, worker: str) -> Path:
-    """The file in which a worker answers DUMP_THREADS."""
-    return run_dir / "private" / f"{worker}.threads"
-
-
-def read_threads(file: Path) -> str:
-    """The stack of each thread in a dump that is executing a request's code, outermost frame first."""
-    stacks = []
-    with contextlib.suppress(OSError):
-        for thread in file.read_text("utf-8", "replace").split("\n\n"):
-            frames = thread.splitlines()[1:]
-            if marks := [place for place, frame in enumerate(frames) if "system/marker.py" in frame]:
-                stacks.append("".join(f"{frame}\n" for frame in reversed(frames[: marks[0]])))
-    return "\n".join(dict.fromkeys(stacks))[:MAX_TRACEBACK]
-
-
-def marker_file(run_dir: Path, worker: str) -> Path:
-    """The file in which a worker marks the attempts whose code is executing."""
-    return run_dir / "private" / f"{worker}.marker"
-
-
-def read_evidence(run_dir: Path, worker: str, cause: str | None) -> Evidence:
-    """What a worker was doing. `cause` says how it exited, and is None for a stall."""
-    stack = last_words(crash_file(run_dir, worker))
-    executing, ended_itself = read_marker(marker_file(run_dir, worker), cause is None, stack)
-    if cause is None:
-        return Evidence(executing, crashed=bool(executing))  # With nothing executing, it may have been stopped.
-    crashed = cause.startswith("exited") or cause in (linux.describe_exit(-number) for number in _CRASH_SIGNALS)
-    return Evidence(executing, ended_itself or crashed)
-
-
-def tokenizers_folder(run_dir: Path, env: str) -> Path:
-    """The folder in which an environment's workers name the tokenizers that they have loaded."""
-    return run_dir / "private" / f"{quote(env, safe='')}.tokenizers"
-
-
-def leaving_file(run_dir: Path) -> Path:
-    """While this file exists, the workers of a joined machine ask to be drained."""
-    return run_dir / "private" / "leaving"
-
-
-def last_words(file: Path) -> str:
-    with contextlib.suppress(OSError):
-        return file.read_text("utf-8", "replace").partition("\nExtension modules:")[0].strip()[:8000]
-    return ""
-
-
-def is_socket(path: str) -> bool:
-    return os.path.lexists(path) and stat.S_ISSOCK(os.lstat(path).st_mode)
-
-
-def is_listening(path: str) -> bool:
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        try:
-            probe.connect(path)
-        except (ConnectionRefusedError, FileNotFoundError):
-            return False
-        except OSError:
-            pass  # Busy, or another user's.
-        return True
 
 
 def _own_folder(state_dir: str | None) -> Path:

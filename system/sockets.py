@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket as sockets
+import stat
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -31,6 +32,7 @@ _HANGUPS_MEANING_WRONG_KEY = 10
 
 Frames = Sequence[Any]  # bytes or zmq.Frame. A received Frame is sent on without a copy.
 BATCH = 64  # Messages read before other sockets and timers get a turn.
+TCP_KEEPALIVE = 30, 10, 3  # Seconds of silence before the first probe, seconds between probes, and their number.
 
 
 class Channel:
@@ -114,8 +116,24 @@ class Channel:
 
 def keep_alive(socket: zmq.Socket) -> None:
     """Have TCP find a dead machine. ZMTP's heartbeats could too, but they can abort a process whose queue is full."""
-    socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 30
-    socket.tcp_keepalive_intvl, socket.tcp_keepalive_cnt = 10, 3
+    socket.tcp_keepalive = 1
+    socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl, socket.tcp_keepalive_cnt = TCP_KEEPALIVE
+
+
+def is_socket(path: str) -> bool:
+    return os.path.lexists(path) and stat.S_ISSOCK(os.lstat(path).st_mode)
+
+
+def is_listening(path: str) -> bool:
+    with sockets.socket(sockets.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(path)
+        except (ConnectionRefusedError, FileNotFoundError):
+            return False
+        except OSError:
+            pass  # Busy, or another user's.
+        return True
 
 
 class Dealer(Channel):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...protocol.arrays import COUNTS
+from ...protocol.arrays import COUNTS, numpy_for
 from ...protocol.errors import SetupError
 from ...protocol.tokens import Sequence
 from ...protocol.trace import Trace
@@ -26,10 +26,7 @@ class Batch:
 
         docs/training.md lists the keys.
         """
-        try:
-            import numpy
-        except ImportError:
-            raise SetupError("batch.arrays() needs numpy. Run: pip install numpy") from None
+        numpy = numpy_for("batch.arrays()")
         rows, origins, advantages = self._rows(numpy)
         lengths = numpy.array([len(row.token_ids) for row in rows], "i8")
         attention = numpy.arange(lengths.max(initial=0)) < lengths[:, None]

@@ -14,8 +14,8 @@ from ...protocol.codec import from_json, to_json
 from ...protocol.errors import BadRequest, Cancelled, Draining, NoBatch, NotReady, Overloaded, Unreachable
 from ...protocol.messages import EnvInfo
 from ...protocol.trace import Trace
+from ..options import task_in
 from ..streaming import Cancels, is_cancelled
-from ..training import task_in
 from .advantages import has_signal
 from .batch import Batch, lacks_tokens
 from .order import Draw, TaskOrder, deal, read_state
@@ -114,7 +114,7 @@ class _Feed:
         self._max_running = 2 * settings.groups if slots is None else max(1, slots // daemon.slots_per_group)
         self._tag = f"batches-{os.urandom(4).hex()}"  # So that a cancel spares the client's other requests.
         self._running: dict[asyncio.Task[list[Trace]], _Group] = {}
-        self._deal = lru_cache(8)(self._deal_places)
+        self._deal = lru_cache(8)(self._deal_places)  # Or each group would cost a deal of several batches.
         self._tally = Tally()
         self._changed = asyncio.Event()
         self._waiting = self._closed = False
@@ -180,6 +180,7 @@ class _Feed:
     def _deal_places(
         self, _step: int, ending: tuple[tuple[str, int], ...], batches: int
     ) -> tuple[Counter[str], dict[str, float]]:
+        """`_step` is for the cache: the credits change with each batch."""
         weights = {name: source.weight for name, source in self._sources.items()}
         credits = {name: source.order.credit for name, source in self._sources.items()}
         return deal(weights, credits, dict(ending), batches * self._settings.groups)

@@ -10,12 +10,13 @@ DROPS = ("no_signal", "keep", "stale", "failed")
 
 class Tally:
     def __init__(self) -> None:
-        self._counts = Counter(dict.fromkeys([f"dropped/{why}" for why in (*DROPS, "tokens")], 0))
+        self._counts = Counter(dict.fromkeys([f"dropped/{why}" for why in (*DROPS, "spares", "tokens")], 0))
         self._counts.update(failed_rollouts=0, tasks_given_up=0)
         self._samples = defaultdict[str, list[float]](list)
 
     def finished(self, env: str, group: list[Trace]) -> None:
         """Count a group before any filter. The filters keep the tasks of middling difficulty, which hides progress."""
+        self._counts["dropped/spares"] += group[0].dropped
         for trace in group:
             if trace.reward is None:
                 self._counts.update(["failed_rollouts", f"errors/{trace.error.code if trace.error else 'error'}"])

@@ -9,13 +9,13 @@ from msgspec import Struct
 from ...protocol.codec import from_json, to_json
 from ...protocol.job import Job
 from ...protocol.messages import Generate, ModelSpec
+from ...protocol.overflow import ContextOverflow
 from ...protocol.tokens import unpack_ids, unpack_logprobs
 from ..call import LENGTH_LIMITS, ModelCall, Settings
 from ..chat import chat_body, send_chat
 from ..completion import Completion, check_finished, is_abort, read_completion
 from ..discovery import LLAMA_CPP, NATIVE, SGLANG, SGLANG_NATIVE, VLLM_NATIVE, EngineInfo, ask_quickly
 from ..faults import ModelFailure
-from ..overflow import ContextOverflow
 from ..repairs import check_limit_is_positive
 from ..transport import ModelLink
 from .arrays import ARRAY_SETTINGS, in_engines_terms

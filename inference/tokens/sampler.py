@@ -9,13 +9,13 @@ from typing import Any, Protocol, TypeVar
 
 from ...protocol.codec import to_json
 from ...protocol.job import Job
+from ...protocol.overflow import ContextOverflow
 from ...protocol.tokens import pack_ids
 from ..call import ModelCall, Settings
 from ..completion import ABORT, Completion, Unfinished, completion_of, is_abort, label_tokens
 from ..discovery import EngineDirectory
 from ..faults import ModelFailure
 from ..once import Once
-from ..overflow import ContextOverflow
 from ..transport import ModelLink
 from ..tries import Tries
 from . import routes

@@ -167,6 +167,8 @@ class Preparer:
         cause = f"the sandbox's disk could not be prepared: {self._conceal(cause).rstrip('.')}"
         if (path := draft.folder / "log").exists():
             output = self._conceal(path.read_bytes().decode(errors="replace"))
+            with suppress(OSError):  # The disk may be full.
+                path.write_text(output, "utf-8")  # It is kept, and people pass it on.
             cause += f". The end of its log, {cache.log_of(draft.key)}:\n{output[-SHOWN:].strip()}"
         return PreparationFailed(cause, retryable=isinstance(error, Failure) and error.retryable)
 

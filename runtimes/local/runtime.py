@@ -13,6 +13,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from ...protocol.wording import describe
 from ...system.tasks import BackgroundTasks
 from ..disks.runtime import PreparingRuntime
 from ..errors import SandboxStartError
@@ -182,6 +183,6 @@ def try_plan(plan: dict[str, Any], argv: tuple[str, ...], env: dict[str, str]) -
                 return f"{argv[0]} ended with status {code} inside: {said}"
             return None
     except (EOFError, OSError) as error:
-        return f"its keeper process ended or did not answer: {error!r}"
+        return f"its keeper process ended or did not answer: {describe(error)}"
     finally:
         launcher.close()

@@ -10,11 +10,12 @@ import zmq
 
 from ...protocol.errors import SetupError
 from ...protocol.messages import EnvInfo
+from ...system.sockets import is_listening, is_socket
 from ..access.keys import Role
 from ..access.zap import Access, is_local
 from ..config import Config
 from ..dialect import dialect_named
-from ..rundir import RunDir, is_listening, is_socket
+from ..rundir import RunDir
 from .frontend import Endpoint, Frontend
 from .router import LINK_QUEUE, Peer, Router
 

@@ -8,10 +8,10 @@ from time import monotonic
 from typing import Any
 
 from ...pool import events as e
-from ...pool.scheduler import Scheduler
+from ...pool.scheduler import Scheduler, unread_replies
 from ...pool.state import Request
 from ...protocol import link
-from ...protocol.errors import BadRequest, Draining, Forbidden, Overloaded, Refused
+from ...protocol.errors import BadRequest, Draining, Forbidden, NotReady, Overloaded, Refused
 from ...protocol.frames import (
     MAX_REQUEST_BYTES,
     SIGNATURE,
@@ -23,6 +23,7 @@ from ...protocol.frames import (
 from ...protocol.inspection import Inspection, InspectRequest
 from ...protocol.messages import CancelRequest, EnvInfo, Failed, SetPolicy
 from ...protocol.trace import Phase, TraceError
+from ...protocol.wording import describe
 from ..access.keys import Role
 from ..config import Config
 from ..dialect import NATIVE, Dialect
@@ -252,7 +253,7 @@ class Frontend:
 
     def _status(self, endpoint: Endpoint, message: ClientRequest) -> None:
         if message.peer.stalled:  # A status can be large.
-            raise Overloaded("this client has too many unread replies. Read them, then send again.", 1.0)
+            raise unread_replies()
         _answer(message, self._monitor.status())
 
     def _cancel(self, endpoint: Endpoint, message: ClientRequest) -> None:
@@ -269,7 +270,7 @@ class Frontend:
 
     def _inspect(self, endpoint: Endpoint, message: ClientRequest) -> None:
         if message.peer.stalled:  # An inspection can be large.
-            raise Overloaded("this client has too many unread replies. Read them, then send again.", 1.0)
+            raise unread_replies()
         wanted: InspectRequest = parse_payload(message.payload, InspectRequest)
         owner = None if endpoint.role_of(message.peer.user) is Role.OPERATOR else message.peer
 
@@ -311,10 +312,11 @@ class Frontend:
         def answer(reloaded: "asyncio.Future[None]") -> None:
             self._owed -= Counter([peer])
             error = Draining("the daemon stopped before the reload") if reloaded.cancelled() else reloaded.exception()
-            if isinstance(error, Refused):
-                peer.send(NATIVE.refusal(message.header.id, error))
-            else:
+            if error is None:
                 _answer(message, None)
+            else:
+                refusal = error if isinstance(error, Refused) else NotReady(f"the reload failed: {describe(error)}")
+                peer.send(NATIVE.refusal(message.header.id, refusal))
 
         self._reload().add_done_callback(answer)
 

@@ -17,7 +17,8 @@ from ...protocol.errors import BadRequest, Overloaded
 from ...protocol.inspection import BlockedWorker, Inspection
 from ...protocol.trace import Phase
 from ...system.tasks import BackgroundTasks
-from ..rundir import DUMP_THREADS, RunDir, read_evidence, read_threads, threads_file
+from ..rundir import RunDir
+from ..worker_files import DUMP_THREADS, read_evidence, read_threads, threads_file
 from .replies import ClientRequest
 from .router import Peer
 
@@ -102,7 +103,7 @@ class Inspector:
 
     def _describe(self, request: Request) -> Inspection:
         message: ClientRequest = request.message
-        now, header, paused_since = time.monotonic(), message.header, self._scheduler.paused_since
+        now, header = time.monotonic(), message.header
         return Inspection(
             id=request.id,
             env=request.env,
@@ -110,9 +111,9 @@ class Inspector:
             n=header.n,
             tags=header.tags,
             age=now - request.submitted_at,
-            seconds_left=max(0.0, request.deadline - paused_since.get(request.client, now)),
+            seconds_left=max(0.0, self._scheduler.seconds_left(request, now)),
             attempts=request.attempts,
-            paused=request.client in paused_since,
+            paused=request.client in self._scheduler.paused_since,
             phase=Phase.TEARDOWN if request.ended else Phase.QUEUE,
             finished=sorted(message.members),
         )

@@ -13,6 +13,7 @@ from ...pool.fleet import Fleet
 from ...pool.scheduler import Scheduler
 from ...pool.state import Worker
 from ...protocol import link
+from ...protocol.link import OLDEST_SHOWN
 from ...protocol.messages import EnvInfo, Health
 from ...protocol.status import EnvStatus, OutageStatus, RunningRequest, Status, WorkerStatus
 from ...protocol.trace import Phase
@@ -20,8 +21,6 @@ from ..observe.counters import Counters
 from ..recording.recording import Recording
 from ..rundir import RunDir
 from .workers import WorkerRecord
-
-OLDEST_SHOWN = 20
 
 
 class Monitor:

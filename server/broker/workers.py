@@ -21,7 +21,8 @@ from ..config import Config
 from ..observe.counters import Counters
 from ..observe.logs import Throttle
 from ..observe.totals import add_totals
-from ..rundir import DUMP_STACKS, RunDir, crash_file, last_words, read_evidence
+from ..rundir import RunDir
+from ..worker_files import DUMP_STACKS, crash_file, last_words, read_evidence
 from .call_logs import CallLogs, RequestLog
 from .inspector import Inspector
 from .permits import PermitDesk
@@ -113,7 +114,7 @@ class Workers:
                 message.members.clear()
             counters.retried += message.header.n - len(message.members)
         message.fingerprint = info.fingerprint
-        timeout = request.deadline - self._scheduler.paused_since.get(message.peer, now)
+        timeout = self._scheduler.seconds_left(request, now)
         if request.crash:  # The scheduler ends it at the deadline, so that the error names the crash.
             timeout += DEADLINE_GRACE
         order = link.Run(

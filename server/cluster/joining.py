@@ -22,8 +22,8 @@ from ...system.sockets import Dealer
 from ...system.tasks import BackgroundTasks, run_all
 from ..config import Config, WorkerSpec
 from ..observe.logs import configure_logs
-from ..rundir import leaving_file
 from ..worker.launcher import allow_full_workers
+from ..worker_files import leaving_file
 from .node import Node
 from .terms import difference, under_terms
 

@@ -12,8 +12,9 @@ from ...system.linux import describe_exit
 from ...system.sockets import Dealer
 from ...system.template import Template
 from ..config import WorkerSpec
-from ..rundir import RunDir, crash_file, last_words, lease_file, read_evidence
+from ..rundir import RunDir
 from ..worker.launcher import start_template
+from ..worker_files import crash_file, last_words, lease_file, read_evidence
 
 REPORT_TIMEOUT = 2.0
 

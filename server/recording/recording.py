@@ -12,7 +12,7 @@ from ...protocol.frames import Header
 from ...protocol.job import failed_traces
 from ...protocol.messages import Failed, ModelSpec, PolicyState, RunRequest
 from ...protocol.recording import Recorded, encode_trace, group_lines
-from ...protocol.redaction import withhold_text
+from ...protocol.withholding import withhold_text
 from ..config import Config
 from .segments import Segments
 from .writer import Writer

@@ -6,9 +6,9 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from ...protocol.codec import DecodeError, from_json, to_json
+from ...protocol.codec import to_json
 from ...protocol.errors import SetupError
-from ...protocol.recording import FORMAT, MANIFEST, SEGMENT, segment_name
+from ...protocol.recording import FORMAT, MANIFEST, SEGMENT, check_manifest, segment_name
 from ...system.files import replacing
 
 MAX_SEGMENT = 64 * 2**20
@@ -62,7 +62,8 @@ class Segments:
         self.folder.mkdir(parents=True, exist_ok=True)
         if (self.folder / "results.jsonl").exists():
             raise SetupError(f"{self.folder} holds an eval. Give --record another folder.")
-        self._check_format()
+        with suppress(FileNotFoundError):
+            check_manifest((self.folder / MANIFEST).read_bytes(), self.folder / MANIFEST)
         numbers = sorted(int(found[1]) for name in os.listdir(self.folder) if (found := SEGMENT.fullmatch(name)))
         self._sizes = {number: (self.folder / segment_name(number)).stat().st_size for number in numbers}
         self._lock = os.open(self.folder / ".lock", os.O_CREAT | os.O_RDWR, 0o666)
@@ -71,15 +72,6 @@ class Segments:
         except BlockingIOError:
             raise SetupError(f"another daemon is recording in {self.folder}. Give each its own folder.") from None
         self._write_manifest()
-
-    def _check_format(self) -> None:
-        with suppress(FileNotFoundError):
-            try:
-                found = from_json((self.folder / MANIFEST).read_bytes(), dict).get("format")
-            except DecodeError:
-                found = None
-            if found != FORMAT:
-                raise SetupError(f"{self.folder / MANIFEST} does not say format {FORMAT}. Give --record a new folder.")
 
     def _write_manifest(self) -> None:
         if not (manifest := self.folder / MANIFEST).exists():

@@ -4,7 +4,7 @@ import faulthandler
 import time
 
 from ..config import WorkerSpec
-from ..rundir import lease_file, leaving_file
+from ..worker_files import lease_file, leaving_file
 
 
 class Lease:

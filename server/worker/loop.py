@@ -47,7 +47,6 @@ from .standby import Standby
 log = structlog.get_logger()
 
 TEARDOWN_TIMEOUT = 60.0  # After a cancel or the deadline.
-OLDEST_SHOWN = 20
 # Python collects garbage after every 700 new objects, and so walks those of waiting rollouts again and again.
 # Each holds nearly 200. With a threshold that grows with the requests, a burst of them sets off no collection.
 GC_THRESHOLD, GC_THRESHOLD_PER_REQUEST = 10_000, 250
@@ -220,7 +219,7 @@ class WorkerLoop:
                 self._end(number)
             for phase in attempt.phases.values():
                 phases[phase] += 1
-        oldest = itertools.islice(self._attempts.items(), OLDEST_SHOWN)
+        oldest = itertools.islice(self._attempts.items(), link.OLDEST_SHOWN)
         tally, self._tally = self._tally, Tally()
         outages, counts, self._pool.counts = self._pool.review_outages(), self._pool.counts, Counter()
         self._outage_log.review(outages, counts["retries"])

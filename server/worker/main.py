@@ -19,7 +19,7 @@ from ...system.streams import conceal_prints
 from ..config import WorkerSpec
 from ..host import Host
 from ..observe.logs import add_log_context, configure_logs
-from ..rundir import DUMP_STACKS, DUMP_THREADS, crash_file, marker_file, threads_file, tokenizers_folder
+from ..worker_files import DUMP_STACKS, DUMP_THREADS, crash_file, marker_file, threads_file, tokenizers_folder
 from .loop import WorkerLoop
 from .native import NativeHost
 

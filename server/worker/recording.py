@@ -9,8 +9,9 @@ import msgspec
 from ...inference.endpoint import secrets_of
 from ...protocol.job import Job
 from ...protocol.recording import Recorded, encode_trace, saved_fields
-from ...protocol.redaction import conceal, json_redacted, withhold_text
+from ...protocol.redaction import conceal, json_redacted
 from ...protocol.trace import Trace
+from ...protocol.withholding import withhold_text
 from ..observe.logs import Throttle
 
 MAX_TRACE_BYTES = 256 * 2**20  # Much more would close the link to the broker.

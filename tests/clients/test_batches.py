@@ -55,6 +55,11 @@ def total(batches, name):
     return sum(batch.metrics.get(name, 0) for batch in batches)
 
 
+def test_dropped_spares_are_counted(client):
+    [batch] = take(client, 1, tasks=[{"prompt": "a"}, {"prompt": "b"}], epochs=1, keep=lambda group: True, spare=3)
+    assert batch.metrics["dropped/spares"] == 6
+
+
 def test_a_fast_environment_does_not_crowd_out_a_slow_one(client):
     batches = take(client, 6, {"fast": 1, "slow": 3}, groups=4)
     assert [Counter(group[0].env for group in batch.groups) for batch in batches] == [{"fast": 1, "slow": 3}] * 6

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from rolloutd.evals.plan import PlannedModel, dump_plan, load_plan
 from rolloutd.protocol.errors import SetupError
-from rolloutd.protocol.redaction import withheld, withhold
+from rolloutd.protocol.withholding import withheld, withhold
 from tests.evals.runs import plan_of
 
 TEXT = st.text('a.é"\\\n\r\0\x7f\ud800 ', max_size=4) | st.just("$json")

@@ -107,6 +107,17 @@ def test_a_suspect_returns_to_the_pool_if_no_extra_worker_starts():
     assert h.loads() == [8]
 
 
+def test_a_suspect_waits_for_an_extra_worker_however_long_its_client_has_been_paused():
+    h = Harness()
+    culprit, neighbour = h.submit(timeout=60), h.submit(timeout=60)
+    h.feed(e.ClientPaused("a", True))
+    h.wait(120)
+    h.auto_ready = False
+    h.crash(culprit)
+    h.ready_all()
+    assert (culprit.worker.extra, neighbour.worker.extra) == (True, False)
+
+
 def test_with_joined_workers_alone_a_named_request_holds_up_nobody():
     h, (culprit, *_) = pool(workers=0)
     for _ in range(3):

@@ -63,6 +63,7 @@ def test_a_sequence_shares_its_opening_untrained_and_arrays_are_views():
     arrays = trace.sequences(arrays=True)[0]
     assert arrays.token_ids.base is first.token_ids
     assert arrays.logprobs.tolist() == [0, -0.5, -1]
+    assert [arrays == row for row in (*trace.sequences(), *trace.sequences(arrays=True))] == [True, False] * 2
 
 
 def test_keys_that_json_lacks_become_text():

@@ -5,9 +5,8 @@ from rolloutd.protocol.redaction import (
     remember,
     reply_redacted,
     sought_in_replies,
-    withhold,
-    withhold_text,
 )
+from rolloutd.protocol.withholding import withhold, withhold_text
 
 
 def test_a_short_key_leaves_errors_but_stays_in_replies_and_settings():

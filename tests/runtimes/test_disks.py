@@ -82,6 +82,8 @@ async def test_setup_has_the_network_and_the_operators_variables_and_the_rollout
                 assert "refused" in (await box.run(fetch, env=variables)).stderr
             with pytest.raises(PreparationFailed, match=r"/dev/tcp/\$SOURCE: Connection refused"):
                 await stamp(sandboxes, SandboxSpec(setup=fetch, setup_network="none"))
+    [log] = tmp_path.glob("cache/*/*.log")
+    assert "/dev/tcp/$SOURCE: Connection refused" in log.read_text()
 
 
 async def test_a_setup_that_timed_out_is_tried_again_only_with_more_time(tmp_path):

@@ -6,12 +6,19 @@ import os
 import random
 import subprocess
 import time
+import weakref
 from pathlib import Path
 
 from rolloutd.envs import Env, Task, reward
 
 VERSION = 1.0
 hoard = []
+knots = weakref.WeakSet()
+
+
+class Knot:
+    def __init__(self):
+        self.strands = [[self] for _ in range(1000)]
 
 
 class Act(Task):
@@ -46,6 +53,9 @@ class Puppet(Env[Act]):
                 time.sleep(1000)
             case "swell":
                 hoard.append(b"x" * 200 * 2**20)
+            case "leave a cycle":
+                knots.add(Knot())
+                r.info["knots"] = len(knots)
             case "chat":
                 await r.chat().send(task.prompt)
             case "odd values":

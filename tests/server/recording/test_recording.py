@@ -98,7 +98,7 @@ def test_a_folder_that_is_not_free_is_refused(whole, tmp_path):
     for folder, words in [
         (whole.recording, "another daemon"),
         (tmp_path / "eval", "holds an eval"),
-        (tmp_path, "format 1"),
+        (tmp_path, "has format 2, and this release reads 1"),
         (tmp_path / "recording.json", "cannot record"),
     ]:
         with pytest.raises(SetupError, match=words):

@@ -1,0 +1,37 @@
+"""What is tuned for speed must not show in an environment."""
+
+import os
+from pathlib import Path
+
+import psutil
+import pytest
+
+from rolloutd.clients import Client
+from tests.daemon import Daemon
+from tests.server.stage import PUPPET, TOY
+
+
+@pytest.fixture(scope="module")
+def daemon():
+    with Daemon(PUPPET) as running:
+        yield running
+
+
+def test_an_environments_cyclic_garbage_is_collected(daemon):
+    with Client(daemon.address) as client:
+        alive = [client.run_rollout({"then": "leave a cycle"}, model=TOY).info["knots"] for _ in range(200)]
+    assert max(alive) < 30
+
+
+def test_only_the_brokers_io_thread_yields_to_other_work(daemon):
+    threads = [
+        (each.pid, thread.id)
+        for each in (psutil.Process(daemon.pid), *daemon.descendants())
+        for thread in each.threads()
+    ]
+    patient = {
+        (pid, Path(f"/proc/{pid}/task/{thread}/comm").read_text().partition("/")[0])
+        for pid, thread in threads
+        if os.sched_getscheduler(thread) != os.sched_getscheduler(0)
+    }
+    assert patient == {(daemon.pid, "ZMQbg")}
