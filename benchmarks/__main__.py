@@ -14,7 +14,7 @@ from pathlib import Path
 from tests.rigs import netns
 from tests.shared_data import ROOT
 
-from . import crowd, disks, growth, harbor, long_rollouts, relay, rollouts, scale, tokens, trainer, utilisation
+from . import crowd, disks, growth, harbor, long_rollouts, relay, release, rollouts, scale, tokens, trainer, utilisation
 from .figures import TABLE_HEAD, Figure, WrongWork, table_row, times_less, within
 from .load import KEY, KEY_VARIABLE
 
@@ -53,6 +53,7 @@ ROWS = {
     "batches": utilisation.engine_busy,
     "flat": flatness,
     "idle": rollouts.idle,
+    "release": release.against_release,
     "harbor": harbor.trial_overhead,
     "disks": disks.prepared_repository,
 }

@@ -27,7 +27,9 @@ def health_seconds(address: str, duration: float) -> list[float]:
     return seconds
 
 
-def rate_and_health(endpoint: Endpoint, in_flight: int, delay: float) -> tuple[list[float], list[float]]:
+def rate_and_health(
+    endpoint: Endpoint, in_flight: int, delay: float, release: bool = False
+) -> tuple[list[float], list[float]]:
     """For each wave: its share of the ideal rate, and the 99th percentile of the health checks during it.
 
     The first wave comes as one burst to a pool of one worker. After it, a request is sent whenever one ends.
@@ -35,7 +37,7 @@ def rate_and_health(endpoint: Endpoint, in_flight: int, delay: float) -> tuple[l
     # Checks come from another process, so that they do not wait for this one's own work.
     with (
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as prober,
-        Daemon("--slots", in_flight // 2) as daemon,
+        Daemon("--slots", in_flight // 2, release=release) as daemon,
         NativeLoad(daemon, endpoint.url) as load,
     ):
         prober.submit(health_seconds, daemon.address, 0).result()
@@ -49,7 +51,7 @@ def rate_and_health(endpoint: Endpoint, in_flight: int, delay: float) -> tuple[l
 
 def held_bytes(server: Program, kind: type[Load], endpoint: Endpoint, steps: int, step: int) -> list[float]:
     """The growth of the tree for each rollout that waits for the model, as `step` more are added at a time."""
-    sizes = []
+    grown = []
     with server, kind(server, endpoint.url) as load:
         load.run(min(step, 100), 8)
         for _ in range(steps):
@@ -57,12 +59,17 @@ def held_bytes(server: Program, kind: type[Load], endpoint: Endpoint, steps: int
             for _ in range(step):
                 load.send(math.inf)
             until(lambda: endpoint.calls() == calls + step)  # noqa: B023
-            sizes.append((server.memory() - memory) / step)
-    return sizes
+            grown.append((server.memory() - memory) / step)
+    return grown
+
+
+def sizes(quick: bool) -> tuple[int, float, int]:
+    """Rollouts in flight, the model's seconds, and the steps in which memory is read."""
+    return (100, 0.2, 1) if quick else (10_000, 10, 5)
 
 
 def many_in_flight(quick: bool) -> list[Figure]:
-    in_flight, delay, steps = (100, 0.2, 1) if quick else (10_000, 10, 5)
+    in_flight, delay, steps = sizes(quick)
     with model_endpoint() as endpoint:
         shares, health = rate_and_health(endpoint, in_flight, delay)
         daemon = Daemon("--workers", 2, "--slots", in_flight // 2)

@@ -42,13 +42,23 @@ def grow(server: Program, kind: type[Load], endpoint: Endpoint, added: int, roll
     return seconds, sizes
 
 
-def new_workers(quick: bool) -> list[Figure]:
-    added, rollouts = (1, 2) if quick else (5, ROLLOUTS)
+def grow_daemon(endpoint: Endpoint, hosting: bool, quick: bool, release: bool = False) -> tuple[list, list]:
+    added, rollouts = _sizes(quick)
     flags = ("--workers", f"1:{added + 1}", "--slots", SLOTS, "--max-slots", SLOTS)
+    if not hosting:
+        return grow(Daemon(*flags, release=release), NativeLoad, endpoint, added, rollouts)
+    daemon = Daemon(*flags, "--python", stock_python(POOL), env="verifiers:stock_taskset", release=release)
+    return grow(daemon, PoolLoad, endpoint, added, rollouts)
+
+
+def _sizes(quick: bool) -> tuple[int, int]:
+    return (1, 2) if quick else (5, ROLLOUTS)
+
+
+def new_workers(quick: bool) -> list[Figure]:
+    added, rollouts = _sizes(quick)
     with model_endpoint() as endpoint:
-        native = grow(Daemon(*flags), NativeLoad, endpoint, added, rollouts)
-        hosting = Daemon(*flags, "--python", stock_python(POOL), env="verifiers:stock_taskset")
-        hosted = grow(hosting, PoolLoad, endpoint, added, rollouts)
+        native, hosted = (grow_daemon(endpoint, hosting, quick) for hosting in (False, True))
         stock, newest = (
             grow(stock_server(release, "stock_taskset.py", added + 1, SLOTS), PoolLoad, endpoint, added, rollouts)
             for release in (POOL, NEWEST)

@@ -14,9 +14,8 @@ from tests.daemon import until
 
 from .figures import Figure, times_less, within
 from .long_sides import LongEngine, Native, Stock, Work, long_engine, native, stock
-from .servers import NEWEST, POOL, cpu_seconds
+from .servers import NEWEST, POOL, RELEASE, cpu_seconds
 
-RELEASE = "rolloutd 0.1.0"
 RENDERERS = {"qwen3": "Qwen3's renderer", "default": "a Jinja template"}
 
 

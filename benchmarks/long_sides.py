@@ -20,7 +20,7 @@ from tests.shared_data import ROOT
 from .figures import require
 from .load import KEY_VARIABLE, PATIENCE, PoolLoad
 from .programs.long_work import passage
-from .servers import PROGRAMS, Program, answers, get, new_address, stock_server
+from .servers import PROGRAMS, Program, answers, get, new_address, rolloutd_command, stock_server
 
 
 @dataclass(frozen=True)
@@ -87,11 +87,9 @@ class Native:
 
 @contextlib.contextmanager
 def native(engine: LongEngine, release: bool = False) -> Iterator[Native]:
-    python = ROOT / ".peers/release/bin/python" if release else sys.executable
-    require(not release or (ROOT / ".peers/release/bin/transformers").exists(), "run tests/rigs/release.sh first")
     address = new_address()
     serve = ["serve", PROGRAMS / "long_env.py", "--bind", address, "--workers", 1, "--runtime", "subprocess"]
-    with Program(python, "-P", "-m", "rolloutd.cli", *serve, address=address) as server, Client(address) as client:
+    with Program(*rolloutd_command(release), *serve, address=address) as server, Client(address) as client:
         client.wait_ready(PATIENCE)
         yield Native(server, client, engine)
 

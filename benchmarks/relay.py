@@ -1,10 +1,12 @@
 """The CPU of a broker alone: one client on TCP, and two workers on Unix sockets that answer at once."""
 
+import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import msgspec
 
@@ -13,7 +15,7 @@ from tests.daemon import until
 
 from .figures import Figure, require, times_less, within
 from .load import Load, NativeLoad, PoolLoad, native_call
-from .servers import POOL, PROGRAMS, Daemon, Program, new_address, stock_server
+from .servers import POOL, PROGRAMS, Daemon, Program, new_address, rolloutd_command, stock_server
 
 IN_FLIGHT = 256
 RELAYS = (sys.executable, PROGRAMS / "relays.py")
@@ -40,11 +42,12 @@ class Relay:
 
 
 @contextmanager
-def our_broker(reply_bytes: int) -> Iterator[Relay]:
-    with Daemon("--workers", "0:0") as daemon, _NoWorkersYet(daemon) as load:
+def our_broker(reply_bytes: int, release: bool = False) -> Iterator[Relay]:
+    with Daemon("--workers", "0:0", release=release) as daemon, _NoWorkersYet(daemon) as load:
         info = msgspec.json.encode(load.call("info")).decode()
         link = load.call("status")["control"].removesuffix("control") + "workers"
-        with Program(*RELAYS, "worker", link, reply_bytes, info), Program(*RELAYS, "worker", link, reply_bytes, info):
+        worker = rolloutd_command(release)[0], RELAYS[1], "worker", link, reply_bytes, info
+        with Program(*worker), Program(*worker):
             until(lambda: len(load.call("status")["workers"]) == 2)
             yield Relay(load, reply_bytes, lambda frames: int(unpack(frames[1])["id"]))
             require(load.call("status")["completed"] == load.sent, "the broker must count every request")
@@ -70,9 +73,20 @@ def c_proxy(reply_bytes: int) -> Iterator[Relay]:
         yield Relay(stack.enter_context(PoolLoad(server)), reply_bytes, lambda frames: int(frames[0]))
 
 
+def _make_io_threads_patient(server: Program) -> None:
+    """As rolloutd's broker does for itself."""
+    threads = Path(f"/proc/{server.tree()[0].pid}/task").iterdir()
+    found = [int(thread.name) for thread in threads if (thread / "comm").read_text().startswith("ZMQbg")]
+    require(found, "a peer has no thread of libzmq's")
+    for thread in found:
+        os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _compare(reply_bytes: int, requests: int, quick: bool) -> list[list[float]]:
     """Samples for rolloutd, verifiers and zmq.proxy."""
     with our_broker(reply_bytes) as ours, stock_broker(reply_bytes) as stock, c_proxy(reply_bytes) as proxy:
+        for peer in (stock, proxy):
+            _make_io_threads_patient(peer.load.server)
         rounds = [
             [relay.cpu_per_request(300 if quick else requests) for relay in (ours, stock, proxy)]
             for _ in range(2 if quick else 8)

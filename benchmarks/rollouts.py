@@ -75,11 +75,15 @@ def _counts_rollouts(line: str) -> bool:
 
 
 def idle(quick: bool) -> list[Figure]:
+    return [Figure("CPU of an idle daemon, of one core", "%", idle_shares(quick), at_most(1))]
+
+
+def idle_shares(quick: bool, release: bool = False) -> list[float]:
     shares = []
-    with model_endpoint() as endpoint, Daemon() as daemon, NativeLoad(daemon, endpoint.url) as load:
+    with model_endpoint() as endpoint, Daemon(release=release) as daemon, NativeLoad(daemon, endpoint.url) as load:
         load.run(8, 8)
         for _ in range(1 if quick else 5):
             cpu, started = daemon.cpu(), time.monotonic()
             time.sleep(0.1 if quick else 2)
             shares.append((daemon.cpu() - cpu) / (time.monotonic() - started))
-    return [Figure("CPU of an idle daemon, of one core", "%", shares, at_most(1))]
+    return shares

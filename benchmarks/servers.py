@@ -21,12 +21,21 @@ from .figures import require
 
 PROGRAMS = Path(__file__).with_name("programs")
 CLASSIC, POOL, NEWEST = "0.2.0", "0.4.0", "0.4.1.dev86"
+RELEASE = "rolloutd 0.1.0"
 
 
 def stock_python(release: str) -> Path:
     python = ROOT / ".peers" / f"verifiers-{release}" / "bin" / "python"
     require(python.exists(), f"verifiers {release} is not installed. Run tests/rigs/verifiers.sh")
     return python
+
+
+def rolloutd_command(release: bool) -> list[object]:
+    if not release:
+        return [*CLI]
+    programs = ROOT / ".peers" / "release" / "bin"
+    require((programs / "transformers").exists(), f"{RELEASE} is not installed. Run tests/rigs/release.sh")
+    return [programs / "python", *CLI[1:]]
 
 
 def new_address() -> str:
@@ -95,9 +104,10 @@ def cpu_seconds(pid: int) -> float:
 class Daemon(Program):
     """`rolloutd serve`, with metrics on."""
 
-    def __init__(self, *flags: object, env: object = PROGRAMS / "native_env.py") -> None:
+    def __init__(self, *flags: object, env: object = PROGRAMS / "native_env.py", release: bool = False) -> None:
         address, self._http = new_address(), f"127.0.0.1:{free_port()}"
-        super().__init__(*CLI, "serve", env, "--bind", address, "--http", self._http, *flags, address=address)
+        serve = ["serve", env, "--bind", address, "--http", self._http, *flags]
+        super().__init__(*rolloutd_command(release), *serve, address=address)
 
     def metrics(self) -> str:
         return get(f"http://{self._http}/metrics").decode()
