@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from ..protocol.arrays import Arrays
-from ..protocol.codec import DecodeError, from_json, to_json
+from ..protocol.codec import DecodeError, from_json, prepare_from_json, to_json
 from ..protocol.tokens import VersionSpan
 from ..protocol.trace import Message
 from .faults import ModelFailure
@@ -73,6 +73,9 @@ class _ChatReply(Struct):
     choices: list[_ChatChoice]
     usage: TokenCounts | None = None
     metadata: Any = None  # SGLang
+
+
+prepare_from_json(_ChatReply)
 
 
 def read_completion(body: bytes) -> Completion:

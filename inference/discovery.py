@@ -10,7 +10,7 @@ import structlog
 from msgspec import Struct
 from yarl import URL
 
-from ..protocol.codec import from_json
+from ..protocol.codec import from_json, prepare_from_json
 from ..protocol.messages import ModelSpec
 from .faults import ModelFailure
 from .once import Once
@@ -57,6 +57,9 @@ class _Card(Struct):
 
 class _Cards(Struct):
     data: list[_Card] = []
+
+
+prepare_from_json(_Cards)
 
 
 class _ModelInfo(Struct):

@@ -71,6 +71,10 @@ def prepare_unpack(kind: Any) -> None:
     _msgpack_decoder(kind)
 
 
+def prepare_from_json(kind: Any) -> None:
+    _json_decoder(kind)
+
+
 def pack(value: Any) -> bytes:
     try:
         try:

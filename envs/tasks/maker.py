@@ -115,7 +115,7 @@ class TaskMaker:
         """`cells` is for a spreadsheet's row, where an empty cell means no value."""
         if isinstance(row, str) and self._required == ["prompt"]:
             row = {"prompt": row}
-        if not isinstance(row, Mapping):
+        if not isinstance(row, (dict, Mapping)):
             raise BadRow(f"a task is a {self.task_type.__name__} or an object with its fields, not {row!r:.60}")
         layout = self.layout(tuple(row))
         values = {}

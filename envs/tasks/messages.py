@@ -35,7 +35,8 @@ def parse_literal(text: str) -> Any:
 
 def read_prompt(value: Any) -> Any:
     """Messages in the OpenAI format, if the value holds messages, and otherwise the value. Raises ValueError."""
-    stored = _decoded(value)
+    if isinstance(stored := _decoded(value), str):
+        return value
     if isinstance(stored, Mapping) and len(stored) == 1:
         stored = stored.get("messages") or stored.get("conversations")
     items: list[Any] = [_decoded(item) for item in stored] if isinstance(stored, (list, tuple)) else [stored]
