@@ -1,12 +1,12 @@
 """A conversation with the model, with its tool calls."""
 
 from collections.abc import Iterable, Mapping
-from contextvars import ContextVar
 from typing import Any
 
 from ..inference.messages import text_of
 from ..protocol.messages import ModelSpec
 from ..protocol.trace import Message
+from ..system.weak_context import WeakContextVar
 from .scope.scope import Handle, must_await
 from .tools.tool import Tool, ToolLike, answer_calls, resolve_tools
 
@@ -18,7 +18,7 @@ class Chat:
 
     __slots__ = (
         *("_model", "_name", "_offered", "_r", "_refused_at", "_sampling", "_stopped", "_tools", "_trained"),
-        "messages",
+        *("__weakref__", "messages"),
     )
 
     def __init__(
@@ -103,7 +103,7 @@ class Chat:
         return None
 
 
-_calling_chat: ContextVar[Chat | None] = ContextVar("rolloutd_chat", default=None)  # The one whose tool is running.
+_calling_chat = WeakContextVar[Chat]("rolloutd_chat")  # The one whose tool is running.
 
 
 def stop_chats(r: Handle) -> None:

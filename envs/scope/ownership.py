@@ -31,8 +31,7 @@ class _TaskFactory:
         self._previous = previous
 
     def __call__(self, loop: asyncio.AbstractEventLoop, coro: Any, **options: Any) -> asyncio.Task[Any]:
-        context = options.get("context")
-        scope = current_scope.get() if context is None else context.get(current_scope)
+        scope = current_scope.get(options.get("context"))
         frame = scope and getattr(coro, "cr_frame", None)
         if not (scope and frame and frame.f_globals.get("__name__") in scope.shared.env_modules):
             return self._create(loop, coro, options)

@@ -27,6 +27,7 @@ from ...runtimes.manager import asked_permits
 from ...system.linux import kill_tree
 from ...system.marker import marked
 from ...system.tasks import awaited_frames, format_task_stacks
+from ...system.weak_context import WeakContextVar
 from .faults import BudgetSpent, deadline_error, trace_error
 from .shared import Shared, folder_of
 
@@ -56,7 +57,7 @@ class Scope:
     __slots__ = (
         *("_activities", "_boxes", "_closed_once", "_failure", "_final", "_interrupted", "_job", "_member", "_opened"),
         *("_processes", "_refusals", "_rescoring", "_runner", "_stack", "_stage", "_tasks", "_teardown", "_to_await"),
-        *("_changed_at", "_kept_permits", "session", "shared", "task", "trace"),
+        *("__weakref__", "_changed_at", "_kept_permits", "session", "shared", "task", "trace"),
     )
 
     def __init__(
@@ -264,7 +265,7 @@ class Scope:
 
     def close(self) -> None:
         """Start the teardown, in a task that no cancel of the rollout reaches."""
-        self._closed_once, self._runner = True, None  # The runner's context holds this scope, which would be a cycle.
+        self._closed_once, self._runner = True, None
         self._enter(Phase.TEARDOWN)
         stack, self._stack = self._stack, None
         tasks = self._tasks - {asyncio.current_task()}
@@ -349,7 +350,7 @@ class Activity:
     processes that it started.
     """
 
-    __slots__ = ("_named_at", "_scope", "_since", "_token", "detail", "name", "phase")
+    __slots__ = ("__weakref__", "_named_at", "_scope", "_since", "_token", "detail", "name", "phase")
 
     def __init__(self, scope: Scope, phase: Phase, name: str | None, detail: Any) -> None:
         self._scope, self.phase, self.name, self.detail = scope, phase, name, detail
@@ -398,8 +399,8 @@ class Handle:
     stop_called: bool  # Likewise: whether `Rollout.stop` has ended the trained chats.
 
 
-current_scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("rolloutd_scope", default=None)
-_current_activity: contextvars.ContextVar[Activity | None] = contextvars.ContextVar("rolloutd_activity", default=None)
+current_scope = WeakContextVar[Scope]("rolloutd_scope")
+_current_activity = WeakContextVar[Activity]("rolloutd_activity")
 
 
 def must_await(method: AsyncT) -> AsyncT:

@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from functools import partial
 
 from ...inference.session import Session
 from ...protocol.inspection import RunningRollout, Wait
 from ...protocol.job import Job
 from ...protocol.trace import Message, Phase
+from ...system.weak_context import WeakContextVar
 from .to_native import native_message
 from .wire import Record
 
@@ -47,7 +47,7 @@ class LiveRollouts:
         return rollout
 
 
-_current: ContextVar[LiveRollouts | None] = ContextVar("rolloutd_live", default=None)
+_current = WeakContextVar[LiveRollouts]("rolloutd_live")
 
 
 def show(read: ReadTraces) -> None:

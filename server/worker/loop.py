@@ -65,6 +65,7 @@ class WorkerLoop:
         self._tally = Tally()
         self._tainted: str | None = None
         self._lag = 0.0
+        self._most_attempts = 0  # That it has run at once.
         self._lease = Lease(spec, worker) if spec.remote else None
         self._throttle = Throttle(lines=20)
 
@@ -115,8 +116,10 @@ class WorkerLoop:
                 # A task that is cancelled before its first step runs none of its code.
                 task.add_done_callback(lambda _: self._end(order.attempt))
                 self._attempts[order.attempt] = attempt, task
-                # The older generations come round sooner, or a large threshold would keep their garbage for hours.
-                gc.set_threshold(GC_THRESHOLD + GC_THRESHOLD_PER_REQUEST * len(self._attempts), 1, 1)
+                if len(self._attempts) > self._most_attempts:
+                    self._most_attempts += 1
+                    # The older generations come round sooner, or a large threshold would keep their garbage for hours.
+                    gc.set_threshold(GC_THRESHOLD + GC_THRESHOLD_PER_REQUEST * self._most_attempts, 1, 1)
             case link.Abort() if order.attempt in self._attempts:
                 attempt, task = self._attempts[order.attempt]
                 attempt.owed, attempt.aborted_at = 0, self._loop.time()

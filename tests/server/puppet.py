@@ -13,7 +13,7 @@ from rolloutd.envs import Env, Task, reward
 
 VERSION = 1.0
 hoard = []
-knots = weakref.WeakSet()
+knots, sessions = weakref.WeakSet(), weakref.WeakSet()
 
 
 class Knot:
@@ -56,7 +56,10 @@ class Puppet(Env[Act]):
             case "leave a cycle":
                 knots.add(Knot())
                 r.info["knots"] = len(knots)
+            case "count sessions":
+                r.info["sessions"] = len(sessions)
             case "chat":
+                sessions.add(r.scope.session)
                 await r.chat().send(task.prompt)
             case "odd values":
                 import numpy

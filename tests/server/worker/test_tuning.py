@@ -6,8 +6,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rolloutd.clients import Client
+from rolloutd.clients import Client, Model
 from tests.daemon import Daemon
+from tests.endpoint import ScriptedEndpoint
 from tests.server.stage import PUPPET, TOY
 
 
@@ -21,6 +22,13 @@ def test_an_environments_cyclic_garbage_is_collected(daemon):
     with Client(daemon.address) as client:
         alive = [client.run_rollout({"then": "leave a cycle"}, model=TOY).info["knots"] for _ in range(200)]
     assert max(alive) < 30
+
+
+def test_a_pooled_connection_does_not_keep_the_rollout_that_opened_it(daemon):
+    with Client(daemon.address) as client, ScriptedEndpoint() as endpoint:
+        traces = client.run_group({"then": "chat"}, 8, model=Model("m", endpoint.url))
+        assert [trace.reward for trace in traces] == [1] * 8
+        assert client.run_rollout({"then": "count sessions"}, model=TOY).info["sessions"] == 0
 
 
 def test_only_the_brokers_io_thread_yields_to_other_work(daemon):
