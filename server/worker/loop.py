@@ -28,7 +28,7 @@ from ...protocol.wording import format_traceback
 from ...runtimes.owner import Owner
 from ...system.linux import resident_bytes
 from ...system.marker import start_marked
-from ...system.sockets import Dealer, Frames
+from ...system.sockets import Frames
 from ...system.tasks import BackgroundTasks
 from ..config import WorkerSpec
 from ..dialect import dialect_named
@@ -40,6 +40,7 @@ from .attempt import RunningAttempt
 from .inspection import describe_attempt
 from .lease import Lease
 from .outages import OutageLog
+from .pacing import PacedLink
 from .permits import WorkerPermits
 from .recording import TraceEncoder
 from .standby import Standby
@@ -48,7 +49,7 @@ log = structlog.get_logger()
 
 TEARDOWN_TIMEOUT = 60.0  # After a cancel or the deadline.
 # Python collects garbage after every 700 new objects, and so walks those of waiting rollouts again and again.
-# Each holds nearly 200. With a threshold that grows with the requests, a burst of them sets off no collection.
+# Each holds nearly 200. With a threshold that grows with their peak number, a burst of them sets off no collection.
 GC_THRESHOLD, GC_THRESHOLD_PER_REQUEST = 10_000, 250
 
 
@@ -78,7 +79,7 @@ class WorkerLoop:
         # A reconnect would lose the messages in flight, and both ends would wait for them. A new worker joins instead.
         on_closed = self._on_link_closed if lease else None
         key = ClientKey(**spec.key) if spec.key else None
-        self._link = Dealer(spec.link, key, "worker.key", self._on_order, self._stop, on_closed=on_closed)
+        self._link = PacedLink(spec.link, key, "worker.key", self._on_order, self._stop, on_closed=on_closed)
         owner, inference = Owner(spec.daemon, self._id, spec.run_dir), Inference(spec.model, self._pool, preloader)
         async with contextlib.aclosing(inference), self._host.serving(owner, self._permits.gate, inference):
             self._send(link.Hello(self._id, spec.name, os.getpid(), socket.gethostname(), self._host.info.fingerprints))
@@ -198,7 +199,7 @@ class WorkerLoop:
         self._send(link.PolicyApplied(order.serial))
 
     def _on_link_closed(self) -> None:
-        self._link.read()  # A Stop says more.
+        self._link.read_all()  # A Stop says more.
         if self._lease and self._lease.accepted:
             self._stop(f"it lost its connection to the daemon at {self._spec.link}")
         self._stop(f"it cannot reach the daemon at {self._spec.link}, or its address is not in --allow")
