@@ -2,11 +2,12 @@
 
 import contextvars
 from collections.abc import Coroutine
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
 from ..protocol.link import Quota
-from .scope.scope import Scope, current_scope
+from .scope.scope import current_scope, current_shared
+from .scope.shared import Shared
 
 Permit = AbstractAsyncContextManager[None]
 
@@ -32,34 +33,35 @@ class Limit:
         self._quota = Quota(f"env {name}", concurrency, None if rate is None else float(rate))
 
     async def __aenter__(self) -> None:
-        _held.set((*_held.get(), await self._acquire(_scope())))
+        _held.set((*_held.get(), await self._acquire()))
 
     async def __aexit__(self, *_: object) -> None:
         await _innermost().__aexit__(None, None, None)
 
     def __enter__(self) -> None:
-        scope = _scope()
-        if scope.shared.threads.on_event_loop():
+        threads = _shared().threads
+        if threads.on_event_loop():
             raise RuntimeError(
                 "in an `async def`, write `async with` for a Limit. A plain `with` would block the worker."
             )
-        _held.set((*_held.get(), scope.shared.threads.wait_for(self._acquire(scope))))
+        _held.set((*_held.get(), threads.wait_for(self._acquire())))
 
     def __exit__(self, *_: object) -> None:
         release: Coroutine[Any, Any, Any] = _innermost().__aexit__(None, None, None)  # type: ignore[assignment]
-        _scope().shared.threads.wait_for(release)
+        _shared().threads.wait_for(release)
 
-    async def _acquire(self, scope: Scope) -> Permit:
-        permit = scope.shared.inference.pool.gate(self._quota)
-        with scope.session.clock.stopped():
+    async def _acquire(self) -> Permit:
+        permit = _shared().inference.pool.gate(self._quota)
+        scope = current_scope.get()  # None in a library's task or a thread that has outlived its rollout.
+        with scope.session.clock.stopped() if scope else nullcontext():
             await permit.__aenter__()
         return permit
 
 
-def _scope() -> Scope:
-    if (scope := current_scope.get()) is None:
+def _shared() -> Shared:
+    if (shared := current_shared.get()) is None:
         raise RuntimeError("a Limit works only in a rollout, a reward or a function tool, and not in a tool server")
-    return scope
+    return shared
 
 
 def _innermost() -> Permit:

@@ -14,7 +14,7 @@ from .completion import Completion, TokenCounts, check_finished, completion_of, 
 
 
 class _Choice(Struct):
-    delta: dict[str, Any] | None = None
+    delta: dict[str, Any] | tuple[()] | None = None  # PHP and Lua write an empty object as [].
     finish_reason: Any = None
 
 
@@ -48,7 +48,7 @@ class Assembler:
         chunk = from_json(data, _Chunk)
         if chunk.error or chunk.object == "error":
             raise DecodeError("it is an error")
-        if chunk.usage:
+        if chunk.usage and chunk.usage != TokenCounts():
             self._usage = chunk.usage
         if not chunk.choices:
             return

@@ -105,7 +105,8 @@ class Upstream:
                 try:
                     self._take(events)
                 finally:  # What came before a bad event has committed the try, so the reader gets that too.
-                    await emit_any(self._emit, self.assembler.take_unread())
+                    if self._link.committed:
+                        await emit_any(self._emit, self.assembler.take_unread())
         # [DONE] proves nothing: engines also send it after giving up.
         if self.assembler.finish_reason is None:
             cause = f"{self._link.endpoint} ended its stream with no finish reason"

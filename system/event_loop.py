@@ -12,7 +12,7 @@ class EventLoop(uvloop.Loop):
 
     async def getaddrinfo(self, host: Any, port: Any, *, family: int = 0, type: int = 0, **options: int) -> Any:
         # uvloop's `sock_connect` gives no type. Without one, uvloop asks the resolver even about a numeric address.
-        if family and not type:
+        if family and not type and not options.get("proto"):
             with suppress(OSError, TypeError):
                 socket.inet_pton(family, host)
                 type = socket.SOCK_STREAM

@@ -92,7 +92,7 @@ class ForkServer:
         gc.collect()  # An executor that the load dropped ends its threads only when it is collected.
         while linux.thread_count() > 1 and time.monotonic() < give_up:
             time.sleep(0.01)
-        _prepare_to_share_memory()
+        linux.prepare_to_share_memory()
         self._started_by_load = linux.child_pids(os.getpid())
         self._wakeups = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -196,13 +196,6 @@ class ForkServer:
         _end_orphans({self._order.mark, *(child.mark for child in self._children.values())}, set(), ())
         self._program.clean_up(None)
         _exit(status)
-
-
-def _prepare_to_share_memory() -> None:
-    """A child copies each page that it writes to, if only to a reference count."""
-    gc.freeze()  # Its collector would write to every inherited object.
-    # Each attribute that it looked up would push an old name out of the interpreter's cache.
-    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
 
 
 def _end_orphans(dead_marks: set[int | None], spared: set[int], live_marks: Container[int | None]) -> None:

@@ -7,11 +7,13 @@ environment, and it needs no cgroup. So every process that a dead worker started
 
 import ctypes
 import fcntl
+import gc
 import os
 import re
 import resource
 import signal
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -122,6 +124,13 @@ def raise_descriptor_limit() -> int:
     limit = 2**20 if hard == resource.RLIM_INFINITY else min(hard, 2**20)
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
     return limit
+
+
+def prepare_to_share_memory() -> None:
+    """Call after a load and before a fork. A child copies each page that it writes to, if only to a reference count."""
+    gc.freeze()  # Its collector would write to every inherited object.
+    # Each attribute that it looked up would push an old name out of the interpreter's cache.
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
 
 
 def keep_freed_memory() -> None:

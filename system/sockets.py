@@ -27,6 +27,7 @@ _get: Any = _Backend.get
 _GREETED, _HANGUP = zmq.EVENT_HANDSHAKE_SUCCEEDED, zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 _NOT_LISTED, _WRONG_MECHANISM = zmq.EVENT_HANDSHAKE_FAILED_AUTH, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _CLOSED = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+_WATCHED = _GREETED | _HANGUP | _NOT_LISTED | _WRONG_MECHANISM | _CLOSED
 # A daemon that cannot decrypt our greeting just hangs up. So does one that is dying, hence more than once.
 _HANGUPS_MEANING_WRONG_KEY = 10
 
@@ -170,9 +171,8 @@ class Dealer(Channel):
         if key:
             socket.curve_publickey, socket.curve_secretkey = key.public_key.encode(), key.secret_key.encode()
             socket.curve_serverkey = key.server_key.encode()
-        watched = _GREETED | _HANGUP | _NOT_LISTED | _WRONG_MECHANISM | _CLOSED
         self._greeted = False  # Since `on_connected` was last called.
-        self._monitor = Channel(socket.get_monitor_socket(watched), self._on_event, self._after_events)
+        self._monitor = Channel(socket.get_monitor_socket(_WATCHED), self._on_event, self._after_events)
         super().__init__(socket, on_message)
         _dealers.add(self)
         socket.connect(address)

@@ -15,7 +15,7 @@ from ...protocol.errors import Failure
 from ...protocol.redaction import conceal
 from ...system.http import Handler
 from ..scope.faults import find_failure
-from ..scope.scope import Handle, current_scope
+from ..scope.scope import Handle
 from ..tools.mcp import load_sdk
 from ..tools.output import unusable_image
 from ..tools.tool import Tool, ToolLike, resolve_tools, run_tool
@@ -76,7 +76,7 @@ def _server(
         nonlocal running
         if r.stop_called:  # What the agent did next could change what the rewards read.
             raise MCPError(types.INTERNAL_ERROR, "The rollout has ended.")
-        current_scope.set(scope)  # Tasks that a tool starts then end with its rollout.
+        scope.make_current()  # Tasks that a tool starts then end with its rollout.
         running += 1
         try:
             output = await run_tool(tools, params.name, params.arguments, scope)

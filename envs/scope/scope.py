@@ -196,10 +196,15 @@ class Scope:
         self._processes = [(by, each) for by, each in self._processes if each.returncode is None]
         self._processes.append((_current_activity.get(), process))
 
+    def make_current(self) -> None:
+        """Have what starts in this context belong to this rollout."""
+        current_scope.set(self)
+        current_shared.set(self.shared)
+
     def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run a stage in a task of its own, so that code that swallows a cancel cannot hold up the runner."""
         context = contextvars.copy_context()
-        context.run(current_scope.set, self)
+        context.run(self.make_current)
         self._runner = asyncio.Task(marked(work), context=context)
         return self._runner
 
@@ -399,6 +404,7 @@ class Handle:
     stop_called: bool  # Likewise: whether `Rollout.stop` has ended the trained chats.
 
 
+current_shared: contextvars.ContextVar[Shared | None] = contextvars.ContextVar("rolloutd_shared", default=None)
 current_scope = WeakContextVar[Scope]("rolloutd_scope")
 _current_activity = WeakContextVar[Activity]("rolloutd_activity")
 

@@ -22,6 +22,7 @@ from ...system.marker import call_marked, current_attempt
 T = TypeVar("T")
 
 IDLE_SECONDS = 30.0
+RETRY_SECONDS = 0.1
 
 
 class _ThreadCall:
@@ -128,7 +129,9 @@ class Threads:
         else:
             try:
                 threading.Thread(target=self._serve, name="rolloutd-env", daemon=True).start()
-            except RuntimeError:  # The system has no more threads. The next to finish takes the call.
+            except RuntimeError:  # The system has no more threads, for now.
+                loop = self._queue[0].future.get_loop()
+                loop.call_soon_threadsafe(loop.call_later, RETRY_SECONDS, self._summon_if_needed)
                 return
         self._summoned = True
 

@@ -4,7 +4,6 @@ Loading takes seconds and over 100 MiB. Workers leave notes in a folder, so this
 and after a reload.
 """
 
-import gc
 import hashlib
 import threading
 from contextlib import suppress
@@ -14,7 +13,7 @@ import structlog
 
 from ...protocol.codec import from_json
 from ...system.files import replacing
-from ...system.linux import thread_count
+from ...system.linux import prepare_to_share_memory, thread_count
 from ..faults import ModelFailure
 from .loading import load_template
 from .template import ChatTemplate
@@ -54,7 +53,7 @@ class Preloader:
                     self._loaded[key] = load_template(*from_json(key), offline=True)
                 except (ModelFailure, ValueError) as error:
                     structlog.get_logger().warning("each new worker will load a tokenizer itself", cause=str(error))
-                gc.freeze()
+                prepare_to_share_memory()
 
 
 def _notes(folder: Path) -> list[Path]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import itertools
 import os
 import socket
@@ -37,6 +36,7 @@ from ..observe.logs import Throttle
 from ..observe.totals import Tally
 from ..recording.recording import encode_failure
 from .attempt import RunningAttempt
+from .collector import CollectorTuner
 from .inspection import describe_attempt
 from .lease import Lease
 from .outages import OutageLog
@@ -48,9 +48,6 @@ from .standby import Standby
 log = structlog.get_logger()
 
 TEARDOWN_TIMEOUT = 60.0  # After a cancel or the deadline.
-# Python collects garbage after every 700 new objects, and so walks those of waiting rollouts again and again.
-# Each holds nearly 200. With a threshold that grows with their peak number, a burst of them sets off no collection.
-GC_THRESHOLD, GC_THRESHOLD_PER_REQUEST = 10_000, 250
 
 
 class WorkerLoop:
@@ -66,7 +63,7 @@ class WorkerLoop:
         self._tally = Tally()
         self._tainted: str | None = None
         self._lag = 0.0
-        self._most_attempts = 0  # That it has run at once.
+        self._collector = CollectorTuner()
         self._lease = Lease(spec, worker) if spec.remote else None
         self._throttle = Throttle(lines=20)
 
@@ -117,10 +114,7 @@ class WorkerLoop:
                 # A task that is cancelled before its first step runs none of its code.
                 task.add_done_callback(lambda _: self._end(order.attempt))
                 self._attempts[order.attempt] = attempt, task
-                if len(self._attempts) > self._most_attempts:
-                    self._most_attempts += 1
-                    # The older generations come round sooner, or a large threshold would keep their garbage for hours.
-                    gc.set_threshold(GC_THRESHOLD + GC_THRESHOLD_PER_REQUEST * self._most_attempts, 1, 1)
+                self._collector.note_load(len(self._attempts))
             case link.Abort() if order.attempt in self._attempts:
                 attempt, task = self._attempts[order.attempt]
                 attempt.owed, attempt.aborted_at = 0, self._loop.time()
@@ -209,6 +203,7 @@ class WorkerLoop:
         self._loop.call_later(period, self._beat, now + period)  # First, so that one failed beat is not the last.
         self._standby.beat_at = time.monotonic()
         self._lag = (self._lag + max(0.0, now - due)) / 2
+        self._collector.on_beat(len(self._attempts))
         self._report_state()
 
     def _report_state(self) -> None:

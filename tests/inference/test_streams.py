@@ -4,6 +4,7 @@ import json
 import pytest
 from aiohttp import web
 
+from rolloutd.inference.assembler import Assembler
 from rolloutd.protocol.errors import Failure
 from rolloutd.protocol.messages import Budgets
 from tests.daemon import eventually
@@ -65,6 +66,23 @@ async def test_a_fault_before_the_first_chunk_is_retried_unseen():
         async with rollout(endpoint) as (session, trace):
             await drain(session, [user("hi")])
     assert (session.failure, trace.completion) == (None, "whole")
+
+
+async def test_the_text_of_a_first_chunk_that_fails_is_not_shown():
+    replies = iter(
+        [deltas({"content": "bad", "finish_reason": "abort"}), deltas({"content": "good", "finish_reason": "stop"})]
+    )
+    with ScriptedEndpoint(lambda body: next(replies)) as endpoint:
+        async with rollout(endpoint) as (session, trace):
+            assert await drain(session, [user("hi")]) == [("", "good")]
+    assert trace.completion == "good"
+
+
+def test_empty_values_in_a_chunk_change_nothing():
+    assembler = Assembler()
+    assembler.add(b'{"choices": [{"delta": {"content": "a"}}], "usage": {"completion_tokens": 7}}')
+    assembler.add(b'{"choices": [{"delta": [], "finish_reason": "stop"}], "usage": {}}')
+    assert (assembler.completion().text, assembler.completion().output_tokens) == ("a", 7)
 
 
 async def test_an_overflow_reported_inside_a_stream_is_a_refusal():

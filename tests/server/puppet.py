@@ -1,6 +1,7 @@
 """An environment that does what its task says, and needs no model."""
 
 import asyncio
+import contextvars
 import ctypes
 import os
 import random
@@ -9,7 +10,7 @@ import time
 import weakref
 from pathlib import Path
 
-from rolloutd.envs import Env, Task, reward
+from rolloutd.envs import Env, Limit, Task, reward
 
 VERSION = 1.0
 hoard = []
@@ -19,6 +20,11 @@ knots, sessions = weakref.WeakSet(), weakref.WeakSet()
 class Knot:
     def __init__(self):
         self.strands = [[self] for _ in range(1000)]
+
+
+async def limited():
+    async with Limit("service", concurrency=1):
+        return True
 
 
 class Act(Task):
@@ -56,6 +62,10 @@ class Puppet(Env[Act]):
             case "leave a cycle":
                 knots.add(Knot())
                 r.info["knots"] = len(knots)
+            case "keep the context":
+                hoard.append(contextvars.copy_context())
+            case "use a limit in the kept context":
+                r.info["limited"] = await asyncio.Task(limited(), context=hoard.pop())
             case "count sessions":
                 r.info["sessions"] = len(sessions)
             case "chat":

@@ -1,5 +1,6 @@
 import asyncio
 import socket
+from contextlib import closing
 
 import pytest
 
@@ -16,3 +17,9 @@ def test_a_socket_connects_by_number_and_by_name(host):
 
     with asyncio.Runner(loop_factory=EventLoop) as runner:
         assert runner.run(connect())
+
+
+def test_a_numeric_address_is_resolved_without_a_wait():
+    with closing(EventLoop()) as loop, pytest.raises(StopIteration) as ended:
+        loop.getaddrinfo("127.0.0.1", 80, family=socket.AF_INET).send(None)
+    assert [found[4] for found in ended.value.value] == [("127.0.0.1", 80)]

@@ -26,6 +26,15 @@ async def test_no_call_is_lost_while_threads_come_and_go(monkeypatch):
     await eventually(lambda: not any(thread.is_alive() for thread in used))
 
 
+async def test_a_call_runs_once_a_thread_can_be_started_again(monkeypatch):
+    def refuse(thread):
+        monkeypatch.undo()
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert await asyncio.wait_for(threads.Threads().run(lambda: 7, "work"), 30) == 7
+
+
 async def test_a_cancelled_call_counts_as_hung_only_after_its_time():
     pool, started, release = threads.Threads(), threading.Event(), threading.Event()
     call = asyncio.create_task(pool.run(lambda: (started.set(), release.wait()), "tool wait"))
