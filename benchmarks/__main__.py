@@ -29,7 +29,7 @@ def engine_reply(quick: bool) -> list[Figure]:
 
 def flatness(quick: bool) -> list[Figure]:
     figures = []
-    for compare in (scale.by_queue, scale.by_workers):
+    for compare in (scale.by_queue, scale.by_workers, scale.by_workers_alone):
         cases = compare(repeats=1, requests=100) if quick else compare()
         (small, few), (large, many) = ((name, [each / 1e6 for each in samples]) for name, samples in cases.items())
         figures.append(Figure(f"scheduler CPU for a request, {large} (simulated)", "µs", many, within(1.3), small, few))

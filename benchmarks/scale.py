@@ -116,6 +116,11 @@ def by_workers(**options: int) -> dict[str, list[float]]:
     return simulate({f"{n} workers": Simulation(n, n * 128, queued=1_000) for n in (2, 200)}, **options)
 
 
+def by_workers_alone(**options: int) -> dict[str, list[float]]:
+    """With as many requests running on each side, and so the same demand on the CPU's cache."""
+    return simulate({f"{n} workers, 400 running": Simulation(n, 400, queued=1_000) for n in (2, 200)}, **options)
+
+
 def at_scale(**options: int) -> dict[str, list[float]]:
     """1,000 workers and 100,000 slots, by the seconds that a rollout takes."""
     return simulate({f"{s}": Simulation(1_000, 100_000, rate=100_000 / s) for s in (10, 60, 300)}, **options)
