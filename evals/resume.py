@@ -9,7 +9,7 @@ from pathlib import Path
 from ..system.files import replacing
 from .folder import Folder
 from .plan import Plan
-from .rows import Line, read_lines
+from .rows import Line, raw_lines, read_lines
 from .summary import Mean
 
 OWED = -1
@@ -23,6 +23,7 @@ class Ledger:
         self._offsets = array("q", [OWED]) * plan.rollouts
         self.mean = Mean()  # Of the kept rows' rewards.
         self.lines = 0
+        self.unkept = array("q")  # The offsets of the other lines, in order.
         self.damaged = 0
         self.first_damaged: int | None = None
 
@@ -32,10 +33,12 @@ class Ledger:
         for line in read_lines(folder.results, plan):
             ledger._enter(line)
         if plan.env.grouped and ledger._reopen_incomplete_groups():
-            ledger.mean = Mean()
+            ledger.mean, ledger.unkept = Mean(), array("q")
             for line in read_lines(folder.results, plan):
                 if line.row and ledger.keeps(line):
                     ledger.mean.add(line.row.reward)
+                else:
+                    ledger.unkept.append(line.offset)
         return ledger
 
     def _enter(self, line: Line) -> None:
@@ -46,6 +49,8 @@ class Ledger:
         elif line.row.error is None and self._offsets[slot := line.row.slot(self.plan)] == OWED:
             self._offsets[slot] = line.offset
             self.mean.add(line.row.reward)
+            return
+        self.unkept.append(line.offset)
 
     def _reopen_incomplete_groups(self) -> bool:
         # A group reward compares the members, so a new one cannot join scores that were given without it.
@@ -74,7 +79,7 @@ class Ledger:
 
 def set_aside(folder: Folder, ledger: Ledger) -> None:
     """Move the lines that `ledger` does not keep to the side file. At every moment each line is in one of the two."""
-    if ledger.lines == ledger.kept:
+    if not ledger.unkept:
         return
     # The inner file lands first, so a kill between the two leaves lines in both files and never in neither.
     with replacing(folder.results) as results, replacing(folder.replaced) as replaced:
@@ -83,11 +88,13 @@ def set_aside(folder: Folder, ledger: Ledger) -> None:
                 shutil.copyfileobj(earlier, replaced)
         start = replaced.tell()
         moved = hashlib.sha256()
-        for line in read_lines(folder.results, ledger.plan):
-            data = line.data if line.data.endswith(b"\n") else line.data + b"\n"
-            if ledger.keeps(line):
+        next_unkept = next(unkept := iter(ledger.unkept))
+        for _, offset, line in raw_lines(folder.results):
+            data = line if line.endswith(b"\n") else line + b"\n"
+            if offset != next_unkept:
                 results.write(data)
             else:
+                next_unkept = next(unkept, None)
                 replaced.write(data)
                 moved.update(data)
         size = replaced.tell() - start

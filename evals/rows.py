@@ -47,29 +47,36 @@ def encode_row(trace: Trace, rollout: int) -> bytes:
     return b'{"rollout":%d,%b\n' % (rollout, to_json(trace)[1:])
 
 
-def read_lines(path: Path, plan: Plan) -> Iterator[Line]:
-    """Every line that is not blank. Raises SetupError if the file as a whole is not this run's results."""
+def raw_lines(path: Path) -> Iterator[tuple[int, int, bytes]]:
+    """The number, offset and bytes of every line that is not blank."""
     if not path.exists():  # The run was killed before its first result.
         return
-    rows = damaged = offset = 0
-    first_fault = ""
+    offset = 0
     with path.open("rb", buffering=BUFFER) as file:
         for number, data in enumerate(file, 1):
             data = data.removeprefix(codecs.BOM_UTF8)
             if data and not data.isspace():
-                row: ResultRow | None = None
-                try:
-                    if 0 in data:  # `json` would read such a line, and a resume would then mix two encodings.
-                        raise DecodeError("it holds NUL bytes, as UTF-16 does")
-                    row = from_json(data, ResultRow)
-                    _check_is_planned(row, plan, path, number)
-                    rows += 1
-                except DecodeError as error:
-                    if data.endswith(b"\n") or b"\r" in data:  # Otherwise it is only torn.
-                        damaged += 1
-                        first_fault = first_fault or f"line {number}: {error}"
-                yield Line(number, offset, data, row)
+                yield number, offset, data
             offset += len(data)
+
+
+def read_lines(path: Path, plan: Plan) -> Iterator[Line]:
+    """Every line that is not blank. Raises SetupError if the file as a whole is not this run's results."""
+    rows = damaged = 0
+    first_fault = ""
+    for number, offset, data in raw_lines(path):
+        row: ResultRow | None = None
+        try:
+            if 0 in data:  # `json` would read such a line, and a resume would then mix two encodings.
+                raise DecodeError("it holds NUL bytes, as UTF-16 does")
+            row = from_json(data, ResultRow)
+            _check_is_planned(row, plan, path, number)
+            rows += 1
+        except DecodeError as error:
+            if data.endswith(b"\n") or b"\r" in data:  # Otherwise it is only torn.
+                damaged += 1
+                first_fault = first_fault or f"line {number}: {error}"
+        yield Line(number, offset, data, row)
     # Running a whole eval again is too high a price for a file that was only reformatted.
     if damaged > rows:
         raise SetupError(
