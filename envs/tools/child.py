@@ -113,7 +113,9 @@ class ServerProgram:
         """Nothing: a server's code is all loaded at the start."""
 
     def clean_up(self, name: str | None) -> None:
-        remove_tree(self._root / (name or ""))
+        # A fork's folder is the worker's to remove. Until it hears of a death, a reward would score the loss as 0.
+        if name is None:
+            remove_tree(self._root)
 
 
 if __name__ == "__main__":

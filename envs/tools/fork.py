@@ -109,7 +109,7 @@ class Fork:
             raise self._fail(timed_out(self.label, f"answer a call of {call.name}", self._timeout)) from None
 
     async def aclose(self) -> None:
-        """Hang up, and wait until the template has removed the fork's processes and folder."""
+        """Hang up, wait until the template has ended the fork's processes, and remove its folder."""
         self._on_failure = lambda _: None
         if self._exited is None:
             return
@@ -118,7 +118,7 @@ class Fork:
         await asyncio.wait([self._exited], timeout=CLEANUP_SECONDS)
         await self._listening.aclose()
         self._messages.close()
-        if self.folder.exists():  # The template died.
+        if self.folder.exists():
             await asyncio.to_thread(remove_tree, self.folder)
 
     async def _reply_to(self, call_id: int) -> ForkReply:
@@ -142,7 +142,7 @@ class Fork:
 
     def _fail(self, failure: Failure) -> Failure:
         self._failure = self._failure or failure
-        self._on_failure(self._failure)  # Even between calls: the folder goes too, and a reward would score that as 0.
+        self._on_failure(self._failure)  # Even between calls: its work may be half done, and a reward would score that.
         for waiter in self._waiting.values():
             if not waiter.done():
                 waiter.set_result(self._failure)

@@ -179,12 +179,14 @@ async def test_a_death_between_calls_is_not_scored_as_an_empty_folder(worker):
         tools = await notes.open(r)
         await tools.call("add", text="a")
         os.kill((await facts(r))["pid"], signal.SIGKILL)
-        await eventually(lambda: not tools.folder.exists())
+        await eventually(lambda: r.scope._failure)
+        r.info["kept"] = (tools.folder / "notes.txt").exists()
 
     async def score(r):
         return ((await notes.open(r)).folder / "notes.txt").exists()
 
     trace = await worker.run(step, score)
+    assert trace.info["kept"]
     assert (trace.reward, trace.error.code) == (None, "tool_server")
 
 
